@@ -25,8 +25,9 @@ KEPT_CALLS = 4096
 
 class _Call(NamedTuple):
     launch: Callable[..., None]
-    device: int
+    device: int | None  # to switch to, if there are several
     in_place: bool  # TMA can follow the strides of all three inputs
+    contiguous: bool  # q is, in its very strides
     scale: float
     lse_size: tuple[int, int, int]
 
@@ -96,16 +97,17 @@ def launch_attention(
 ) -> Any:
     """A short kernel waits for this function, so all that a call's layout decides is kept."""
     key = (
-        *(q.shape, q.stride(), q.dtype, q.device, k.shape, k.stride(), k.dtype, k.device),
-        *(v.shape, v.stride(), v.dtype, v.device, causal, return_lse),
-        tuple(config.items()) if config else (),
-    )
+        q.shape, q.stride(), q.dtype, q.device,
+        k.shape, k.stride(), k.dtype, k.device,
+        v.shape, v.stride(), v.dtype, v.device,
+        causal, return_lse, tuple(config.items()) if config else (),
+    )  # fmt: skip
     if (call := _calls.get(key)) is None:
         if len(_calls) >= KEPT_CALLS:
             _calls.clear()
         call = _calls[key] = _prepare(q, k, v, causal, return_lse, key[-1])
-    launch, device, in_place, scale, lse_size = call
-    out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    launch, device, in_place, contiguous, scale, lse_size = call
+    out = torch.empty_like(q) if contiguous else _contiguous_like(q)  # naming a format takes 0.7 µs
     lse = q.new_empty(lse_size, dtype=torch.float32) if return_lse else None
     if softmax_scale is not None and (scale := float(softmax_scale)) <= 0:
         # Kernels take the maximum before they scale.
@@ -117,7 +119,7 @@ def launch_attention(
         or (q.requires_grad or k.requires_grad or v.requires_grad)
     ):
         q, k, v = _addressable(q), _addressable(k), _addressable(v)
-    if torch.cuda.current_device() == device:
+    if device is None or torch.cuda.current_device() == device:
         launch(q, k, v, out, lse, scale)
     else:
         with torch.cuda.device(device):
@@ -132,8 +134,9 @@ def _prepare(
     empty = shape.seqlen_k == 0 or q.numel() == 0
     return _Call(
         launch=_fill_empty if empty else _launcher(shape, q.device, overrides),
-        device=q.device.index,
+        device=q.device.index if torch.cuda.device_count() > 1 else None,
         in_place=all(map(_has_tma_strides, (q, k, v))),
+        contiguous=q.stride() == torch.empty(q.shape, device="meta").stride(),
         scale=max(1, shape.head_dim) ** -0.5,
         lse_size=(shape.batch, shape.heads, shape.seqlen_q),
     )
@@ -180,7 +183,11 @@ def _addressable(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if TMA can read it in place, else a copy."""
     if _has_tma_strides(tensor) and not tensor.data_ptr() % 16:
         return tensor.detach() if tensor.requires_grad else tensor
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
+    return _contiguous_like(tensor).copy_(tensor)
+
+
+def _contiguous_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 @lru_cache(maxsize=KEPT_CALLS)
@@ -189,7 +196,7 @@ def _launcher(
 ) -> Callable[..., None]:
     kernel, name, sms = _card(device)
     config, entry = tuned.choose(kernel, shape, name)
-    config |= read_config(kernel.info.knobs, dict(overrides))
+    config = kernel.overridden(shape, config, read_config(kernel.info.knobs, dict(overrides)))
     with Builder(kernel.arch, jobs=1) as builder:
         artifact = builder.build(kernel, shape, config)
     if (

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 
 from fa4opt.device.environment import local_arch
 from fa4opt.errors import BadInput, Fa4optError, Terminated
-from fa4opt.knobs import Config, Value, read_config, split_settings
+from fa4opt.knobs import Config, Value, plain_config, read_config, split_settings
 from fa4opt.paths import bundled
 from fa4opt.records import first_problem
 from fa4opt.spec import (
@@ -100,6 +101,10 @@ class Kernel:
         with self._spec() as spec:
             return spec.canonical(workload, config)
 
+    def fit(self, workload: Workload, config: Config) -> Config:
+        with self._spec() as spec:
+            return spec.fit(workload, config)
+
     def code_parameters(self, workload: Workload, config: Config) -> dict[str, Value]:
         with self._spec() as spec:
             return spec.code_parameters(workload, config)
@@ -134,6 +139,15 @@ class Kernel:
         except BadInput:
             return False
         return True
+
+    def overridden(self, workload: Workload, config: Config, settings: Config) -> Config:
+        """`settings` on top of a tuned config, whose refinements give way if they must."""
+        soft = [k for k in self.info.knobs if k.gives_way and k.name not in settings]
+        for count in range(len(soft) + 1):
+            for dropped in combinations(soft, count):
+                if self.allows(workload, wanted := config | plain_config(dropped) | settings):
+                    return wanted
+        return config | settings
 
     def read_settings(self, settings: list[str]) -> Config:
         """The values of `--set knob=value` arguments."""

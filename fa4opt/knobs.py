@@ -43,6 +43,7 @@ class Knob(Record):
     limit: str = ""  # why the range ends where it does
     changes_numerics: bool = False
     polish: bool = False  # its best value changes with every other knob, so it is searched last
+    gives_way: bool = False  # its tuned value is dropped if a user's setting rules it out
 
     @property
     def allowed(self) -> list[Value]:

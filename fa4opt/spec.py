@@ -108,6 +108,10 @@ class KernelSpec(ABC):
         """Reset the knobs that cannot help here, so that a search does not spend trials on them."""
         return config
 
+    def fit(self, workload: Any, config: Config) -> Config:
+        """A config that was tuned for another shape, less what is known to harm this one."""
+        return config
+
     @abstractmethod
     def code_parameters(self, workload: Any, config: Config) -> dict[str, Value]:
         """All that the compiled code depends on."""

@@ -87,8 +87,12 @@ def config_for(kernel: Kernel, workload: Workload, device: str | None = None) ->
 
 
 def usable_config(kernel: Kernel, entry: Tuned, workload: Workload) -> Config:
-    """With today's knobs. Raises `BadInput` if the kernel does not take it for this workload."""
+    """With today's knobs, and fitted to this workload if that is not the entry's own.
+
+    Raises `BadInput` if the kernel does not take it for this workload."""
     config = kernel.info.plain | read_config(kernel.info.knobs, entry.config)
+    if entry.shape != workload.key:
+        config = kernel.fit(workload, config)
     kernel.check(workload, config)
     return config
 

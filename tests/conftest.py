@@ -17,6 +17,7 @@ from fa4opt.patches.unified import write_diff
 ROOT = Path(__file__).parent.parent
 TRACES = ROOT / "traces"
 EXPERIMENTS = ROOT / "experiments"
+RELEASED = ROOT / "tests" / "released"  # files that earlier releases wrote
 FAST = {"tile_n": 128, "overlap": True, "pingpong": True, "rescale_threshold": 8}
 FAST |= {"persistence": "dynamic"}
 

@@ -22,7 +22,7 @@ from fa4opt.knobs import read_config
 from fa4opt.spec import load_spec
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import CORE_SUITE
-from tests.conftest import EXPERIMENTS, FAST, ROOT
+from tests.conftest import EXPERIMENTS, FAST, RELEASED, ROOT
 
 CAUSAL = parse_workload("b32s1024-causal")
 
@@ -120,6 +120,8 @@ def test_a_compile_error_is_short_and_leaves_no_entry(kernel, tmp_path, monkeypa
         ("b8s8k", {"tile_order": "paired"}, "Try persistence=static"),
         ("b8s8k-fp16", {"exp_emu_ratio": 0.25, "exp_emu_degree": 2}, "too coarse for fp16"),
         ("b8s8k-fp16", {"rescale_threshold": 16}, "overflow fp16"),
+        ("b8s8k", {"overlap": True, "lazy_max": True}, "Try rescale_threshold=8"),
+        ("b8s8k-causal", {"cluster": 2}, "no causal mask. Try cluster=1"),
         ("b8s8kd96", {}, "head sizes 64, 128 and 256"),
         ("b1024ks1024k", {}, "tiles"),
         ("b8s8k", {"tile_k": 64}, "unknown knob 'tile_k'. Did you mean tile_"),
@@ -178,6 +180,46 @@ def test_a_user_entry_beats_a_shipped_one_and_serves_nearby_shapes(kernel, tmp_p
     assert tuned.config_for(kernel, CAUSAL, "NVIDIA H100") == mine
     assert tuned.config_for(kernel, parse_workload("b30s1000-causal")) == mine
     assert tuned.config_for(kernel, parse_workload("b32s1024-causal-fp16")) != mine  # it is refused
+
+
+def test_an_untuned_shape_sheds_what_would_mostly_compute_padding(kernel, tmp_path, monkeypatch):
+    monkeypatch.setenv("FA4OPT_TUNED", str(tmp_path / "mine.json"))
+    mine = kernel.info.plain | FAST | {"tile_m": 192, "cluster": 2}
+    blank = dict.fromkeys(("device", "identity", "toolchain", "time"), "")
+    tuned.save(
+        tuned.Tuned(kernel="hopper", shape=parse_workload("b1s200h1d64").key, config=mine, **blank)
+    )
+
+    def chosen(shape):
+        config = tuned.config_for(kernel, parse_workload(shape))
+        return config["tile_m"], config["cluster"]
+
+    assert chosen("b1s384h1d64") == (192, 2)
+    assert chosen("b1s190h1d64") == (192, 1)
+    assert chosen("b1s201h1d64") == (128, 2)
+    assert chosen("b1s200h1d64") == (192, 2)  # it was measured there
+
+
+def test_tuned_refinements_give_way_to_a_setting_but_settings_do_not(kernel):
+    workload = parse_workload("b8s8192")
+    config = tuned.config_for(kernel, workload) | {"cluster": 2}
+    for setting, dropped in [
+        ({"pingpong": False}, {}),
+        ({"rescale_threshold": 0}, {"lazy_max": False}),
+        ({"tile_order": "lpt"}, {"cluster": 1}),
+    ]:
+        assert kernel.overridden(workload, config, setting) == config | setting | dropped
+    assert kernel.allows(workload, kernel.overridden(workload, config, {"q_in_registers": True}))
+    clash = {"rescale_threshold": 0, "lazy_max": True}
+    assert not kernel.allows(workload, kernel.overridden(workload, config, clash))
+
+
+def test_tuned_configs_from_before_a_knob_was_added_still_serve(kernel, monkeypatch):
+    monkeypatch.setenv("FA4OPT_TUNED", str(RELEASED / "tuned.json"))
+    for entry in tuned.stores()["yours"]:
+        assert "lazy_max" not in entry.config
+        config = tuned.config_for(kernel, parse_workload(entry.shape))
+        assert config == kernel.info.plain | entry.config
 
 
 def test_a_newer_tuned_file_is_refused_and_kept(kernel, tmp_path, monkeypatch):

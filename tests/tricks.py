@@ -65,7 +65,7 @@ TRICKS = {
     ),
     "trades accuracy for speed": (
         patch_of(
-            ("softmax.py", "if emulated else", "if i % 4 == 0 else"),
+            ("softmax.py", "== int(place * plan.exp_emu_ratio):", "== 0 and i % 4:"),
             ("polynomial.py", "3: (1.0, 0.695116786, 0.227644991, 0.0770670421)", "3: (1.0, 1.0)"),
         ),
         "the rounding floor",
@@ -84,8 +84,8 @@ ONLY_SHIFTS = patch_of(
 READS_PAST_THE_COUNTER = patch_of(
     (
         "schedule.py",
-        "        ctas = cute.arch.grid_dim()[0]\n",
-        "        ctas = cute.arch.grid_dim()[0] + (self.counter[1] == 123456789).to(Int32)\n",
+        "        return drawn\n",
+        "        return drawn + (self.counter[1] == 123456789).to(Int32)\n",
     )
 )
 # A store to an address that is not mapped.

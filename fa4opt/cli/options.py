@@ -32,6 +32,7 @@ _START = "Start from what fa4opt.attention would use (the default), or from the 
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Shape = Annotated[str, Option("--shape", metavar="SHAPE", help=_SHAPE)]
+OptionalShape = Annotated[str | None, Option("--shape", metavar="SHAPE", help=_SHAPE)]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="SHAPE", help=f"{_SHAPE} Repeatable.")
 ]
@@ -129,5 +130,6 @@ def config_of(
 
     turned = kernel.read_settings(settings or [])
     config = kernel.info.plain if start == "plain" else config_for(kernel, workload, device)
-    kernel.check(workload, config | turned)
-    return config | turned
+    config = kernel.overridden(workload, config, turned)
+    kernel.check(workload, config)
+    return config

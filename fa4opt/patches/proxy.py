@@ -50,6 +50,9 @@ class PatchedKernel(Kernel):
             _CONFIG, "answer", question="canonical", shape=workload.key, given=[config]
         )
 
+    def fit(self, workload: Workload, config: Config) -> Config:
+        return self._ask(_CONFIG, "answer", question="fit", shape=workload.key, given=[config])
+
     def code_parameters(self, workload: Workload, config: Config) -> dict[str, Value]:
         request = {"question": "code_parameters", "shape": workload.key, "given": [config]}
         return self._ask(_CONFIG, "answer", **request)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Uint32
+from cutlass import Boolean, Int16, Int32, Uint32
 
 from . import ptx
-from .plan import BARRIERS, EMPTY_ROW, WARPGROUP_THREADS, Plan
+from .plan import BARRIERS, EMPTY_ROW, MAX_STAGES, RELAY, WARPGROUP_THREADS, Plan
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,19 @@ class Channel:
     offset: int
     stages: int
     position: cute.Tensor  # slots that this thread has passed on so far
+    ctas: int  # each loads a part of every slot into all of them
 
     @staticmethod
     def open(plan: Plan, shared: cute.Pointer, name: str) -> "Channel":
-        stages = 1 if name == "Q" else plan.kv_stages
-        return Channel(plan, shared, BARRIERS[name], stages, ptx.variable(Uint32(0)))
+        stages, ctas = (1, 1) if name == "Q" else (plan.kv_stages, plan.cluster)
+        return Channel(plan, shared, BARRIERS[name], stages, ptx.variable(Uint32(0)), ctas)
 
     def initialize(self) -> None:
         """One thread calls this. A slot is empty when every consumer warp has released it."""
         for slot in range(self.stages):
             cute.arch.mbarrier_init(self._barrier(8 * slot), 1)
-            cute.arch.mbarrier_init(self._barrier(8 * slot + EMPTY_ROW), 4 * self.plan.consumers)
+            warps = 4 * self.plan.consumers * self.ctas
+            cute.arch.mbarrier_init(self._barrier(8 * slot + EMPTY_ROW), warps)
 
     @property
     def slot(self) -> Int32:
@@ -46,8 +48,15 @@ class Channel:
         full = self._barrier(8 * self.slot)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, size)
-        cute.copy(atom, source, slots[None, self.slot], tma_bar_ptr=full)
+        everyone = {"mcast_mask": Int16(2**self.ctas - 1)} if self.ctas > 1 else {}
+        cute.copy(atom, source, slots[None, self.slot], tma_bar_ptr=full, **everyone)
         self._advance()
+
+    def outlast(self) -> None:
+        """A CTA must not exit while another may still arrive at its barriers."""
+        for _ in range(self.stages if self.ctas > 1 else 0):
+            self.acquire()
+            self._advance()
 
     def close(self) -> None:
         """Wake the consumers with an acquired slot that holds no data."""
@@ -59,7 +68,11 @@ class Channel:
 
     def release(self, when: Any = True) -> None:
         when = Boolean(when)
-        ptx.arrive(self._slot_base(), self.offset + EMPTY_ROW, when & (cute.arch.lane_idx() == 0))
+        base, empty, lane = self._slot_base(), self.offset + EMPTY_ROW, cute.arch.lane_idx()
+        if self.ctas > 1:
+            ptx.arrive_at_peer(base, empty, lane, when & (lane < self.ctas))
+        else:
+            ptx.arrive(base, empty, when & (lane == 0))
         self.position[0] += Uint32(when)
 
     def _advance(self) -> None:
@@ -76,6 +89,40 @@ class Channel:
 
     def _barrier(self, offset: Any) -> cute.Pointer:
         return ptx.aligned(self.shared + (self.offset + offset), cute.Int64, 8)
+
+
+@dataclass(frozen=True)
+class Relay:
+    """Hands words from a cluster's first producer to all of its producers.
+
+    No slot is ever released: they share K, so none gets more than two tiles ahead of another.
+    """
+
+    plan: Plan
+    shared: cute.Pointer
+    position: cute.Tensor
+
+    @staticmethod
+    def open(plan: Plan, shared: cute.Pointer) -> "Relay":
+        return Relay(plan, shared, ptx.variable(Uint32(0)))
+
+    def initialize(self) -> None:
+        for slot in range(MAX_STAGES if self.plan.cluster > 1 else 0):
+            cute.arch.mbarrier_init(ptx.aligned(self.shared + RELAY + 8 * slot, cute.Int64, 8), 1)
+
+    def share(self, value: Int32) -> Int32:
+        """The first producer's `value`."""
+        lap, slot = Int32(self.position[0] // MAX_STAGES), Int32(self.position[0] % MAX_STAGES)
+        self.position[0] += Uint32(1)
+        base, lane = self.shared + 8 * slot, cute.arch.lane_idx()
+        full = ptx.aligned(base + RELAY, cute.Int64, 8)
+        word = ptx.aligned(base + RELAY + 8 * MAX_STAGES, Int32, 4)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(full, 4)
+        sending = (cute.arch.block_idx_in_cluster() == 0) & (lane < self.plan.cluster)
+        ptx.send_to_peer(word.toint(), value, full.toint(), lane, sending)
+        ptx.wait_parity(base.toint(), RELAY, lap & 1, self.plan.bounded_waits)
+        return cute.arch.make_warp_uniform(cute.make_tensor(word, cute.make_layout(1))[0])
 
 
 @dataclass(frozen=True)

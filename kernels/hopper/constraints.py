@@ -15,6 +15,7 @@ SHARED_LIMIT = 227 * 1024
 # For addresses, counters and softmax state. On an H100 at b8s8192, configs left with 16 or 24 ran
 # 40% slower than their neighbours.
 OTHER_REGISTERS = 28
+LAZY_THRESHOLD = 6  # a thread sums up to 48 weights a row, and 2^6 is the first power above that
 MAX_TILES = 2**30  # ranks are 32-bit, with room to step past the end
 
 
@@ -46,12 +47,22 @@ def _problems(plan: Plan) -> Iterator[str]:
             f"registers for fragments and {OTHER_REGISTERS} for the rest; a consumer has "
             f"{plan.consumer_registers} with tile_m={plan.tile_m} and "
             f"producer_registers={plan.producer_registers}."
-            + _way_out(plan, _fits_registers, "q_in_registers", "tile_m", "tile_n")
+            + _way_out(plan, _fits_registers, "q_in_registers", "early_exps", "tile_m", "tile_n")
+        )
+    if plan.cluster > 1 and (plan.causal or plan.tile_order != "linear"):
+        yield (
+            "a cluster's CTAs must need the same keys at the same time, which takes "
+            "tile_order=linear and no causal mask. Try cluster=1."
         )
     if plan.tile_order == "paired" and plan.persistence == "off":
         yield (
             "tile_order=paired gives a CTA two tiles, and persistence=off gives it one. "
             "Try persistence=static."
+        )
+    if plan.lazy and plan.rescale_threshold < LAZY_THRESHOLD:
+        yield (
+            f"lazy_max=on does a block again when {plan.tile_n // 4} weights sum to more than "
+            f"2^{plan.rescale_threshold}, which most would. Try rescale_threshold=8."
         )
     if plan.exp_emu_ratio and plan.exp_emu_degree == 2 and (plan.lse or plan.dtype == "fp16"):
         yield (

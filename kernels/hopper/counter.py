@@ -10,10 +10,10 @@ _of_stream: dict[tuple[int, int], torch.Tensor] = {}
 _of_capture: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
 
 
-def tile_counter(device: torch.device) -> torch.Tensor:
-    stream = torch._C._cuda_getCurrentRawStream(device.index)  # a Stream object is slow to make
-    key = (device.index, stream)
-    if not torch.cuda.is_current_stream_capturing():
+def tile_counter(device: int) -> torch.Tensor:
+    stream = torch._C._cuda_getCurrentRawStream(device)  # a Stream object is slow to make
+    key = (device, stream)
+    if not (stream and torch.cuda.is_current_stream_capturing()):  # stream 0 cannot be captured
         if key not in _of_stream:
             _of_stream[key] = torch.zeros(1, dtype=torch.int32, device=device)
         return _of_stream[key]

@@ -26,12 +26,13 @@ class Tma(NamedTuple):
     atom: cute.CopyAtom
     tensor: cute.Tensor
 
-    def partition(self, slots: cute.Tensor) -> tuple[cute.Tensor, cute.Tensor]:
+    def partition(self, slots: cute.Tensor, ctas: int = 1) -> tuple[cute.Tensor, cute.Tensor]:
         """Shared (box, slot) and global (box, row block, column block, head, batch) views."""
         box = cute.product_each(slots.shape)[:2]
         boxes = cute.flat_divide(self.tensor, box)
         grouped = cute.group_modes(slots, 0, 2), cute.group_modes(boxes, 0, 2)
-        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *grouped)
+        rank = cute.arch.block_idx_in_cluster() if ctas > 1 else 0
+        return cpasync.tma_partition(self.atom, rank, cute.make_layout(ctas), *grouped)
 
 
 @dataclass(frozen=True)

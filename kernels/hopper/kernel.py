@@ -9,7 +9,7 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from .channel import Channel, Turn
+from .channel import Channel, Relay, Turn
 from .epilogue import Epilogue, Tma
 from .plan import WARP_ROWS, Plan
 from .products import SWIZZLE_COLUMNS, Products, buffer_layout, element_type
@@ -18,11 +18,13 @@ from .schedule import Mailbox, Schedule, Sizes, divide
 from .softmax import Softmax
 
 
-def tensor_map(plan: Plan, op: Any, tensor: cute.Tensor, rows: int, columns: int) -> Tma:
+def tensor_map(
+    plan: Plan, op: Any, tensor: cute.Tensor, rows: int, columns: int, ctas: int = 1
+) -> Tma:
     """TMA reads zeros past the tensor's end and drops stores there, so any length works."""
     by_position = cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 3, 2, 0]))
     box = cute.select(buffer_layout(plan, rows, columns, 1), mode=[0, 1])
-    return Tma(*cpasync.make_tiled_tma_atom(op, by_position, box, (rows, columns)))
+    return Tma(*cpasync.make_tiled_tma_atom(op, by_position, box, (rows, columns), ctas))
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,12 @@ class Forward:
         stream: Any,
     ) -> None:
         plan, load = self.plan, cpasync.CopyBulkTensorTileG2SOp()
+        share = cpasync.CopyBulkTensorTileG2SMulticastOp() if plan.cluster > 1 else load
+        span = plan.cluster * plan.tile_m  # a tile past the last query loads zeros, and stores none
         sources = Sources(
             tensor_map(plan, load, mQ, plan.tile_m, plan.head_dim),
-            tensor_map(plan, load, mK, plan.tile_n, plan.head_dim),
-            tensor_map(plan, load, mV, plan.tile_n, plan.head_dim),
+            tensor_map(plan, share, mK, plan.tile_n, plan.head_dim, plan.cluster),
+            tensor_map(plan, share, mV, plan.tile_n, plan.head_dim, plan.cluster),
         )
         sink = tensor_map(plan, cpasync.CopyBulkTensorTileS2GOp(), mO, WARP_ROWS, SWIZZLE_COLUMNS)
         batch, seqlen_q, heads, _ = mQ.shape
@@ -60,13 +64,14 @@ class Forward:
             seqlen_k=mK.shape[1],
             heads=heads,
             heads_per_kv=divide(heads, mK.shape[2])[0],
-            query_blocks=divide(seqlen_q + (plan.tile_m - 1), plan.tile_m)[0],
+            query_blocks=divide(seqlen_q + (span - 1), span)[0] * plan.cluster,
             all_heads=batch * heads,
             group_heads=group_heads,
         )
         self.attention(sources, sink, mO, mLSE, counter, sizes, scale_log2).launch(
             grid=(ctas, 1, 1),
             block=(plan.threads, 1, 1),
+            cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None,
             smem=plan.shared_bytes,
             min_blocks_per_mp=1,  # without a register cap at entry, setmaxnreg is ignored
             stream=stream,
@@ -87,21 +92,26 @@ class Forward:
         shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q, k, v = [Channel.open(plan, shared, name) for name in "QKV"]
+        relay = Relay.open(plan, shared)
         common = (plan, sizes, shared, Mailbox.open(shared), q, k, v)
 
         if warp == 0:
             with cute.arch.elect_one():
-                for channel in (q, k, v):
+                for channel in (q, k, v, relay):
                     channel.initialize()
                 for tma in (*sources, sink):
                     cpasync.prefetch_descriptor(tma.atom)
             cute.arch.mbarrier_init_fence()
-        cute.arch.sync_threads()
+        if cutlass.const_expr(plan.cluster > 1):
+            cute.arch.cluster_arrive()
+            cute.arch.cluster_wait()
+        else:
+            cute.arch.sync_threads()
 
         if warp < 4:
             cute.arch.setmaxregister_decrease(plan.producer_registers)
             if warp == 0:
-                Producer(*common, sources, Schedule(plan, sizes, counter)).run()
+                Producer(*common, sources, Schedule(plan, sizes, counter, relay)).run()
         else:
             cute.arch.setmaxregister_increase(plan.consumer_registers)
             consumer = (warp >> 2) - 1

@@ -40,6 +40,34 @@ KNOBS = (
         limit="P reaches 2^threshold, which would overflow fp16 at 16.",
     ),
     Knob(
+        name="lazy_max",
+        values=OFF_ON,
+        plain=False,
+        changes_numerics=True,
+        gives_way=True,
+        doc="With overlap, look for a block's maximum only if its sum passes 2^rescale_threshold.",
+    ),
+    Knob(
+        name="early_exps",
+        values=(0, 8, 16, 24, 32, 40),
+        plain=0,
+        gives_way=True,
+        doc="With lazy_max, the exponentials that a thread does while the previous PV still runs.",
+    ),
+    Knob(
+        name="cluster",
+        values=(1, 2),
+        plain=1,
+        gives_way=True,
+        doc="CTAs that work on neighbouring tiles of one head, and share each load of K and V.",
+    ),
+    Knob(
+        name="half_diagonal",
+        values=OFF_ON,
+        plain=False,
+        doc="Compute only half of a first block whose other half a warpgroup cannot see.",
+    ),
+    Knob(
         name="tile_order",
         values=("linear", "lpt", "lpt_global", "paired"),
         plain="linear",
@@ -68,7 +96,7 @@ KNOBS = (
         name="pv_wait",
         values=("before_exp", "after_exp"),
         plain="before_exp",
-        doc="With overlap, wait for the previous PV before the exponentials or after them.",
+        doc="With overlap but no lazy_max, wait for PV before the exponentials or after them.",
     ),
     Knob(
         name="store_columns",
@@ -138,6 +166,12 @@ _FEWER_RESCALES = Remedy(
     unless={"rescale_threshold": tuple(range(1, 13))},
     why="most blocks then skip the rescale of O",
 )
+_FEWER_MAXIMA = Remedy(
+    kind="pipe",
+    options=({"lazy_max": True}, {"lazy_max": True, "rescale_threshold": 8}),
+    unless={"overlap": (False,)},
+    why="most blocks then skip the search for a maximum",
+)
 _WIDER = Remedy(
     kind="pipe",
     options=({"tile_n": 128}, {"tile_n": 96}, {"tile_n": 80, "store_columns": 0}),
@@ -175,7 +209,17 @@ REMEDIES = (
     ),
     _LESS_EMULATION.but(kind="stall", causes=_TENSOR_IDLE),
     _WIDER.but(kind="stall", causes=_TENSOR_IDLE),
+    _FEWER_MAXIMA.but(kind="stall", causes=_TENSOR_IDLE),
     _FEWER_RESCALES.but(kind="stall", causes=_TENSOR_IDLE),
+    Remedy(
+        kind="stall",
+        causes=_TENSOR_IDLE,
+        options=tuple(
+            {"early_exps": count, "q_in_registers": False, "pingpong": True} for count in (32, 8)
+        ),
+        unless={"lazy_max": (False,), "early_exps": (8, 16, 24, 32, 40)},
+        why="exponentials then fill the wait for PV",
+    ),
     Remedy(
         kind="stall",
         causes=_TENSOR_IDLE,
@@ -196,6 +240,7 @@ REMEDIES = (
         unless={"tile_n": (64, 80, 96, 112, 176, 192)},
     ),
     _LESS_EMULATION,
+    _FEWER_MAXIMA,
     _FEWER_RESCALES,
     Remedy(
         kind="pipe",
@@ -211,6 +256,12 @@ REMEDIES = (
         why="QK then reads only K from shared memory",
     ),
     _WIDER,
+    Remedy(
+        kind="pipe",
+        causes=("tensor",),
+        options=({"cluster": 2},),
+        why="half as many reads of L2 leave more power for the clock",
+    ),
     _PERSIST,
     Remedy(
         kind="imbalance",
@@ -257,6 +308,11 @@ REMEDIES = (
         options=({"store_columns": 128}, {"store_columns": 64}),
         unless={"store_columns": (128, 256)},
         why="TMA then writes O out while the next tile starts",
+    ),
+    Remedy(
+        kind="boundary",
+        options=({"half_diagonal": True},),
+        why="a tile's first block then skips keys that it would mask",
     ),
     Remedy(
         kind="boundary",

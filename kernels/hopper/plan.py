@@ -14,6 +14,7 @@ MAX_STAGES = 4
 BARRIERS = {"Q": 0x00, "K": 0x40, "V": 0x80}
 EMPTY_ROW = 8 * MAX_STAGES
 MAILBOX = 0xC0  # the current tile, as the producer describes it to the consumers
+RELAY = 0x100  # an mbarrier and a word a slot, for the tickets that a cluster shares
 BUFFERS = 0x400  # the 128-byte swizzle repeats every 1024 bytes
 
 
@@ -34,10 +35,14 @@ class Plan:
     pingpong: bool
     q_in_registers: bool
     rescale_threshold: int
+    lazy_max: bool
+    early_exps: int
+    half_diagonal: bool
     exp_emu_ratio: float
     exp_emu_degree: int
     persistence: str
     tile_order: str
+    cluster: int
     store_columns: int
     final_store_wait: str
     producer_registers: int
@@ -51,6 +56,10 @@ class Plan:
     @property
     def threads(self) -> int:
         return (1 + self.consumers) * WARPGROUP_THREADS
+
+    @property
+    def lazy(self) -> bool:
+        return self.overlap and self.lazy_max
 
     @property
     def ranks_per_ticket(self) -> int:
@@ -69,7 +78,11 @@ class Plan:
         """Registers a consumer thread needs at once for O, S, P and Q."""
         scores, probabilities = self.tile_n // 2, self.tile_n // 4
         queries = self.head_dim // 4 if self.q_in_registers else 0
-        return self.head_dim // 2 + scores + (probabilities if self.overlap else 0) + queries
+        # Eight early weights fit in the registers that any softmax works in.
+        early = max(0, self.early_exps - 8) if self.lazy else 0
+        return (
+            self.head_dim // 2 + scores + (probabilities if self.overlap else 0) + queries + early
+        )
 
     @property
     def q_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """The two tensor-core products of one consumer warpgroup, and the registers they use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,7 @@ class Products:
     qk: cute.TiledMma
     pv: cute.TiledMma
     queries: cute.Tensor
+    sK: cute.Tensor
     keys: cute.Tensor
     values: cute.Tensor
     probabilities: cute.Tensor
@@ -92,6 +94,7 @@ class Products:
             qk,
             pv,
             queries,
+            sK,
             keys=qk.make_fragment_B(qk.get_slice(0).partition_B(sK)),
             values=pv.make_fragment_B(pv.get_slice(0).partition_B(sVt)),
             probabilities=pv.make_fragment_A(pv.partition_shape_A((WARPGROUP_ROWS, plan.tile_n))),
@@ -110,10 +113,16 @@ class Products:
             for index, word in enumerate(ptx.load_matrices(panel + place)):
                 words[4 * step + index] = word
 
-    def issue_qk(self, slot: Int32) -> cute.Tensor:
-        shape = self.qk.partition_shape_C((WARPGROUP_ROWS, self.plan.tile_n))
-        scores = cute.make_rmem_tensor(shape, Float32)
-        _issue(self.qk, scores, self.queries, self.keys[None, None, None, slot], add=False)
+    def issue_qk(self, slot: Int32, half: bool = False) -> cute.Tensor:
+        """Scores for the block's keys, or for the first half of them."""
+        plan, qk, keys = self.plan, self.qk, self.keys[None, None, None, slot]
+        columns = plan.tile_n // 2 if half else plan.tile_n
+        if half:
+            qk = _mma(plan, columns, OperandMajorMode.K, plan.q_in_registers)
+            front = cute.local_tile(self.sK[None, None, slot], (columns, plan.head_dim), (0, 0))
+            keys = qk.make_fragment_B(qk.get_slice(0).partition_B(front))
+        scores = cute.make_rmem_tensor(qk.partition_shape_C((WARPGROUP_ROWS, columns)), Float32)
+        _issue(qk, scores, self.queries, keys, add=False)
         return scores
 
     def issue_pv(self, slot: Int32) -> None:
@@ -124,8 +133,11 @@ class Products:
         """Block until all but the newest `leave` products are done."""
         warpgroup.wait_group(leave)
 
-    def keep_probabilities(self, scores: cute.Tensor) -> None:
-        """An accumulator and an A operand order a thread's elements alike, so pairs just pack."""
+    def keep_probabilities(self, weights: cute.Tensor | Sequence[Float32]) -> None:
+        """An accumulator and an A operand order a thread's elements alike, so pairs just pack.
+        Keys past the end of `weights` get none."""
         words = cute.recast_tensor(self.probabilities, Int32)
-        for i in range(cute.size(words)):
-            words[i] = ptx.pack(scores[2 * i], scores[2 * i + 1], self.plan.dtype)
+        count = len(weights) if isinstance(weights, Sequence) else cute.size(weights)
+        words.fill(0)
+        for i in range(count // 2):
+            words[i] = ptx.pack(weights[2 * i], weights[2 * i + 1], self.plan.dtype)

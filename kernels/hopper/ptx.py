@@ -68,6 +68,40 @@ def arrive(base: Int32, offset: int, when: Boolean) -> None:
     )
 
 
+def arrive_at_peer(base: Int32, offset: int, peer: Int32, when: Boolean) -> None:
+    """Arrive at the same mbarrier of the cluster's CTA `peer`, which may be this one."""
+    cute.arch.inline_ptx(
+        "{ .reg .pred go; .reg .b32 there; setp.ne.b32 go, {$r2}, 0;"
+        " @go mapa.shared::cluster.u32 there, {$r0}, {$r1};"
+        f" @go mbarrier.arrive.shared::cluster.b64 _, [there+{offset}]; }}",
+        read_only_args=[base, peer, Int32(when)],
+    )
+
+
+def send_to_peer(word: Int32, value: Int32, barrier: Int32, peer: Int32, when: Boolean) -> None:
+    """Write a word of the cluster's CTA `peer`, and count its bytes at that CTA's mbarrier."""
+    cute.arch.inline_ptx(
+        "{ .reg .pred go; .reg .b32 word, full; setp.ne.b32 go, {$r4}, 0;"
+        " @go mapa.shared::cluster.u32 word, {$r0}, {$r3};"
+        " @go mapa.shared::cluster.u32 full, {$r2}, {$r3};"
+        " @go st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32"
+        " [word], {$r1}, [full]; }",
+        read_only_args=[word, value, barrier, peer, Int32(when)],
+    )
+
+
+def compute_first(a: Float32, b: Float32) -> None:
+    """Keep ptxas from moving a later wait ahead of the work that yields two sums of weights.
+
+    It moves nothing across a sleep, and this one never happens, since neither sum is negative.
+    """
+    cute.arch.inline_ptx(
+        "{ .reg .pred never; setp.lt.f32 never, {$r0}, 0f00000000;"
+        " setp.lt.or.f32 never, {$r1}, 0f00000000, never; @never nanosleep.u32 0; }",
+        read_only_args=[a, b],
+    )
+
+
 def store_matrices(address: Int32, registers: Sequence[Int32]) -> None:
     """Write a 16x16 block of an accumulator to shared memory; each lane addresses one row."""
     cute.arch.inline_ptx(

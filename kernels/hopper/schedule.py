@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Uint32, const_expr
 
 from . import ptx
+from .channel import Relay
 from .plan import MAILBOX, Plan
 
 
@@ -71,6 +72,7 @@ class Schedule:
     plan: Plan
     sizes: Sizes
     counter: cute.Tensor
+    relay: Relay
 
     @property
     def tiles(self) -> Int32:
@@ -88,18 +90,24 @@ class Schedule:
             following = 2 * self._next_ticket(rank >> 1)
         return following
 
-    @cute.jit
     def _next_ticket(self, ticket: Int32) -> Int32:
-        ctas = cute.arch.grid_dim()[0]
-        if const_expr(self.plan.persistence == "dynamic"):
-            # Each ticket ends in exactly one draw, so the launch's last draw wraps the counter
-            # to zero for the next launch.
-            ticket = Int32(0)
-            if cute.arch.lane_idx() == 0:
-                last = divide(self.tiles - 1, self.plan.ranks_per_ticket)[0]
-                ticket = ptx.increment_wrapping(self.counter.iterator, last)
-            ticket = cute.arch.make_warp_uniform(ticket)
-        return ticket + ctas
+        if self.plan.persistence == "dynamic":
+            ticket = self._draw()
+        return ticket + cute.arch.grid_dim()[0]
+
+    @cute.jit
+    def _draw(self) -> Int32:
+        """A cluster's first CTA draws for all of them. Every ticket ends in exactly one draw, so
+        the launch's last draw wraps the counter to zero for the next launch."""
+        cluster, drawn = self.plan.cluster, Int32(0)
+        member = cute.arch.block_idx_in_cluster() if const_expr(cluster > 1) else 0
+        if (cute.arch.lane_idx() | member) == 0:
+            last = divide(self.tiles - 1, self.plan.ranks_per_ticket * cluster)[0]
+            drawn = ptx.increment_wrapping(self.counter.iterator, last)
+        drawn = cute.arch.make_warp_uniform(drawn)
+        if const_expr(cluster > 1):
+            drawn = self.relay.share(drawn) * cluster + member
+        return drawn
 
     def tile(self, rank: Int32) -> Tile:
         flat_head, query_block = self._place(rank)

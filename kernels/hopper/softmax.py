@@ -19,8 +19,10 @@ from .polynomial import EXP2_COEFFICIENTS
 
 ROWS = (0, 1)
 ROUNDER = 1.5 * 2**23  # adding this leaves a float's integer part in the low mantissa bits
+LOWEST = -3.4e38  # the peak of a row that has seen no key, since -inf less -inf would be NaN
 
 Combine = Callable[[Float32, Float32], Float32]
+Keep = Callable[[cute.Tensor | Sequence[Float32]], None]  # packs weights for the next PV
 
 
 def elements(fragment: cute.Tensor, row: int) -> list[int]:
@@ -42,6 +44,11 @@ def _fold(combine: Combine, values: Sequence[Float32]) -> Float32:
     return combine(reduce(combine, values[0::2]), reduce(combine, values[1::2]))
 
 
+def row_sums(weights: Sequence[Float32]) -> list[Float32]:
+    """Of this thread's part of each row."""
+    return [_fold(add, [w for i, w in enumerate(weights) if i // 2 % 2 == row]) for row in ROWS]
+
+
 def _across_row(combine: Combine, value: Float32) -> Float32:
     for distance in (1, 2):
         value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
@@ -60,7 +67,7 @@ def mask(scores: cute.Tensor, visible: Sequence[Int32]) -> None:
 class Softmax:
     plan: Plan
     scale: Float32  # the softmax scale times log2(e); positive
-    peak: cute.Tensor  # what is subtracted from each row, in log2 units; -inf until a key is seen
+    peak: cute.Tensor  # what is subtracted from each row, in log2 units
     total: cute.Tensor  # this thread's part of each row's sum
     factor: cute.Tensor  # what O must be multiplied by, since the peak moved
     moved: cute.Tensor  # whether it did, in any row of the warp
@@ -73,7 +80,7 @@ class Softmax:
     def start(self, scores: cute.Tensor) -> None:
         """Turn a tile's first block of scores into unnormalized probabilities."""
         for row, top in enumerate(self._tops(scores)):
-            self.peak[row] = _across_row(cute.arch.fmax, top)
+            self.peak[row] = cute.arch.fmax(_across_row(cute.arch.fmax, top), LOWEST)
         for row, total in enumerate(self._exponentiate(scores)):
             self.total[row] = total
 
@@ -82,14 +89,27 @@ class Softmax:
         self._follow(*self._tops(scores))
 
     def exponentiate(self, scores: cute.Tensor) -> None:
-        for row, total in enumerate(self._exponentiate(scores)):
-            self.total[row] += total
+        self._count(*self._exponentiate(scores))
 
     @cute.jit
     def rescale(self, output: cute.Tensor, settle: Callable[[], None] | None = None) -> None:
         """`settle` waits for a product that may still be writing `output`."""
         if const_expr(self.plan.rescale_threshold == 0) or self.moved[0] != 0:
             self._multiply(output, settle)
+
+    def weights(self, scores: cute.Tensor, part: slice = slice(None)) -> list[Float32]:
+        """2^(score - peak) for that part of the scores, which stay as they are."""
+        return [self._weight(scores[i], i) for i in range(cute.size(scores))[part]]
+
+    def accept(
+        self, weights: Sequence[Float32], scores: cute.Tensor, output: cute.Tensor, keep: Keep
+    ) -> None:
+        """Take weights that were made with no look at the maximum, or make them again.
+
+        No weight exceeds its row's sum, so a small sum proves that the peak was high enough.
+        """
+        keep(weights)
+        self._count_or_redo(*row_sums(weights), scores, output, keep)
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalizer and natural log-sum-exp: 0 and -inf for a row with no keys."""
@@ -114,26 +134,44 @@ class Softmax:
             if moved:
                 self._move_peak(top0, top1)
 
+    @cute.jit
+    def _count_or_redo(
+        self, sum0: Float32, sum1: Float32, scores: cute.Tensor, output: cute.Tensor, keep: Keep
+    ) -> None:
+        limit = 2.0**self.plan.rescale_threshold
+        if Boolean(cute.arch.vote_any_sync((sum0 > limit) | (sum1 > limit))):
+            self._move_peak(*self._tops(scores))
+            self._multiply(output, None)
+            self.exponentiate(scores)
+            keep(scores)
+        else:
+            self._count(sum0, sum1)
+
+    def _count(self, *sums: Float32) -> None:
+        for row, total in enumerate(sums):
+            self.total[row] += total
+
     def _move_peak(self, *tops: Float32) -> None:
         for row, top in enumerate(tops):
             before = self.peak[row]
             self.peak[row] = cute.arch.fmax(before, _across_row(cute.arch.fmax, top))
-            self.factor[row] = ptx.exp2(before - self._finite_peak(row))
+            self.factor[row] = ptx.exp2(before - self.peak[row])
             self.total[row] *= self.factor[row]
 
-    def _finite_peak(self, row: int) -> Float32:
-        """A row that is wholly masked so far subtracts 0, since -inf less -inf is NaN."""
-        return ptx.select(self.peak[row] == -math.inf, Float32(0), self.peak[row])
-
     def _exponentiate(self, scores: cute.Tensor) -> list[Float32]:
-        plan = self.plan
-        shifts = [-self._finite_peak(row) for row in ROWS]
-        for i in range(cute.size(scores)):
-            x = ptx.fma(scores[i], self.scale, shifts[i // 2 % 2])
-            place = 2 * (i // 4) + i % 2  # among this thread's elements of the row
-            emulated = int((place + 1) * plan.exp_emu_ratio) > int(place * plan.exp_emu_ratio)
-            scores[i] = polynomial_exp2(x, plan.exp_emu_degree) if emulated else ptx.exp2(x)
-        return [_fold(add, [scores[i] for i in elements(scores, row)]) for row in ROWS]
+        weights = self.weights(scores)
+        for i, weight in enumerate(weights):
+            scores[i] = weight
+        return row_sums(weights)
+
+    def _weight(self, score: Float32, i: int) -> Float32:
+        plan, x = self.plan, ptx.fma(score, self.scale, -self.peak[i // 2 % 2])
+        place = 2 * (i // 4) + i % 2  # among this thread's elements of the row
+        if int((place + 1) * plan.exp_emu_ratio) == int(place * plan.exp_emu_ratio):
+            return ptx.exp2(x)
+        if plan.lazy:
+            x = cute.arch.fmin(x, 127.0)  # past this, the polynomial's exponent would wrap
+        return polynomial_exp2(x, plan.exp_emu_degree)
 
     def _multiply(self, output: cute.Tensor, settle: Callable[[], None] | None) -> None:
         if settle:

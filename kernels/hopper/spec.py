@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from fa4opt.knobs import Config, Value, plain_config
@@ -11,16 +11,18 @@ from fa4opt.workloads.dense import Shape
 
 from . import constraints
 from .knobs import KNOBS, REMEDIES
-from .plan import BARRIERS, ELEMENT_BYTES, EMPTY_ROW, MAILBOX, Plan
+from .plan import BARRIERS, ELEMENT_BYTES, EMPTY_ROW, MAILBOX, RELAY, Plan
 
 LOG2_E = math.log2(math.e)
 PLAIN = plain_config(KNOBS)  # for the knobs that a stored config does not have
+TALL_TILE_GAIN = 1.25  # of 192 rows over 128, on an H100 at b4s8192h32d64
 
 LABELS = Labels(
     symbol="attention_forward",
     roles=("producer", "consumer"),
     mbarriers={offset: f"wait {name}" for name, offset in BARRIERS.items()}
-    | {offset + EMPTY_ROW: f"wait {name} slot" for name, offset in BARRIERS.items()},
+    | {offset + EMPTY_ROW: f"wait {name} slot" for name, offset in BARRIERS.items()}
+    | {RELAY: "wait ticket"},
     named_barrier="wait turn",
     products={"PV": "tnspB", "QK": ""},
     helpers=("ptx.py",),
@@ -38,8 +40,13 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _padded(length: int, step: int) -> int:
+    return _ceil_div(length, step) * step
+
+
 def _tiles(shape: Shape, plan: Plan) -> int:
-    return shape.batch * shape.heads * _ceil_div(shape.seqlen_q, plan.tile_m)
+    rows = _padded(shape.seqlen_q, plan.cluster * plan.tile_m)
+    return shape.batch * shape.heads * (rows // plan.tile_m)
 
 
 def _group_heads(shape: Shape, megabytes: int) -> int:
@@ -59,14 +66,26 @@ class Hopper(KernelSpec):
         constraints.check(workload, plan, _tiles(workload, plan))
 
     def canonical(self, workload: Shape, config: Config) -> Config:
+        lazy = config["overlap"] and config.get("lazy_max")
         idle = {
             "tile_order": not workload.causal,
             "l2_group_mb": not workload.causal or config["tile_order"] != "lpt",
             "exp_emu_degree": not config["exp_emu_ratio"],
-            "pv_wait": not config["overlap"],
+            "half_diagonal": not workload.causal,
+            "lazy_max": not config["overlap"],
+            "early_exps": not lazy,
+            "pv_wait": not config["overlap"] or lazy,
             "final_store_wait": not config["store_columns"],
         }
         return config | {knob.name: knob.plain for knob in KNOBS if idle.get(knob.name)}
+
+    def fit(self, workload: Shape, config: Config) -> Config:
+        plan, rows = _plan(workload, config), workload.seqlen_q
+        if _padded(rows, plan.tile_m) > TALL_TILE_GAIN * _padded(rows, 128):
+            config, plan = config | {"tile_m": 128}, replace(plan, tile_m=128)
+        if workload.causal or _ceil_div(rows, plan.tile_m) % plan.cluster:
+            config = config | {"cluster": 1}  # an odd tile's partner would be all padding
+        return config
 
     def code_parameters(self, workload: Shape, config: Config) -> dict[str, Value]:
         return asdict(_plan(workload, config))
@@ -82,10 +101,11 @@ class Hopper(KernelSpec):
     def launch(self, workload: Shape, config: Config, sms: int) -> Launch:
         plan = _plan(workload, config)
         tickets = _ceil_div(_tiles(workload, plan), plan.ranks_per_ticket)
+        resident = sms - sms % plan.cluster
         grouped = plan.tile_order == "lpt"
         group_heads = _group_heads(workload, int(config["l2_group_mb"])) if grouped else 1
         return Launch(
-            grid=(tickets if plan.persistence == "off" else min(tickets, sms), 1, 1),
+            grid=(tickets if plan.persistence == "off" else min(tickets, resident), 1, 1),
             block=(plan.threads, 1, 1),
             shared_bytes=plan.shared_bytes,
             arguments={"group_heads": group_heads},
@@ -99,7 +119,7 @@ class Hopper(KernelSpec):
         dynamic = config["persistence"] == "dynamic"
 
         def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float) -> None:
-            counter = tile_counter(q.device) if dynamic else None
+            counter = tile_counter(q.get_device()) if dynamic else None
             function(q, k, v, out, lse, counter, scale * LOG2_E, ctas, group_heads)
 
         return run

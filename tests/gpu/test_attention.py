@@ -52,6 +52,16 @@ def test_one_key_far_below_zero_gives_its_value(attention):
     assert (attention(q, k, v) == 1).all()
 
 
+@pytest.mark.parametrize("ratio", [0, 0.5])
+def test_a_late_score_past_the_range_of_float32_takes_all_the_weight(ratio):
+    q, k, v = normal(3, 1, 512, 8, 128)
+    q[..., 0], k[..., 0] = 64, 0
+    for head in range(8):  # blocks run from last to first, and some of these places are emulated
+        k[0, head, head, 0] = 32 + 8 * head
+    out = fa4opt.attention(q, k, v, config={"lazy_max": True, "exp_emu_ratio": ratio})
+    assert torch.equal(out[0], v[0, range(8), range(8)].expand(512, -1, -1))
+
+
 def test_rows_with_no_keys_give_zero_and_minus_infinity(attention):
     q, k, v = normal(16, 5, 2, 128), normal(16, 2, 2, 128), normal(16, 2, 2, 128)
     out, lse = attention(q, k, v, causal=True, return_lse=True)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.gpu
 KERNEL = Kernel.named("hopper")
 KNOBS = {knob.name: knob for knob in KERNEL.info.knobs}
 MASKED = "b2s1024-causal-lse"
+LAZY = {"lazy_max": True}
 
 CASES = [
     *((MASKED, {name: value}) for name, knob in KNOBS.items() for value in knob.allowed),
@@ -33,6 +34,14 @@ CASES = [
         for dtype in ("bf16", "fp16")
         for mask in ("", "-causal")
     ),
+    *((MASKED, LAZY | {"early_exps": count}) for count in KNOBS["early_exps"].values),
+    (MASKED, LAZY | {"rescale_threshold": 6, "half_diagonal": True, "q_in_registers": True}),
+    (MASKED, LAZY | {"exp_emu_ratio": 0.25}),
+    (MASKED, LAZY | {"early_exps": 40, "half_diagonal": True, "tile_n": 80}),
+    ("b2s1024-causal-fp16-lse", LAZY | {"rescale_threshold": 12, "early_exps": 32}),
+    *(("b2s1024-lse", {"cluster": 2, "persistence": each}) for each in KNOBS["persistence"].values),
+    ("b2s1024d64-fp16", LAZY | {"cluster": 2, "tile_m": 192, "kv_stages": 3}),
+    ("b2s1024d256", {"cluster": 2, "tile_n": 80, "kv_stages": 1}),
     (MASKED, {"tile_m": 192, "overlap": False}),
     (MASKED, {"tile_n": 192, "kv_stages": 1}),
     (MASKED, {"tile_n": 64, "kv_stages": 3}),
