@@ -1,6 +1,7 @@
 """Reading and splicing binaries of upstream on Hopper, of Triton and of nvcc."""
 
 import random
+import re
 import shutil
 import subprocess
 from importlib.util import find_spec
@@ -10,12 +11,12 @@ import pytest
 
 from fa4opt.binary.buffer import Layout
 from fa4opt.binary.cubin import Cubin
-from fa4opt.binary.encode import wait_mask
-from fa4opt.binary.flow import copy_scoreboards
+from fa4opt.binary.encode import signalled, wait_mask
+from fa4opt.binary.flow import copy_scoreboards, find_regions, flow_graph
 from fa4opt.binary.inspection import inspect, write_spliced
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.registers import Temporaries
-from fa4opt.binary.sass import disassemble
+from fa4opt.binary.sass import Instruction, disassemble
 from fa4opt.binary.splice import splice, splice_ends
 from fa4opt.binary.targets import Target
 from fa4opt.errors import BadInput
@@ -23,6 +24,7 @@ from fa4opt.spec import Labels
 from fa4opt.trace.decode import decode_ends
 from fa4opt.trace.probing import read_binary
 from fa4opt.workloads import parse_workload
+from tests.conftest import FAST
 from tests.foreign import ADDRESS, UPSTREAM, binary_of, check_splice, loop_sites
 from tests.walker import Spliced, noting_moves
 
@@ -64,6 +66,52 @@ def test_upstream_on_hopper_is_read_and_spliced_at_its_most_crowded_head_size(bu
     assert not any(site.unprobed for site in binary.program.sites.values())
     assert binary.spare.crowded
     assert loop_sites(binary) <= check_splice(binary)
+
+
+def hopper_binary(kernel, builder, shape, change):
+    return read_binary(
+        builder.build(kernel, parse_workload(shape), kernel.info.plain | change), kernel
+    )
+
+
+def test_a_full_consumer_gets_the_producers_spare_registers_and_its_own_tile_id(kernel, builder):
+    change = FAST | {"lazy_max": True, "early_exps": 40, "cluster": 2}
+    binary = hopper_binary(kernel, builder, "b8s8192", change)
+    assert [role.registers for role in binary.program.roles] == [32, 232]
+    assert [region.registers for region in binary.regions] == [24, 240]
+    assert binary.in_cluster and all(map(binary.spare.unused, binary.regions))
+    assert loop_sites(binary) <= check_splice(binary)
+
+
+def test_borrowed_registers_are_given_back_in_time(kernel, builder):
+    change = FAST | {"lazy_max": True, "early_exps": 8, "tile_m": 192}
+    binary = hopper_binary(kernel, builder, "b4s8192h32d64", change)
+    assert not binary.spare.unused(binary.regions[1])
+    assert loop_sites(binary) <= check_splice(binary)
+
+
+def test_an_exit_probe_spares_the_operands_of_the_last_stores():
+    binary, checked = binary_of("triton"), 0
+    for at in (at for at, each in binary.code.items() if each.name == "EXIT"):
+        free = binary.spare.at_exit(at, binary.cubin.registers)
+        if (last := binary.code[at - 16]).name == "STG" and not signalled(last.word):
+            address = int(re.search(r"\[R(\d+)\.64", last.operands)[1])
+            assert address not in free
+            checked += 1
+    assert checked
+
+
+def test_a_role_that_asks_for_its_registers_again_is_still_one_role():
+    lines = [
+        ("P0", "BRA", "`", 0x40),
+        *[("", "USETMAXREG.TRY_ALLOC.CTAPOOL", "UP0, 0xe8", None)] * 2,
+        ("", "EXIT", "", None),
+        ("", "USETMAXREG.TRY_ALLOC.CTAPOOL", "UP0, 0xe8", None),
+        ("", "EXIT", "", None),
+    ]
+    code = {16 * n: Instruction(16 * n, 0, *line, None, ()) for n, line in enumerate(lines)}
+    regions = find_regions(code, flow_graph(code), 168)
+    assert [sorted(region.offsets) for region in regions] == [[0x10, 0x20, 0x30], [0x40, 0x50]]
 
 
 def test_a_triton_kernel_is_one_role_with_a_main_loop():

@@ -48,7 +48,7 @@ def walk(code, graph, cursor, start, chance):
             if tag := re.fullmatch(rf"R{register}, (0x\w+), 0x8|({TILE:#x})", rest):
                 tags[register] = int(tag[1] or tag[2], 16)
         onward = list(graph.successors(at))
-        if not onward:
+        if not onward or "GLOBALTIMER" in each.operands:  # the exit probe runs only on the way out
             return sites
         at, now = chance.choice(onward), now + each.stall
     return sites

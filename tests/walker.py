@@ -104,7 +104,7 @@ class Spliced:
             for warp in range(block[0] // 32):
                 places = np.unravel_index(cta, grid[::-1])[::-1]
                 special = {f"SR_CTAID.{a}": int(n) for a, n in zip("XYZ", places, strict=True)}
-                special |= {"SR_TID.X": 32 * warp, "SR_VIRTUALSMID": cta}
+                special |= {"SR_TID.X": 32 * warp, "SR_VIRTUALSMID": cta, "SR_CgaCtaId": 1}
                 role = next((i for i, each in enumerate(roles) if warp in each.warps), 0)
                 _Warp(self, special, buffer, address).run(*_paths(self.binary, role), chance)
         return buffer
@@ -276,6 +276,9 @@ class _Warp:
         if opcode == "S2R":
             return self._write(to, self.special[given[0]])
         if opcode == "LDS":
+            if self.spliced.binary.in_cluster:
+                window = self._read(REGISTER.search(given[0])[0])
+                assert window >> 24 == self.special["SR_CgaCtaId"], "it reads another CTA's memory"
             return self._write(to, 0)
         if opcode == "IMAD.WIDE.U32":
             a, b = map(self._read, given[:2])
@@ -311,7 +314,7 @@ _RULES = {
     "R2UR": (lambda a: a, SLOW_LATENCY),
     "IADD3": (lambda a, b, c: a + b + c, LATENCY),
     "UIADD3": (lambda a, b, c: a + b + c, UNIFORM_LATENCY),
-    **dict.fromkeys(("IMAD", "IMAD.IADD"), (lambda a, b, c: a * b + c, LATENCY)),
+    **dict.fromkeys(("IMAD", "IMAD.IADD", "IMAD.SHL"), (lambda a, b, c: a * b + c, LATENCY)),
     "LEA": (lambda a, b, shift: (a << shift) + b, LATENCY),
     "SHF.R.U32.HI": (lambda _, shift, a: a >> shift, LATENCY),
     "LOP3.LUT": (lambda a, b, _, table: {0xC0: a & b}[table], LATENCY),

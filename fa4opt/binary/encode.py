@@ -11,6 +11,7 @@ RZ, PT = 255, 7
 NOT = 8  # added to a predicate
 ALL_SCOREBOARDS = 0b111111
 THREAD_ID, BLOCK_ID, SM_ID = 0x21, 0x25, 0x43  # special registers; y and z follow x
+CLUSTER_RANK = 0x88
 
 _NONE = 7
 
@@ -142,8 +143,8 @@ def below(predicate: int, a: int, value: int, also: int = PT) -> int:
     return _word(0x80C, 0x701070 | predicate << 17 | also << 23, 0, a, value)
 
 
-def load_shared(d: int, address: int) -> int:
-    return _word(0x984, 0x800, d, RZ, address << 8)
+def load_shared(d: int, address: int, base: int = RZ) -> int:
+    return _word(0x984, 0x800, d, base, address << 8)
 
 
 def store_pair(base: int, a: int, offset: int, pair: int) -> int:

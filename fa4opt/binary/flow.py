@@ -95,10 +95,10 @@ def divergent_code(code: Code, graph: nx.DiGraph) -> set[int]:
     return found
 
 
-def copy_scoreboards(code: Code) -> set[int]:
-    """Those that count asynchronous copies to shared memory and nothing else."""
+def copy_scoreboards(code: Code, commit: str = "LDGDEPBAR") -> set[int]:
+    """Those that count asynchronous copies and nothing else: by default, those to shared memory."""
     copies, others = (
-        set().union(*(signalled(e.word) for e in code.values() if (e.name == "LDGDEPBAR") == copy))
+        set().union(*(signalled(e.word) for e in code.values() if (e.name == commit) == copy))
         for copy in (True, False)
     )
     return copies - others
@@ -109,12 +109,26 @@ def find_regions(code: Code, graph: nx.DiGraph, registers: int) -> list[Region]:
     starts = [each for each in code.values() if each.name == "USETMAXREG"]
     if not starts:
         return [Region(0, registers, {0} | nx.descendants(graph, 0))]
+    starts = _without_repeats(starts, graph)
     regions = []
     for start in starts:
         own = nx.restricted_view(graph, [other.offset for other in starts if other != start], [])
         offsets = {start.offset} | nx.descendants(own, start.offset)
         regions.append(Region(start.offset, int(start.operands.split()[-1], 16), offsets))
     return sorted(regions, key=lambda region: region.registers)
+
+
+def _without_repeats(starts: list[Instruction], graph: nx.DiGraph) -> list[Instruction]:
+    """A role may ask again for the registers that it has, and stay the same role."""
+
+    def repeats(later: Instruction, earlier: Instruction) -> bool:
+        if later is earlier or later.operands.split()[-1] != earlier.operands.split()[-1]:
+            return False
+        return later.offset not in nx.descendants(
+            nx.restricted_view(graph, [earlier.offset], []), 0
+        )
+
+    return [start for start in starts if not any(repeats(start, other) for other in starts)]
 
 
 def find_waits(code: Code, graph: nx.DiGraph) -> list[Wait]:

@@ -4,6 +4,7 @@ A record is two words: the clock before the wait, shifted left over the site's n
 after it. The stall counts are the ones that ptxas gives the same dependences.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fa4opt.binary import encode as op
@@ -13,6 +14,8 @@ from fa4opt.binary.program import TILE
 from fa4opt.binary.registers import Cursor, Temporaries
 from fa4opt.binary.slots import Deferred, at_once
 from fa4opt.binary.targets import Target
+
+EXIT_PAIRS, LONE_PAIRS = (2, 4), (0, 2, 4, 8, 10, 12)  # the registers to use, if all are free
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,19 @@ class WaitProbe:
         """Write the record. The clocks are read, so this is in no hurry."""
         return self._write(op.tag(self.temporaries.stamps, self.site))
 
-    def commit_tile(self, address: int) -> list[int]:
+    def commit_tile(self, address: int, in_cluster: bool = False) -> list[int]:
         """A second record, with the word at that place in shared memory."""
-        stamps = self.temporaries.stamps
-        load = op.load_shared(stamps + 1, address)
+        stamps, board = self.temporaries.stamps, self.scoreboard
+        word, own_window = stamps + 1, []
+        if in_cluster:  # a CTA's rank is its addresses' top byte, and any other rank's faults
+            own_window = [
+                timed(op.read_special(word, op.CLUSTER_RANK), 2, wait=1 << board, writes=board),
+                timed(op.multiply_add(word, word, 1 << 24, RZ), 6, wait=1 << board),
+            ]
+        load = op.load_shared(word, address, word if in_cluster else RZ)
         return [
-            timed(load, 1, wait=1 << self.scoreboard, writes=self.scoreboard),
+            *own_window,
+            timed(load, 1, wait=1 << board, writes=board),
             *at_once(self._write(op.move(stamps, TILE), wait=1 << self.scoreboard)),
         ]
 
@@ -110,9 +120,9 @@ def entry_probe(cursor: Cursor, target: Target, layout: Layout, address: int) ->
     return words + _stamp(cursor, target, entry_clock=clock, entry_ns=timer, empty_pair=empty)
 
 
-def exit_probe(cursor: Cursor, target: Target) -> list[int]:
+def exit_probe(cursor: Cursor, target: Target, pairs: Sequence[int] = EXIT_PAIRS) -> list[int]:
     """The thread is about to end, so any register will do once nothing is reading it."""
-    clock, timer = 2, 4
+    clock, timer = pairs
     if cursor.address is None:
         room = op.from_uniform(clock + 1, cursor.room)
     else:
@@ -138,10 +148,13 @@ def hand_over(old: Cursor, new: Cursor) -> list[int]:
     ]
 
 
-def lone_probe(target: Target, layout: Layout, address: int, entry: bool) -> list[int]:
+def lone_probe(
+    target: Target, layout: Layout, address: int, entry: bool, pairs: Sequence[int] = LONE_PAIRS
+) -> list[int]:
     """An entry or exit stamp that finds the warp's header by itself, and so keeps no register
     while the kernel runs. It writes no predicate and no uniform register."""
-    thread, block, other, pointer, clock, timer, empty = 0, 1, 3, 4, 8, 10, 12
+    thread, other, pointer, clock, timer, empty = pairs
+    block = thread + 1
     second = timed(op.read_special(clock + 1, op.SM_ID), 2, writes=0)
     words = [
         *_settle(),

@@ -17,6 +17,7 @@ from fa4opt.binary.flow import (
     literal_offset,
     own_code,
 )
+from fa4opt.binary.grants import fairer_grants, with_grants
 from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, Loop, Program, Role, Site, Stretch
 from fa4opt.binary.registers import Spare
 from fa4opt.binary.sass import Instruction, architecture, disassemble, register_usage
@@ -42,20 +43,37 @@ class Binary:
         self._usage = register_usage(cubin)
         mind_queues = self.target.blackwell or len(self.regions) == 1
         self.spare = Spare(self.code, self.graph, self.regions, self._usage, mind_queues)
+        self._granted = [region.registers for region in self.regions]
+        asks_once = sum(each.name == "USETMAXREG" for each in self.code.values()) == len(
+            self.regions
+        )
+        if (asks_once and not self.target.blackwell) and (
+            fairer := fairer_grants(self.regions, self._known.warps, cubin.registers, self.spare)
+        ):
+            # From here on `code` is what gets spliced, and no longer quite the cubin's.
+            self.code, self.regions = with_grants(self.code, fairer), fairer
+            self.spare = Spare(self.code, self.graph, fairer, self._usage, mind_queues)
 
     @cached_property
     def caveat(self) -> str | None:
-        """What splicing this binary takes that no GPU has run. With one, a trace tests itself."""
+        """What splicing this binary takes that no GPU has run."""
         names = {each.name for each in self.code.values()}
         needs = {
             f"{self.target.name} code": self.target.blackwell,
-            "a kernel with one role": len(self.regions) == 1,
-            "a role with no uniform register to spare": self.spare.crowded,
-            "code with calls or jump tables": names & {"CALL", "BRX"},
-            "waits that sleep": "NANOSLEEP" in names,
+            "code with jump tables": "BRX" in names,
         }
         need = next((need for need, applies in needs.items() if applies), None)
         return need and f"Splicing {need} is not yet run on hardware."
+
+    @property
+    def unusual(self) -> bool:
+        """Whether probes take a path on it that few kernels have tried, and so test themselves."""
+        calls = any(each.name == "CALL" for each in self.code.values())
+        return bool(self.caveat or calls or len(self.regions) == 1 or self.spare.crowded)
+
+    @property
+    def in_cluster(self) -> bool:
+        return any(each.name == "UCGABAR_ARV" for each in self.code.values())
 
     @property
     def cancels_ctas(self) -> bool:
@@ -76,13 +94,15 @@ class Binary:
     @cached_property
     def program(self) -> Program:
         roles = []
-        for name, region in zip(self._role_names(), self.regions, strict=True):
+        for name, region, granted in zip(
+            self._role_names(), self.regions, self._granted, strict=True
+        ):
             waits = {site: w for site, w in self.waits.items() if w.head in region.offsets}
             stretches = tuple(self._stretches(region, waits))
             roles.append(
                 Role(
                     name=name,
-                    registers=region.registers,
+                    registers=granted,
                     waits=tuple(self._site(site, wait) for site, wait in waits.items()),
                     stretches=stretches,
                     loops=tuple(_innermost_loops(stretches)),

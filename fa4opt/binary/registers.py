@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 import networkx as nx
@@ -108,10 +109,18 @@ class Spare:
                 seen.update(todo)
         return False
 
+    def fits(self, region: Region) -> bool:
+        return max(self._used_in(region), default=0) < region.registers - RESERVED
+
+    def unused(self, region: Region) -> bool:
+        """Whether the role never touches enough registers for a probe."""
+        return bool(_triples(set(range(2, region.registers - RESERVED)) - self._used_in(region)))
+
     def temporaries(
-        self, wait: Wait, regions: Sequence[Region], borrow: bool = False
+        self, wait: Wait, regions: Sequence[Region], borrow: bool = False, run: Sequence[int] = ()
     ) -> list[Temporaries]:
-        """Sets of registers that the roles never use; failing that, or with `borrow`, dead ones."""
+        """Sets of registers that the roles never use; failing that, or with `borrow`, dead ones:
+        those that stay dead the longest in `run`, the straight code after the wait."""
         allowed = set(range(2, min(region.registers for region in regions) - RESERVED))
         cursor = self.cursor(wait.head)
         if cursor and cursor.address is not None:
@@ -126,7 +135,24 @@ class Spare:
         if self._mind_queues:
             in_flight |= set().union(*(self._unread[at] for at in wait.body))
         dead = allowed - in_flight - self._occupied(wait.body) - (unused if borrow else set())
+        for at in run:
+            if not _triples(still := dead - self._usage[at].occupied):
+                break
+            dead = still
         return [Temporaries(*triple, borrowed=True) for triple in _triples(dead)[:1]]
+
+    def dead_until(self, temporaries: Temporaries, run: Sequence[int]) -> int | None:
+        """The last instruction of `run` up to which the kernel leaves these registers alone."""
+        held = {temporaries.stamps, temporaries.stamps + 1, temporaries.offset}
+        return max(takewhile(lambda at: not held & self._usage[at].occupied, run), default=None)
+
+    def at_exit(self, at: int, cap: int) -> list[int]:
+        """The aligned pairs that may be overwritten at an exit. The stores just ahead of one get
+        no scoreboard, since nothing was meant to follow them."""
+        busy = set(self._unread[at])
+        if (cursor := self.cursor(at)) and cursor.address is not None:
+            busy |= {cursor.room, cursor.base, cursor.base + 1}
+        return [n for n in (*range(2, cap - RESERVED - 1, 2), 0) if busy.isdisjoint((n, n + 1))]
 
     def scoreboard(self, offsets: Iterable[int]) -> int:
         """The one that this code waits on least, and never one whose count DEPBAR relies on."""

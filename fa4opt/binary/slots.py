@@ -56,6 +56,16 @@ def join_of(code: Code, graph: nx.DiGraph, wait: Wait) -> int | None:
     return join if not joins and join in code and set(graph.predecessors(join)) <= ways_in else None
 
 
+def straight_run(code: Code, graph: nx.DiGraph, wait: Wait, stops: Collection[int]) -> list[int]:
+    """The code that every warp runs after a wait, up to a branch, a join or one of `stops`."""
+    run: list[int] = []
+    at = join_of(code, graph, wait)
+    while at is not None and at not in stops and code[at].name not in _CONTROL:
+        run.append(at)
+        at = code[at].next if graph.in_degree(code[at].next) == 1 else None
+    return run
+
+
 class Slots:
     def __init__(
         self,

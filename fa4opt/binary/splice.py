@@ -7,11 +7,19 @@ from fa4opt.binary import encode as op
 from fa4opt.binary.buffer import Layout
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.flow import copy_scoreboards
-from fa4opt.binary.probes import WaitProbe, entry_probe, exit_probe, hand_over, lone_probe
+from fa4opt.binary.probes import (
+    EXIT_PAIRS,
+    LONE_PAIRS,
+    WaitProbe,
+    entry_probe,
+    exit_probe,
+    hand_over,
+    lone_probe,
+)
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.registers import Cursor
 from fa4opt.binary.rewrite import Edit
-from fa4opt.binary.slots import Deferred, Slots, at_once, join_of
+from fa4opt.binary.slots import Deferred, Slots, at_once, join_of, straight_run
 from fa4opt.errors import BadInput
 
 ENTRY_REGISTERS = 16
@@ -40,7 +48,8 @@ def splice(
     for probe in _probes(binary, sites, borrow):
         wait, tile = binary.waits[probe.site], []
         if binary.program.sites[probe.site].name == binary.labels.tile_wait:
-            tile = probe.commit_tile(binary.cubin.dynamic_shared_start + binary.labels.tile_offset)
+            place = binary.cubin.dynamic_shared_start + binary.labels.tile_offset
+            tile = probe.commit_tile(place, binary.in_cluster)
         after, join = probe.after(wait.kind == "barrier"), join_of(binary.code, binary.graph, wait)
         if (
             join is None
@@ -48,7 +57,10 @@ def splice(
             or probe.temporaries.borrowed
             or _cursor(binary, join) != probe.cursor
         ):
-            after += at_once(probe.commit()) + tile + probe.give_back()
+            after += at_once(probe.commit()) + tile
+            # By the time that the kernel wants its registers again, the store has read them.
+            until = binary.spare.dead_until(probe.temporaries, _run_after(binary, probe.site))
+            (after if until is None else edit.at[until].after).extend(probe.give_back())
         else:
             deferred[join] = probe.commit()
             if len(wait.body) == 1 and not probe.registers_busy:
@@ -68,7 +80,8 @@ def splice(
     Slots(edit, binary.code, binary.graph, stops, passable).fill(deferred)
     for each in binary.code.values():
         if each.name == "EXIT":
-            edit.at[each.offset].if_taken += exit_probe(_cursor(binary, each.offset), binary.target)
+            cursor, pairs = _cursor(binary, each.offset), _at_exit(binary, each.offset, EXIT_PAIRS)
+            edit.at[each.offset].if_taken += exit_probe(cursor, binary.target, pairs)
     return edit.apply()
 
 
@@ -80,7 +93,10 @@ def splice_ends(binary: Binary, layout: Layout, address: int, shift: int = 0) ->
     edit.prologue += [op.timed(op.nop(), 1)] * shift
     for each in binary.code.values():
         if each.name == "EXIT":
-            edit.at[each.offset].if_taken += lone_probe(binary.target, layout, address, entry=False)
+            pairs = _at_exit(binary, each.offset, LONE_PAIRS)
+            edit.at[each.offset].if_taken += lone_probe(
+                binary.target, layout, address, False, pairs
+            )
     return edit.apply()
 
 
@@ -113,13 +129,26 @@ def _cursor(binary: Binary, at: int) -> Cursor:
     )
 
 
+def _at_exit(binary: Binary, at: int, usual: Sequence[int]) -> list[int]:
+    caps = [region.registers for region in binary.regions if at in region.offsets]
+    free = binary.spare.at_exit(at, min(caps, default=binary.cubin.registers))
+    if len(free) < len(usual):
+        raise BadInput(
+            f"{binary.cubin.name} cannot be spliced: its last stores leave no registers free at "
+            f"the exit at {at:#x}"
+        )
+    return free[: len(usual)]
+
+
 def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[WaitProbe]:
     # To wait for asynchronous copies would stop them from overlapping the loop.
-    unsettled = op.ALL_SCOREBOARDS - sum(1 << board for board in copy_scoreboards(binary.code))
+    copies = copy_scoreboards(binary.code) | copy_scoreboards(binary.code, "UTMACMDFLUSH")
+    unsettled = op.ALL_SCOREBOARDS - sum(1 << board for board in copies)
     for site, depth in _depths(binary, sites).items():
         cursor = _cursor(binary, binary.waits[site].head)
         regions = binary.regions_of(binary.waits[site])
-        choices = binary.spare.temporaries(binary.waits[site], regions, borrow)
+        run = _run_after(binary, site)
+        choices = binary.spare.temporaries(binary.waits[site], regions, borrow, run)
         if not choices:
             raise BadInput(f"site {site} has no registers free across it")
         if cursor.address is not None:
@@ -128,6 +157,11 @@ def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[Wa
         yield WaitProbe(
             site, cursor, choices[turn], scoreboard, turn == 0, binary.target, unsettled
         )
+
+
+def _run_after(binary: Binary, site: int) -> list[int]:
+    heads = {wait.head for wait in binary.waits.values()}
+    return straight_run(binary.code, binary.graph, binary.waits[site], heads)
 
 
 def _depths(binary: Binary, sites: Collection[int]) -> dict[int, int]:

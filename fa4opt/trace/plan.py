@@ -10,7 +10,7 @@ Plan = list[list[int]]  # the sites of each launch
 
 
 def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
-    """Ever lighter ways to cover the level: one launch, then two, then one for each costly wait.
+    """Ever lighter ways to cover the level: one launch, two, and one for each costly wait besides.
 
     Only the main loops of roles that compute cost much. Each launch keeps such a loop's first wait
     and the waits just outside it, which mark whole iterations. The first has all the rest too.
@@ -25,11 +25,11 @@ def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
         costly += [site for site in loop.spine[1:] if site in usable]
         ends = {stretch.end for stretch in role.stretches if stretch.start in loop.sites}
         markers |= (ends - set(loop.spine[1:])) & usable.keys()
-    for launches in sorted({2, len(costly)}):
-        if 2 <= launches <= len(costly):
-            *others, fewest = (costly[turn::launches] for turn in range(launches))
-            first = [site for site in usable if site in fewest or site not in costly]
-            yield [first, *(sorted({*share, *markers}) for share in others)]
+    halves = [[costly[1::2], costly[0::2]]] if len(costly) > 1 else []
+    singles = [[[], *([site] for site in costly)]] if costly else []
+    for own, *others in halves + singles:
+        first = [site for site in usable if site in own or site not in costly]
+        yield [first, *(sorted({*share, *markers}) for share in others)]
 
 
 def weight(program: Program, plan: Plan) -> int:

@@ -1,0 +1,40 @@
+"""Moves registers from a role that leaves them unused to one that has none for probes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fa4opt.binary.encode import with_immediate
+from fa4opt.binary.flow import Code, Region
+from fa4opt.binary.registers import Spare
+
+STEP, FEWEST, MOST = 8, 24, 256  # what setmaxnreg can grant
+
+
+def fairer_grants(
+    regions: Sequence[Region], warps: Mapping[int, Sequence[int]], at_launch: int, spare: Spare
+) -> list[Region] | None:
+    """A producer's and a consumer's regions, if the one can give the other a step."""
+    if len(regions) != 2 or not all(warps.get(region.start) for region in regions):
+        return None
+    donor, needy = regions
+    if spare.unused(needy) or needy.registers + STEP > MOST:
+        return None
+    donors, takers = (len(warps[region.start]) for region in regions)
+    left = (donors + takers) * at_launch - takers * (needy.registers + STEP)
+    donor = replace(donor, registers=min(donor.registers, left // donors // STEP * STEP))
+    if donor.registers < FEWEST or not spare.fits(donor) or not spare.unused(donor):
+        return None
+    return [donor, replace(needy, registers=needy.registers + STEP)]
+
+
+def with_grants(code: Code, regions: Sequence[Region]) -> Code:
+    """The code with each role asking for its region's registers."""
+    changed = dict(code)
+    for region in regions:
+        old = code[region.start]
+        changed[region.start] = replace(
+            old,
+            word=with_immediate(old.word, region.registers),
+            operands=" ".join([*old.operands.split()[:-1], hex(region.registers)]),
+        )
+    return changed
