@@ -127,7 +127,7 @@ def test_the_loader_hands_the_driver_the_swapped_cubin_and_the_arguments(
             calls["values"] = [k.from_address(at).value for k, at in zip(kinds, table, strict=True)]
         calls[name] = arguments
 
-    monkeypatch.setattr(loader, "_call", driver)
+    monkeypatch.setattr(loader, "driver_call", driver)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     stream = SimpleNamespace(device_index=0, cuda_stream=77)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)

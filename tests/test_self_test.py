@@ -6,12 +6,14 @@ The stand-in walks the spliced binary to fill the buffer. Its times are made up,
 import random
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from rich.console import Console, Group
 
 from fa4opt.binary.cubin import Cubin
+from fa4opt.binary.reader import Binary
 from fa4opt.device.environment import Environment
 from fa4opt.device.messages import Timings
 from fa4opt.device.rig import Rig
@@ -19,9 +21,11 @@ from fa4opt.errors import KernelFailed, RunFailed
 from fa4opt.render.diff import draw_diff
 from fa4opt.render.timeline import Selection
 from fa4opt.render.trace import draw_trace
+from fa4opt.spec import Labels
 from fa4opt.trace.diff import diff
 from fa4opt.trace.file import load_trace, save_trace
-from fa4opt.trace.record import QUICK, record_trace
+from fa4opt.trace.probing import built_subject
+from fa4opt.trace.record import QUICK, record_subject, record_trace
 from fa4opt.trace.summary import summarize
 from tests.conftest import TRACES
 from tests.foreign import ADDRESS, binary_of, build_of
@@ -69,7 +73,7 @@ class ScriptedGpu:
             raise KernelFailed(fate, "the worker is gone")
         buffer = np.zeros(self.size, np.uint8)
         if fate != "silent":
-            launch = self.kernel.launch(workload, self.config, self.environment.sms)
+            launch = self.kernel.launch(self.workload, self.config, self.environment.sms)
             buffer = Spliced(self.binary, cubin).launch(
                 launch.grid, launch.block, ADDRESS, self.size, random.Random(1), self.ctas
             )
@@ -83,6 +87,19 @@ def traced(name, *script, options=QUICK, ctas=None):
     gpu = ScriptedGpu(name, script, ctas)
     with noting_moves(), Rig(gpu.kernel, gpu) as rig:
         return record_trace(rig, gpu.workload, gpu.config, options), gpu
+
+
+def test_a_kernel_with_no_spec_tests_its_probes_and_is_named_from_its_binary():
+    gpu = ScriptedGpu("hopper", [])
+    with noting_moves(), Rig(gpu.kernel, gpu) as rig:
+        subject = built_subject(rig, gpu.workload, gpu.config)
+        gpu.binary = Binary(subject.binary.cubin, Labels())
+        unknown = SimpleNamespace(key="2x1x1 by 384x1x1", flops=0)
+        subject = subject._replace(binary=gpu.binary, workload=unknown, kernel="x", foreign=True)
+        trace = record_subject(subject, QUICK)
+    assert trace.fidelity.self_test and not trace.fidelity.self_test.failure
+    assert [role.name for role in trace.header.program.roles] == ["producer", "consumer"]
+    assert "x 2x1x1 by 384x1x1" in shown(trace) and "TFLOPS" not in shown(trace)
 
 
 def screen(lines):

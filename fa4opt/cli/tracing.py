@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from fa4opt.cli import capturing
 from fa4opt.cli import options as o
 from fa4opt.errors import BadInput
 
@@ -27,7 +28,7 @@ Everything = Annotated[bool, Option("--all", help="Every finding and step, past 
 
 
 def trace(
-    shape: o.Shape,
+    shape: o.OptionalShape = None,
     settings: o.Settings = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE", help="[default: a new file here]")
@@ -44,13 +45,38 @@ def trace(
     ] = 250_000,
     max_overhead: Annotated[
         float, Option(min=0, metavar="PERCENT", help="Past this, share the waits among launches.")
-    ] = 5,
+    ] = 2,
     everything: Everything = False,
     kernel: o.KernelName = None,
     device: o.Device = o.DeviceChoice.auto,
     as_json: o.Json = False,
+    pattern: Annotated[
+        str | None,
+        Option("--match", "-k", metavar="REGEX", help="Which of COMMAND's kernels, by symbol."),
+    ] = None,
+    skip: Annotated[int, Option(min=0, help="Matching launches to let pass first.")] = 0,
+    launches: Annotated[
+        int, Option(min=1, max=100, help="The most to trace, each of another kernel or grid.")
+    ] = 4,
+    command: Annotated[
+        list[str] | None,
+        Argument(metavar="[-- COMMAND...]", help="A program whose launches are to be traced."),
+    ] = None,
 ) -> None:
-    """Trace each warp role, and say what limits the kernel."""
+    """Trace each warp role, and say what limits the kernel.
+
+    With a COMMAND, or with --kernel cudnn, the kernel needs no source and no spec.
+    """
+    if command or kernel in capturing.PEER_KERNELS:
+        if settings or start or counters or (command and kernel):
+            raise BadInput("--set, --from, --counters and --kernel are for a kernel with a spec")
+        request = capturing.Request(command or [], kernel, shape, pattern, skip, launches, output)
+        limits = o.value(level), events, max_overhead
+        return capturing.trace_foreign(request, limits, o.value(device), everything, as_json)
+    if pattern or skip:
+        raise BadInput("-k and --skip choose among the launches of a program: add -- COMMAND")
+    if not shape:
+        raise BadInput("give --shape, or a program after --")
     source, (workload,) = o.kernel_named(kernel), o.workloads_of([shape])
     from dataclasses import replace
 

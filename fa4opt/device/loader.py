@@ -74,8 +74,10 @@ class BareKernel:
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = torch.cuda.current_stream()
         if stream.device_index not in self._functions:
-            self._functions[stream.device_index] = self._load()
-        _call(
+            self._functions[stream.device_index] = load_kernel(
+                self._image, signature.symbol, signature.shared_bytes
+            )
+        driver_call(
             "cuLaunchKernel",
             self._functions[stream.device_index],
             *grid,
@@ -86,13 +88,15 @@ class BareKernel:
             0,
         )
 
-    def _load(self) -> Any:
-        torch.cuda.synchronize()  # makes the device's context current in this thread
-        module = _call("cuModuleLoadData", self._image)
-        function = _call("cuModuleGetFunction", module, self._signature.symbol.encode())
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call("cuFuncSetAttribute", function, limit, self._signature.shared_bytes)
-        return function
+
+def load_kernel(image: bytes, symbol: str, shared_bytes: int) -> Any:
+    torch.cuda.synchronize()  # makes the device's context current in this thread
+    _in_use.append(image)
+    module = driver_call("cuModuleLoadData", image)
+    function = driver_call("cuModuleGetFunction", module, symbol.encode())
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    driver_call("cuFuncSetAttribute", function, limit, shared_bytes)
+    return function
 
 
 def _c_value(kind: str, given: Any) -> Any:
@@ -102,7 +106,7 @@ def _c_value(kind: str, given: Any) -> Any:
     return value
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def driver_call(name: str, *arguments: Any) -> Any:
     status, *results = getattr(driver, name)(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{name} failed with {status.name}")

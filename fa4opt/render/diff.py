@@ -18,7 +18,7 @@ from fa4opt.render.text import (
     text,
     warning,
 )
-from fa4opt.render.trace import fidelity, iteration_ns, title
+from fa4opt.render.trace import fidelity, iteration_cycles, iteration_ns, title
 from fa4opt.trace.diff import Diff, Row
 from fa4opt.trace.model import Trace
 
@@ -51,7 +51,7 @@ def draw_diff(
     length = max(window.length_ns for window in windows)
     lines += [heading("One scale", timeline.legend(*traces)), timeline.axis(0, length, width)]
     for side, ((label, trace, summary), window) in enumerate(zip(sides, windows, strict=True)):
-        cycles = max(lane.iteration_cycles for lane in summary.roles)
+        cycles = iteration_cycles(summary)
         lines.append(
             heading(label, f"{cycles:,.0f} cycles an iteration at {summary.grid.ghz:.2f} GHz")
         )

@@ -75,12 +75,19 @@ def draw_trace(
     return with_findings(count)
 
 
+def iteration_cycles(summary: Summary) -> float:
+    """Of the roles that compute. Another's loop may span a whole tile."""
+    lanes = [lane for lane in summary.roles if lane.computes and lane.iterations]
+    return max(lane.iteration_cycles for lane in lanes or summary.roles)
+
+
 def iteration_ns(summary: Summary) -> float:
-    return max(lane.iteration_cycles for lane in summary.roles) / max(0.1, summary.grid.ghz)
+    return iteration_cycles(summary) / max(0.1, summary.grid.ghz)
 
 
 def title(summary: Summary) -> str:
-    return f"{summary.kernel} {summary.shape}: {duration(summary.ms)}, {summary.tflops:.0f} TFLOPS"
+    rate = f", {summary.tflops:.0f} TFLOPS" if summary.tflops else ""
+    return f"{summary.kernel} {summary.shape}: {duration(summary.ms)}{rate}"
 
 
 def fidelity(summary: Summary) -> str:
@@ -95,7 +102,7 @@ def draw_header(summary: Summary) -> Lines:
     lines: Lines = [
         recorded_banner(summary.device) if recorded else text(summary.device, "dim"),
         heading(title(summary)),
-        text(spell_config(summary.turned) or "the plain config", "dim"),
+        *[text(spell_config(summary.turned) or "the plain config", "dim")] * bool(summary.config),
         text(fidelity(summary)),
         *map(warning, summary.warnings),
     ]
@@ -132,7 +139,7 @@ def _tables(lanes: Sequence[Lane], everything: bool, empty_pair: int) -> Lines:
                 f"longest waits (an empty probe reads {empty_pair})",
             ),
             rows,
-            "lrrrl",
+            "lrrrw",
         ),
     ]
     roles = dict.fromkeys(

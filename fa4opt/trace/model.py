@@ -29,9 +29,9 @@ COLUMNS = {
 
 
 class SelfTest(Record):
-    """A trial launch, made where the probes had not run on such a binary before."""
+    """A trial launch, made where probes have seldom or never run on such a binary."""
 
-    caveat: str | None = None  # why it was made
+    caveat: str | None = None  # what no GPU had run
     failure: str | None = None  # why the trace fell back to entry and exit probes
     dropped_capsule: bool = False  # it passed only without Blackwell's second form of the code
 
@@ -67,7 +67,9 @@ class Fidelity(Record):
             f"The buffer filled and {self.dropped:,} records were dropped.": self.dropped,
             f"{self.corrupt:,} corrupt records were left out.": self.corrupt,
         }
-        tested = [self.self_test.warning()] if self.self_test else []
+        tested = (
+            [self.self_test.warning()] if self.self_test and self.self_test != SelfTest() else []
+        )
         return tested + [warning for warning, applies in said.items() if applies]
 
 

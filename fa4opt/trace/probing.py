@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from fa4opt.binary.program import Program, ends_only
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.splice import splice, splice_ends
 from fa4opt.build.artifact import Artifact
+from fa4opt.device.gpu import Gpu
 from fa4opt.device.messages import Variant
 from fa4opt.device.rig import Rig
 from fa4opt.kernel import Kernel
-from fa4opt.knobs import Config
+from fa4opt.knobs import Config, changes
 from fa4opt.spec import Labels
 from fa4opt.trace.decode import Buffer, Decoded, decode, decode_ends, without_cancelled
 from fa4opt.workloads import Workload
@@ -44,18 +45,58 @@ def _binary(cubin: Path, labels: str) -> Binary:
     return Binary(Cubin.read(cubin), Labels.model_validate_json(labels))
 
 
+class Subject(NamedTuple):
+    """A kernel that a GPU worker can launch, and what its trace is to say of it."""
+
+    gpu: Gpu
+    workload: Workload
+    plain: Variant
+    binary: Binary
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    jobs: int
+    kernel: str
+    identity: str
+    turned: Config | None = None
+    foreign: bool = False  # it has no spec, so nothing vouches that probes suit it
+
+
+def built_subject(rig: Rig, workload: Workload, config: Config) -> Subject:
+    launch = rig.kernel.launch(workload, config, rig.environment.sms)
+    return Subject(
+        gpu=rig.gpu,
+        workload=workload,
+        plain=rig.variant(workload, config),
+        binary=read_binary(rig.builder.build(rig.kernel, workload, config), rig.kernel),
+        grid=launch.grid,
+        block=launch.block,
+        jobs=rig.builder.jobs,
+        kernel=rig.kernel.info.name,
+        identity=rig.identity(workload, config),
+        turned=changes(rig.kernel.info.plain, config),
+    )
+
+
 class Probing:
     def __init__(
         self, rig: Rig, workload: Workload, config: Config, borrow: bool, folder: Path
     ) -> None:
-        self.rig, self.workload, self.method = rig, workload, Method()
+        self.rig = rig
+        self._open(built_subject(rig, workload, config), borrow, folder)
+
+    @classmethod
+    def of(cls, subject: Subject, borrow: bool, folder: Path) -> Self:
+        probing = cls.__new__(cls)
+        probing._open(subject, borrow, folder)
+        return probing
+
+    def _open(self, subject: Subject, borrow: bool, folder: Path) -> None:
+        self.subject, self.gpu, self.workload = subject, subject.gpu, subject.workload
+        self.plain, self.binary, self.method = subject.plain, subject.binary, Method()
         self._borrow, self._folder, self._serial = borrow, folder, count()
-        self.plain = rig.variant(workload, config)
-        self.binary = read_binary(rig.builder.build(rig.kernel, workload, config), rig.kernel)
-        launch = rig.kernel.launch(workload, config, rig.environment.sms)
         # On Blackwell a role may be one warp, so the first does not stand for its warpgroup.
         every_warp = self.binary.target.blackwell and len(self.binary.regions) > 1
-        self.headers = Layout(grid=launch.grid, block=launch.block, warp_shift=2 - 2 * every_warp)
+        self.headers = Layout(grid=subject.grid, block=subject.block, warp_shift=2 - 2 * every_warp)
 
     @property
     def program(self) -> Program:
@@ -68,7 +109,7 @@ class Probing:
         first where later ones may never start. Variants that were made before are void."""
         first = 0 if self.binary.cancels_ctas or not ctas else (self.headers.ctas - ctas) // 2
         self._layout = self.headers.but(capacity=capacity, recorded_ctas=ctas, first_cta=first)
-        self._address = self.rig.gpu.allocate(self._layout.size)
+        self._address = self.gpu.allocate(self._layout.size)
 
     def variant(self, sites: Sequence[int], shift: int = 0) -> Variant:
         path = self._folder / f"{next(self._serial)}.cubin"
@@ -83,7 +124,7 @@ class Probing:
 
     def run(self, variant: Variant) -> Recording:
         dump = self._folder / "buffer"
-        identical = self.rig.gpu.record(variant, self.plain, self.workload, dump)
+        identical = self.gpu.record(variant, self.plain, self.workload, dump)
         buffer = np.fromfile(dump, np.uint8)
         if self.binary.cancels_ctas:
             return Recording(identical, *without_cancelled(buffer, self._layout))

@@ -20,7 +20,7 @@ from fa4opt.stats import compare
 from fa4opt.trace.decode import record_counts
 from fa4opt.trace.model import Advice, Fidelity, Header, Level, SelfTest, Trace
 from fa4opt.trace.plan import Plan, plans, weight
-from fa4opt.trace.probing import Probing
+from fa4opt.trace.probing import Probing, Subject, built_subject
 from fa4opt.trace.selftest import self_test
 from fa4opt.workloads import Workload
 
@@ -37,7 +37,7 @@ HEADROOM, SPARE_RECORDS = 1.3, 64
 class Options:
     level: Level = "roles"
     max_events: int = 250_000  # kept in the file
-    max_overhead_pct: float = 5  # past this, the waits are shared out among several launches
+    max_overhead_pct: float = 2  # past this, the waits are shared out among several launches
     buffer_bytes: int = 256 * 2**20
     alignments: int = 8  # instruction shifts to choose among; eight make a 128-byte cache line
     rounds: int = 10  # for measuring the overhead
@@ -63,16 +63,24 @@ def record_trace(
     say: Callable[[str], None] = lambda _: None,
 ) -> Trace:
     say("building")
+    trace = record_subject(built_subject(rig, workload, config), options, say)
+    advice = tuple(advise(rig.kernel, workload, config))
+    return replace(trace, header=trace.header.but(advice=advice))
+
+
+def record_subject(
+    subject: Subject, options: Options = DEFAULT, say: Callable[[str], None] = lambda _: None
+) -> Trace:
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
-        probing = Probing(rig, workload, config, options.borrow, Path(folder))
+        probing = Probing.of(subject, options.borrow, Path(folder))
         binary, tested = probing.binary, None
         choices = list(plans(binary.program, binary.labels, options.level))
-        if binary.caveat or obstacle(binary) or not choices[0][0]:
+        if subject.foreign or binary.unusual or obstacle(binary) or not choices[0][0]:
             say("testing the probes")
             tested = self_test(probing, choices[0][0], wants_waits=options.level == "roles")
         if probing.method.ends_only:
             choices, options = [[[]]], replace(options, level="grid")
-        recorder = _Recorder(probing, config, options, tested)
+        recorder = _Recorder(probing, options, tested)
         if not probing.method.ends_only:
             say("counting records")
             recorder.size_buffer(choices[0][0])
@@ -81,8 +89,7 @@ def record_trace(
         say("recording")
         events = options.max_events // len(launches)
         first, *later = (recorder.record(launch, events) for launch in launches)
-    advice = tuple(advise(rig.kernel, workload, config))
-    return replace(first, header=first.header.but(advice=advice), later=tuple(later))
+    return replace(first, later=tuple(later))
 
 
 def _lightest_needed(recorder: "_Recorder", choices: list[Plan], options: Options) -> list[_Probed]:
@@ -103,11 +110,9 @@ def _lightest_needed(recorder: "_Recorder", choices: list[Plan], options: Option
 
 
 class _Recorder:
-    def __init__(
-        self, probing: Probing, config: Config, options: Options, tested: SelfTest | None
-    ) -> None:
-        self.probing, self._config, self._options, self._tested = probing, config, options, tested
-        self._rig, self._workload, self._plain = probing.rig, probing.workload, probing.plain
+    def __init__(self, probing: Probing, options: Options, tested: SelfTest | None) -> None:
+        self.probing, self._options, self._tested = probing, options, tested
+        self._gpu, self._workload, self._plain = probing.gpu, probing.workload, probing.plain
         probing.allocate()
 
     def size_buffer(self, sites: Sequence[int]) -> None:
@@ -130,9 +135,9 @@ class _Recorder:
         tried: list[_Probed] = []
         for parity in (0, 1):
             shifts = range(parity, self._options.alignments, 2)
-            with ThreadPoolExecutor(self._rig.builder.jobs) as threads:
+            with ThreadPoolExecutor(self.probing.subject.jobs) as threads:
                 variants = list(threads.map(partial(self.probing.variant, sites), shifts))
-            timings = self._rig.gpu.time([*variants, self._plain], self._workload, CHOOSING_ROUNDS)
+            timings = self._gpu.time([*variants, self._plain], self._workload, CHOOSING_ROUNDS)
             *probed, plain = map(min, timings.ms)  # a disturbance only ever adds time
             for shift, variant, ms in zip(shifts, variants, probed, strict=True):
                 tried.append(_Probed(sites, shift, variant, 100 * (ms / plain - 1)))
@@ -142,19 +147,19 @@ class _Recorder:
         return best
 
     def record(self, probed: _Probed, max_events: int) -> Trace:
-        rig, workload, options = self._rig, self._workload, self._options
-        overhead = compare(rig.gpu.time([self._plain, probed.variant], workload, options.rounds))
+        subject, workload, options = self.probing.subject, self._workload, self._options
+        overhead = compare(self._gpu.time([self._plain, probed.variant], workload, options.rounds))
         recording = self.probing.run(probed.variant)
         decoded = self.probing.decode(recording, probed.sites, max_events)
         header = Header(
             time=now(),
-            environment=rig.environment,
-            kernel=rig.kernel.info.name,
+            environment=self._gpu.environment,
+            kernel=subject.kernel,
             shape=workload.key,
             flops=workload.flops,
-            config=self._config,
-            turned=changes(rig.kernel.info.plain, self._config),
-            identity=rig.identity(workload, self._config),
+            config=subject.plain.config,
+            turned=subject.turned or {},
+            identity=subject.identity,
             level=options.level,
             ms=median(overhead.candidate_ms),
             program=self.probing.program,

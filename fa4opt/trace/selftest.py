@@ -13,7 +13,7 @@ CAPACITY, CTAS = 1024, 8  # enough to see every role go round its loop
 def self_test(probing: Probing, sites: Sequence[int], wants_waits: bool) -> SelfTest:
     """Leave `probing` with the fullest method that passes. With no `sites`, that is the ends."""
     binary = probing.binary
-    probing.rig.gpu.launch(probing.plain, probing.workload, 1)  # its own faults are not the probes'
+    probing.gpu.launch(probing.plain, probing.workload, 1)  # its own faults are not the probes'
     if sites:
         failure = obstacle(binary)
     else:
@@ -29,10 +29,11 @@ def self_test(probing: Probing, sites: Sequence[int], wants_waits: bool) -> Self
         found = ", and without the binary's Mercury sections ".join(dict.fromkeys(problems))
         if not ends_only:
             failure = f"with probes at its waits, {found}"
+    advice = "" if probing.subject.foreign else ", and `fa4opt bench` can time it"
     raise RunFailed(
-        f"the probes failed their self-test on this {probing.rig.environment.device}, so there is "
+        f"the probes failed their self-test on this {probing.gpu.environment.device}, so there is "
         f"no trace: {f'{failure}; ' if failure else ''}with entry and exit probes alone, {found}. "
-        "The kernel itself runs, and `fa4opt bench` can time it."
+        f"The kernel itself runs{advice}."
     )
 
 

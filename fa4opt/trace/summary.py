@@ -63,7 +63,8 @@ def _warnings(trace: Trace) -> Iterator[str]:
     if header.fidelity.recorded_ctas < ctas:
         yield f"Waits and tiles come from {header.fidelity.recorded_ctas:,} of {ctas:,} CTAs."
     for role in header.program.roles:
-        for site in role.waits:
-            if site.unprobed:
-                wait = f"{role.name}'s {site.name} at {site.offset:#x}"
-                yield f"The {wait} has no probe: {site.unprobed}."
+        for reason in dict.fromkeys(site.unprobed for site in role.waits if site.unprobed):
+            first, *others = (site for site in role.waits if site.unprobed == reason)
+            wait = f"{role.name}'s {first.name} at {first.offset:#x}"
+            also = ", ".join(f"{site.name} at {site.offset:#x}" for site in others)
+            yield f"The {wait} has no probe: {reason}." + f" Nor has {also}." * bool(others)

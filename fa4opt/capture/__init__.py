@@ -1,0 +1,1 @@
+"""Captures the kernel launches of any program, so that they can be replayed and traced."""

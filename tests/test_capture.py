@@ -1,0 +1,110 @@
+"""Capturing a program's launches, with a stand-in for the driver."""
+
+import ctypes
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from fa4opt.binary.cubin import Cubin
+from fa4opt.capture import program, worker
+from fa4opt.capture.launch import read_captured
+from fa4opt.capture.program import Choice, capture
+from fa4opt.errors import BadInput, RunFailed
+from tests.conftest import ROOT
+from tests.foreign import artifact_of
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    driver, source = tmp_path / "libcuda.so.1", ROOT / "tests" / "stand_in_cuda.c"
+    library = ["-DDRIVER", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", driver]
+    subprocess.run(["gcc", source, *library], check=True)
+    linked = [driver, f"-Wl,-rpath,{tmp_path}", "-ldl", "-o", tmp_path / "program"]
+    subprocess.run(["gcc", source, *linked], check=True)
+    monkeypatch.setattr(program, "cupti_library", lambda: driver)
+    cubin = artifact_of("hopper").cubin
+    command = [str(tmp_path / "program"), str(cubin), Cubin.read(cubin).kernel]
+    return lambda *choice: capture(command, Choice(*choice), tmp_path)
+
+
+def test_a_launch_is_captured_whole_and_the_program_is_undisturbed(run, capfd):
+    (launch, in_a_graph), status = run("attention", 1)
+    assert (status, capfd.readouterr()) == (7, ("", "the program got 103\n"))
+    assert (launch.grid, launch.block, launch.cluster) == ((4, 1, 1), (128, 1, 1), (2, 1, 1))
+    assert (launch.shared_bytes, launch.offsets, launch.problem) == (512, (0, 8, 16), None)
+    before = [np.fromfile(launch.memory(index), np.uint64).sum() for index in (0, 1)]
+    assert (before, [each.sum_after for each in launch.regions]) == ([100, 101], [100, 102])
+    assert launch.parameters([4096, 8192]).tolist() == [4096 + 24, 8192 + 8, 2]
+    assert launch.cubin() == Cubin.read(artifact_of("hopper").cubin)
+    assert in_a_graph.problem == "it goes into a CUDA graph"
+
+
+@pytest.fixture
+def replay(run, monkeypatch):
+    """Replays the stand-in's launch with `kernel(source, target, extra)`, on ctypes words."""
+    (launch,), _ = run("attention", 1, 1)
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(worker, "load_kernel", lambda *_: None)
+
+    def with_kernel(kernel):
+        def call(name, config, function, table, extra):
+            assert (config.gridDimX, config.attrs[0].value.clusterDim.x) == (4, 2)
+            word = ctypes.c_uint64.from_address
+            source, target, extra = (word(word(table + 8 * n).value).value for n in range(3))
+            kernel(word(source), word(target), extra)
+
+        monkeypatch.setattr(worker, "driver_call", call)
+        return worker.Replay(launch, launch.folder / "0.cubin")
+
+    return with_kernel
+
+
+def test_a_replay_must_give_the_programs_result(replay):
+    assert replay(lambda a, b, extra: setattr(b, "value", a.value + extra)).gave_the_result()
+    with pytest.raises(RunFailed, match="does not give the program's result"):
+        replay(lambda a, b, extra: setattr(b, "value", a.value))
+
+
+def test_a_counter_is_put_back_before_each_replay(replay):
+    counting = replay(lambda a, b, extra: setattr(b, "value", b.value + 1))
+    counting.run(counting.launch.folder / "0.cubin")
+    assert counting.gave_the_result()
+
+
+def test_a_kernel_whose_code_was_not_seen_says_so(run):
+    (launch,), _ = run("", 0, 1)
+    assert launch.symbol == "fill"
+    with pytest.raises(BadInput, match="no cubin that the program loaded has it"):
+        launch.cubin()
+
+
+def test_a_capture_that_was_cut_short_is_not_replayed(run):
+    (launch,), _ = run("attention", 0, 1)
+    report = launch.folder / "launch.json"
+    report.write_text(report.read_text()[:50])
+    assert "ended during its capture" in read_captured(launch.folder).problem
+
+
+def test_a_pattern_that_matches_nothing_lists_the_kernels(run):
+    with pytest.raises(RunFailed, match=r"matches 'gemm'. It ended with status 7.*\n  fill\n"):
+        run("gemm")
+
+
+def test_a_program_that_is_missing_or_launches_nothing_is_named(run, tmp_path):
+    with pytest.raises(BadInput, match="cannot run no-such-program"):
+        capture(["no-such-program"], Choice(), tmp_path)
+    with pytest.raises(RunFailed, match="launched no kernel"):
+        capture(["true"], Choice(), tmp_path)
+
+
+def test_the_command_line_refuses_what_does_not_go_together(cli):
+    assert "--shape, or a program" in cli.error("trace")
+    assert "needs --shape" in cli.error("trace", "--kernel", "cudnn")
+    assert "add -- COMMAND" in cli.error("trace", "--shape", "b8s8192", "-k", "x")
+    assert "with a spec" in cli.error("trace", "--set", "tile_n=64", "--", "true")
+    assert "not a regular expression" in cli.error("trace", "-k", "(", "--", "true")
+    assert "needs a GPU" in cli.error("trace", "--device", "recorded", "--", "true", status=1)
