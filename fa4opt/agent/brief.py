@@ -6,7 +6,7 @@ from pathlib import Path
 from textwrap import shorten
 from typing import TypeVar
 
-from fa4opt.errors import BadInput
+from fa4opt.errors import BadInput, KernelFailed
 from fa4opt.knobs import Knob, changes, spell, spell_config
 from fa4opt.patches.sources import Sources
 from fa4opt.records import Record, Source
@@ -51,8 +51,12 @@ def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
         knobs = recorded_labs(settings.kernel, [parse_workload(ordered[0].baseline.shape)])[0].knobs
     else:
         with closing(Sources(folder, kernel)) as sources:
-            knobs = sources.kernel(stack).info.knobs
-            lines.append(f"Source, in {sources.home}/: {' '.join(sources.files(stack))}")
+            try:
+                knobs, files = sources.kernel(stack).info.knobs, sources.files(stack)
+            except KernelFailed:
+                lines.append("The accepted patches no longer apply; start a new run to go on.")
+                knobs, files = kernel.info.knobs, sources.files()
+            lines.append(f"Source, in {sources.home}/: {' '.join(files)}")
     whys = {entry.patch: entry.why for entry in entries if entry.verdict == "accepted"}
     lines += _within(
         400, [f"Accepted patch {n}: {_short(whys.get(n, ''), 80)}" for n in reversed(stack)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from fa4opt import tuned
@@ -104,9 +105,10 @@ def keep_winner(lab: Lab, standing: Standing) -> None:
         return
     in_use = lab.baseline("tuned")
     if in_use not in (best.config, standing.baseline.config):
-        duel = compare(lab.time(best.config, best.but(config=in_use), DECIDING_ROUNDS, "burst"))
-        if duel.gain_pct < 0:
-            return
+        with suppress(KernelFailed):  # the winner has just run, so the fault is the other's
+            duel = lab.time(best.config, best.but(config=in_use), DECIDING_ROUNDS, "burst")
+            if compare(duel).gain_pct < 0:
+                return
     tuned.save(
         tuned.Tuned(
             kernel=lab.kernel,
