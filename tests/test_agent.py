@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters
 from fa4opt.agent.brief import MAX_CHARACTERS, make_brief
 from fa4opt.agent.driver import last_answer
 from fa4opt.device.environment import sign_of_gpu
-from tests.conftest import EXPERIMENTS
+from tests.conftest import EXPERIMENTS, ROOT
 from tests.tricks import ONLY_SHIFTS, TRICKS
 
 NEW = ("--out", "run", "--shape", "b8s8192", "--device", "recorded")
@@ -141,10 +141,12 @@ def test_ideas_are_built_with_no_gpu_and_no_entry(cli):
 @pytest.mark.parametrize(
     "run", sorted((EXPERIMENTS / "runs").iterdir()), ids=lambda path: path.name
 )
-def test_a_brief_of_a_real_run_is_short_and_whole(run, tmp_path):
+def test_a_brief_of_a_real_run_is_short_and_whole(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)  # one run names its kernel by a relative path
     text = make_brief(shutil.copytree(run, tmp_path / "run")).text
     assert len(text) <= MAX_CHARACTERS
-    assert all(part in text for part in ("incumbent #", "tile_order=linear*|lpt", "Rejected"))
+    assert all(part in text for part in ("incumbent #", "tile_n=", "64*|", "Rejected"))
+    assert ("no longer apply" in text) == ("Accepted patch" in text)  # the kernel has them now
 
 
 def test_an_mcp_client_lists_and_calls_the_tools(cli):

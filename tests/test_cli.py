@@ -7,7 +7,7 @@ import pytest
 from fa4opt.cli.options import seconds
 from fa4opt.device.environment import sign_of_gpu
 from fa4opt.trace.file import load_trace
-from tests.conftest import ROOT, TRACES
+from tests.conftest import RELEASED, ROOT, TRACES
 
 PLAIN, TUNED = (TRACES / f"b8s8192-{name}.fa4trace" for name in ("plain", "tuned"))
 RECORDED = ("--device", "recorded")
@@ -94,7 +94,9 @@ def test_a_summary_fits_80_by_40_and_reads_without_colour(cli, path):
     screen = cli("show", path).stdout
     assert len(screen.splitlines()) < 40
     assert max(map(len, screen.splitlines())) <= 80
-    assert all(text in screen for text in ("producer", "consumer 2", "softmax", "dropped", "1. "))
+    lanes = load_trace(path).header.lane_names().values()
+    assert all(screen.count(f"\n{lane} ") >= 2 for lane in lanes)  # in the timeline and the table
+    assert all(text in screen for text in ("iteration", "exp", "dropped", "1. "))
 
 
 def test_more_width_and_selections_change_the_timeline(cli):
@@ -112,8 +114,9 @@ def test_more_width_and_selections_change_the_timeline(cli):
 
 
 def test_advice_that_the_kernel_would_refuse_is_not_shown(cli):
-    assert {"tile_n": 160} in [advice.change for advice in load_trace(TUNED).header.advice]
-    shown = [s["change"] for f in cli.json("show", TUNED)["findings"] for s in f["suggestions"]]
+    old = RELEASED / "b8s8192.fa4trace"
+    assert {"tile_n": 160} in [advice.change for advice in load_trace(old).header.advice]
+    shown = [s["change"] for f in cli.json("show", old)["findings"] for s in f["suggestions"]]
     assert {"store_columns": 128} in shown
     assert {"tile_n": 160} not in shown
 

@@ -10,10 +10,8 @@ import subprocess
 import optuna
 import pytest
 
-from fa4opt.search.run import read_run, trace_path
-from fa4opt.search.standing import standings
 from fa4opt.workloads import parse_workload
-from tests.conftest import EXPERIMENTS, TRACES, Cli
+from tests.conftest import EXPERIMENTS, Cli
 
 WHY = '=1+1 </td><script>document.title="ran"</script>'
 LONG = parse_workload("b8s8192").key
@@ -67,11 +65,7 @@ def test_a_browser_builds_the_page_as_it_was_meant(swept, tmp_path):
 
 
 def test_the_page_of_a_measured_run_has_timelines_before_and_after(cli):
-    run = shutil.copytree(EXPERIMENTS / "runs" / "from-plain", cli.folder / "run")
-    standing = standings(read_run(run)[1])[LONG]
-    (run / "traces").mkdir()
-    for entry, name in ((standing.baseline, "plain"), (standing.winner, "tuned")):
-        shutil.copy(TRACES / f"b8s8192-{name}.fa4trace", trace_path(run, LONG, entry.identity))
+    shutil.copytree(EXPERIMENTS / "runs" / "steered", cli.folder / "run")
     cli("log", "run", "--html", "a.html")
     page = (cli.folder / "a.html").read_text()
     assert all(part in page for part in ("Before (A) and after (B)", "B is faster", ">seconds<"))

@@ -99,7 +99,7 @@ def split(trace, plan):
 def test_merged_launches_give_the_iteration_that_one_launch_gives(tmp_path, cli):
     trace = load_trace(SMALL)
     whole, every = summarize(trace), list(plans(trace.header.program, Labels(), "roles"))
-    assert [len(plan) for plan in every] == [1, 2, 3]
+    assert [len(plan) for plan in every] == [1, 2, 4]
     for plan in every[1:]:
         assert {site for sites in plan for site in sites} == set(trace.header.probed)
         save_trace(split(trace, plan), tmp_path / "merged.fa4trace")
@@ -109,14 +109,14 @@ def test_merged_launches_give_the_iteration_that_one_launch_gives(tmp_path, cli)
             assert mine.steady_share == pytest.approx(theirs.steady_share, abs=0.001)
         assert [f.cause for f in merged.findings] == [f.cause for f in whole.findings]
     screen = cli("show", "merged.fa4trace").stdout
-    assert "worst of 3 merged launches" in screen
+    assert "worst of 4 merged launches" in screen
     assert "split by merged means" in screen
 
 
 def test_a_diff_accounts_for_all_of_the_change_although_tiles_differ():
     a, b = (summarize(load_trace(path)) for path in (PLAIN, TUNED))
     found = diff(a, b)
-    assert found.knobs["tile_n"] == (64, 144)
+    assert found.knobs["tile_n"] == (64, 128)
     assert (found.delta_pct < -30, found.within_noise, found.warnings) == (True, False, ())
     for role in found.roles:
         total = sum(row.delta_us for row in (*role.phases, *found.scheduling))
