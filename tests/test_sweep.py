@@ -18,12 +18,15 @@ from fa4opt.knobs import config_key
 from fa4opt.search import benchmark, loop
 from fa4opt.search.ledger import Ledger, read_entries
 from fa4opt.search.loop import Budget, search
+from fa4opt.search.measured import KernelDesk
 from fa4opt.search.pool import Grid, bundled_pools, grid_of
+from fa4opt.search.proposers import Untried
 from fa4opt.search.replay import RecordedLab
 from fa4opt.search.run import read_run
 from fa4opt.search.session import Request, open_session
 from fa4opt.search.skim import skim_entries, whole
-from fa4opt.search.standing import standings
+from fa4opt.search.standing import Standing, standings
+from fa4opt.search.steering import Steered
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.mix import Mix
 from tests.conftest import EXPERIMENTS, ROOT
@@ -281,3 +284,18 @@ def test_a_skimmed_ledger_gives_the_same_results_as_a_parsed_one():
         results = ([s.result() for s in standings(each).values()] for each in (skimmed, parsed))
         assert next(results) == next(results)
         assert [*map(whole, skimmed)] == parsed
+
+
+def test_a_remedy_that_lost_is_not_proposed_again_after_each_small_win(kernel):
+    shape = parse_workload("b32s1024-causal")
+    entries = read_entries(EXPERIMENTS / "runs" / "steered" / "ledger.jsonl")
+    entries = [entry for entry in entries if entry.shape == shape.key]
+    desk = KernelDesk(kernel, shape, entries[0].environment)
+
+    def orders(before):
+        standing = Standing([entry for entry in entries if entry.id < before])
+        proposals = Steered(desk, standing, Untried(desk, standing)).upcoming(9)
+        return {each.config["tile_order"] for each in proposals}
+
+    assert "lpt" in orders(before=25)  # where it lost
+    assert "lpt" not in orders(before=29)  # one win later

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
 
-from fa4opt.knobs import Config, changes
+from fa4opt.knobs import Config, changes, config_key
 from fa4opt.search.judge import Proposal
 from fa4opt.search.lab import Lab
 from fa4opt.search.ledger import Entry
@@ -56,12 +56,19 @@ class Seeds:
 
 class Steered:
     """What the newest trace suggests: first the remedies of its large findings together, then each
-    remedy alone."""
+    remedy alone. One that loses waits for a new trace."""
 
     def __init__(self, lab: Lab, standing: Standing, untried: Untried) -> None:
         self._lab, self._standing, self._untried = lab, standing, untried
+        self._lost: dict[str, int] = {}  # the newest entry in which each change was rejected
+        self._read = 0
 
     def upcoming(self, count: int) -> list[Proposal]:
+        parents = {entry.id: entry.config for entry in self._standing.chain}
+        for entry in self._standing.trials[self._read :]:
+            if entry.verdict == "rejected" and entry.parent in parents:
+                self._lost[config_key(changes(parents[entry.parent], entry.config))] = entry.id
+        self._read = len(self._standing.trials)
         return first_untried(self._proposals(), self._untried, count)
 
     def _proposals(self) -> Iterator[Proposal]:
@@ -89,7 +96,8 @@ class Steered:
         if together:
             yield self._proposal(start | together, traced, answered)
         for finding, _, change in sorted(remedies, key=lambda r: -r[0].bound_pct / (1 + r[1])):
-            yield self._proposal(start | change, traced, [finding])
+            if self._lost.get(config_key(changes(start, change)), -1) < traced.id:
+                yield self._proposal(start | change, traced, [finding])
 
     def _proposal(self, config: Config, traced: Entry, findings: list[Finding]) -> Proposal:
         causes = ", ".join(dict.fromkeys(f"{each.kind} ({each.cause})" for each in findings))
