@@ -80,6 +80,7 @@ def main():
     from fa4opt.workloads.dense_cases import DenseCase
 
     torch.set_num_threads(1)
+    random.seed(0)  # for the jitter and the order of rounds, so that verdicts near the floor repeat
     card, script = Card(), json.loads(os.environ["PRETEND"])
     names = [*filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))]
     sizes = {"major": 9, "minor": 0, "multi_processor_count": 132, "total_memory": 2**36, "uuid": 0}
