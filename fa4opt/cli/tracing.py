@@ -60,7 +60,7 @@ def trace(
     ] = 4,
     command: Annotated[
         list[str] | None,
-        Argument(metavar="[-- COMMAND...]", help="A program whose launches are to be traced."),
+        Argument(metavar="-- COMMAND", help="A program whose launches are to be traced."),
     ] = None,
 ) -> None:
     """Trace each warp role, and say what limits the kernel.
