@@ -28,7 +28,6 @@ from fa4opt.tuned import config_for
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import CORE_SUITE
 
-TARGET_PCT = 2
 RIGS = 4  # they take turns on the card: one measures while the others splice and decode
 
 Job = tuple[Level, str]
@@ -40,7 +39,7 @@ def measure(kernel: Kernel, jobs: SimpleQueue[Job], keep: Callable[[Trace], None
             level, shape = jobs.get_nowait()
             workload = parse_workload(shape)
             config = config_for(kernel, workload, rig.environment.device)
-            keep(record_trace(rig, workload, config, Options(level, max_overhead_pct=TARGET_PCT)))
+            keep(record_trace(rig, workload, config, Options(level)))
 
 
 def _row(trace: Trace) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Turns a cubin into a `Program`, and keeps what the splicer needs to know about its code."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -34,6 +35,7 @@ class Binary:
         self.cubin, self.labels = cubin, labels
         self.target = target_named(architecture(cubin), cubin.name)
         self.code = disassemble(cubin)
+        self._opcodes = Counter(each.name for each in self.code.values())
         self.graph = flow_graph(self.code)
         self.regions = find_regions(self.code, self.graph, cubin.registers)
         waits = [wait for wait in find_waits(self.code, self.graph) if self.regions_of(wait)]
@@ -44,9 +46,7 @@ class Binary:
         mind_queues = self.target.blackwell or len(self.regions) == 1
         self.spare = Spare(self.code, self.graph, self.regions, self._usage, mind_queues)
         self._granted = [region.registers for region in self.regions]
-        asks_once = sum(each.name == "USETMAXREG" for each in self.code.values()) == len(
-            self.regions
-        )
+        asks_once = self._opcodes["USETMAXREG"] == len(self.regions)
         if (asks_once and not self.target.blackwell) and (
             fairer := fairer_grants(self.regions, self._known.warps, cubin.registers, self.spare)
         ):
@@ -57,10 +57,9 @@ class Binary:
     @cached_property
     def caveat(self) -> str | None:
         """What splicing this binary takes that no GPU has run."""
-        names = {each.name for each in self.code.values()}
         needs = {
             f"{self.target.name} code": self.target.blackwell,
-            "code with jump tables": "BRX" in names,
+            "code with jump tables": "BRX" in self._opcodes,
         }
         need = next((need for need, applies in needs.items() if applies), None)
         return need and f"Splicing {need} is not yet run on hardware."
@@ -68,17 +67,17 @@ class Binary:
     @property
     def unusual(self) -> bool:
         """Whether probes take a path on it that few kernels have tried, and so test themselves."""
-        calls = any(each.name == "CALL" for each in self.code.values())
+        calls = "CALL" in self._opcodes
         return bool(self.caveat or calls or len(self.regions) == 1 or self.spare.crowded)
 
     @property
     def in_cluster(self) -> bool:
-        return any(each.name == "UCGABAR_ARV" for each in self.code.values())
+        return "UCGABAR_ARV" in self._opcodes
 
     @property
     def cancels_ctas(self) -> bool:
         """Whether it uses cluster launch control, under which most of the grid never starts."""
-        return any(each.name == work.CANCEL for each in self.code.values())
+        return work.CANCEL in self._opcodes
 
     @cached_property
     def _known(self) -> Known:

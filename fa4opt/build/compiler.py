@@ -3,7 +3,6 @@
 import hashlib
 import os
 import platform
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -88,12 +87,9 @@ def _link(host: Path, edited: bool) -> None:
     """With `edited`, the library loads the cubin's file in place of the code in `host`."""
     hook = Path(__file__).with_name("hook.c")
     # -Bsymbolic keeps each loaded copy to its own code and state.
-    flags = ["-shared", "-fPIC", "-O1", "-Wl,-Bsymbolic", "-Wl,--wrap=_cudaLibraryLoadData"]
+    flags = ["-O1", "-Wl,-Bsymbolic", "-Wl,--wrap=_cudaLibraryLoadData"]
     flags += [f'-DEDITED_CUBIN="{CUBIN}"'] * edited
-    command = [toolchain.linker(), *flags, str(host), str(hook), "-o", LIBRARY]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RunFailed(f"linking failed: {done.stderr.strip()}")
+    toolchain.link([*flags, str(host), str(hook), "-o", LIBRARY])
 
 
 def _host_digest(host: Path) -> str:

@@ -3,7 +3,9 @@
 import os
 import platform
 import shutil
+import subprocess
 import sys
+from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -39,14 +41,28 @@ def linker() -> str:
     raise RunFailed("linking a kernel needs a C compiler, and none was found. Install gcc.")
 
 
+def link(arguments: Sequence[str]) -> None:
+    """Make a shared library of C sources and objects."""
+    command = [linker(), "-shared", "-fPIC", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RunFailed(f"linking failed: {done.stderr.strip()}")
+
+
+def find_library(name: str, package: str, advice: str, elsewhere: Sequence[str] = ()) -> Path:
+    """In a package's folder, else on LD_LIBRARY_PATH, else `elsewhere`."""
+    folders = [Path(entry, package) for entry in sys.path]
+    folders += [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
+    for folder in (*folders, *map(Path, elsewhere)):
+        if (folder / name).is_file():
+            return folder / name
+    raise RunFailed(f"{name} was not found. {advice}")
+
+
 def runtime_library() -> Path:
     """The one file of the DSL that a host needs in order to run kernels that are already built."""
-    folders = [Path(entry, f"nvidia_cutlass_dsl/cu{CUDA_MAJOR}/lib") for entry in sys.path]
-    folders += [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
-    for folder in folders:
-        if (folder / RUNTIME).is_file():
-            return folder / RUNTIME
-    raise RunFailed(f"{RUNTIME} was not found. Run {INSTALL_DSL}, or put it on LD_LIBRARY_PATH.")
+    advice = f"Run {INSTALL_DSL}, or put it on LD_LIBRARY_PATH."
+    return find_library(RUNTIME, f"nvidia_cutlass_dsl/cu{CUDA_MAJOR}/lib", advice)
 
 
 def nvdisasm() -> str:

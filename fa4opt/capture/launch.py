@@ -1,12 +1,11 @@
 """A captured launch: its code, its parameters and the memory that they point into."""
 
+import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ValidationError
 
 from fa4opt.binary.cubin import MAX_BYTES, Cubin
 from fa4opt.errors import BadInput
@@ -73,9 +72,8 @@ class Captured(Record):
 
 def read_captured(folder: Path) -> Captured:
     symbol = (folder / "0.symbol").read_text(errors="replace")
-    known = Captured(folder=folder, symbol=symbol, problem="the program ended during its capture")
-    with suppress(OSError, ValidationError):
-        text = (folder / "launch.json").read_text()
-        names = known.model_dump_json(include={"folder", "symbol"})
-        return Captured.model_validate_json(f"{names[:-1]}, {text[1:]}")
-    return known
+    try:
+        report = json.loads((folder / "launch.json").read_text())
+    except (OSError, ValueError):
+        report = {"problem": "the program ended during its capture"}
+    return Captured(folder=folder, symbol=symbol, **report)

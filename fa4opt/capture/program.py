@@ -2,17 +2,17 @@
 
 import os
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from fa4opt.build.toolchain import CUDA_MAJOR, linker
+from fa4opt.build.toolchain import CUDA_MAJOR, find_library, link
 from fa4opt.capture.launch import Captured, read_captured
 from fa4opt.errors import BadInput, RunFailed
 
 CUPTI = f"libcupti.so.{CUDA_MAJOR}"
+TOOLKIT_FOLDERS = ("/usr/local/cuda/lib64", "/usr/local/cuda/extras/CUPTI/lib64")
 MAX_BYTES = 8 * 2**30  # of one launch's memory; a replay holds it three times
 LISTED_SYMBOLS, SYMBOL_WIDTH = 12, 100
 
@@ -32,13 +32,8 @@ class Outcome(NamedTuple):
 
 
 def cupti_library() -> Path:
-    folders = [Path(entry, f"nvidia/cu{CUDA_MAJOR}/lib") for entry in sys.path]
-    folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
-    folders += (Path("/usr/local/cuda", part) for part in ("lib64", "extras/CUPTI/lib64"))
-    for folder in folders:
-        if (folder / CUPTI).is_file():
-            return (folder / CUPTI).absolute()
-    raise RunFailed(f"{CUPTI} was not found. Run pip install 'nvidia-cuda-cupti=={CUDA_MAJOR}.*'.")
+    advice = f"Run pip install 'nvidia-cuda-cupti=={CUDA_MAJOR}.*'."
+    return find_library(CUPTI, f"nvidia/cu{CUDA_MAJOR}/lib", advice, TOOLKIT_FOLDERS).absolute()
 
 
 def capture(command: Sequence[str], choice: Choice, folder: Path) -> Outcome:
@@ -63,10 +58,7 @@ def capture(command: Sequence[str], choice: Choice, folder: Path) -> Outcome:
 
 def _build(folder: Path) -> Path:
     library, source = folder / "inject.so", Path(__file__).with_name("inject.c")
-    flags = ["-shared", "-fPIC", "-O2", "-pthread", "-o", str(library), str(source), "-ldl"]
-    done = subprocess.run([linker(), *flags], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RunFailed(f"the capturing library did not compile: {done.stderr.strip()[-400:]}")
+    link(["-O2", "-pthread", "-o", str(library), str(source), "-ldl"])
     return library
 
 

@@ -75,7 +75,6 @@ def _subject(gpu: Gpu, launch: Captured, known: Workload | None, name: str | Non
     binary = Binary(cubin, Labels())
     (path := launch.folder / "plain").write_bytes(cubin.data)
     plain = Variant(kernel=launch.folder, library=path, config={})
-    gpu.launch(plain, workload, 1)  # which first proves that a replay gives the program's result
     return Subject(
         gpu=gpu,
         workload=workload,
