@@ -145,7 +145,8 @@ def test_a_brief_of_a_real_run_is_short_and_whole(run, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)  # one run names its kernel by a relative path
     text = make_brief(shutil.copytree(run, tmp_path / "run")).text
     assert len(text) <= MAX_CHARACTERS
-    assert all(part in text for part in ("incumbent #", "tile_n=", "64*|", "Rejected"))
+    knob = "warps=4*|8" if run.name == "triton" else "tile_order=linear*|lpt"
+    assert all(part in text for part in ("incumbent #", knob, "Rejected"))
     assert ("no longer apply" in text) == ("Accepted patch" in text)  # the kernel has them now
 
 

@@ -96,7 +96,9 @@ def test_a_summary_fits_80_by_40_and_reads_without_colour(cli, path):
     assert max(map(len, screen.splitlines())) <= 80
     lanes = load_trace(path).header.lane_names().values()
     assert all(screen.count(f"\n{lane} ") >= 2 for lane in lanes)  # in the timeline and the table
-    assert all(text in screen for text in ("iteration", "exp", "dropped", "1. "))
+    one_role = path.stem in ("triton", "flash-attention-2")
+    roles = ("warp", "exp") if one_role else ("producer", "consumer 2", "softmax")
+    assert all(text in screen for text in (*roles, "iteration", "dropped", "1. "))
 
 
 def test_more_width_and_selections_change_the_timeline(cli):

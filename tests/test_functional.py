@@ -73,7 +73,8 @@ def test_a_stale_config_is_marked_and_warned_of(as_cuda, kernel, cli, tmp_path, 
     with pytest.warns(UserWarning, match="stale") as caught:
         for _ in range(2):
             fa4opt.attention(*[tensor(2, 8, 4, 128)] * 3, causal=True)
-    assert [each.filename for each in caught if each.category is UserWarning] == [__file__]
+    # A compile process that ends may leave a ResourceWarning.
+    assert [each.filename for each in caught if each.category is not ResourceWarning] == [__file__]
     screen = cli("tuned", FA4OPT_TUNED=path).stdout
     assert all(word in screen for word in ("stale", "unusable", "--recheck"))
     assert screen.count("current") == len(tuned.stores()["shipped"])

@@ -24,7 +24,7 @@ ALU_LATENCY, UNIFORM_LATENCY, SCOREBOARD_DELAY = 5, 6, 2
 
 def walk(code, graph, cursor, start, chance):
     """Follow one path, and return the site in each record that it stores."""
-    at, now = start, 0
+    at, now, leaving = start, 0, False
     written, being_read, tags, sites, advanced = {}, {}, {}, [], -99
     store = re.compile(rf"\[R(\d+)\.U32\+UR{cursor.base}\+0x38\], R(\d+)")
     for _ in range(20_000):
@@ -48,7 +48,8 @@ def walk(code, graph, cursor, start, chance):
             if tag := re.fullmatch(rf"R{register}, (0x\w+), 0x8|({TILE:#x})", rest):
                 tags[register] = int(tag[1] or tag[2], 16)
         onward = list(graph.successors(at))
-        if not onward or "GLOBALTIMER" in each.operands:  # the exit probe runs only on the way out
+        leaving |= "GLOBALTIMER" in each.operands  # an exit probe runs only if its exit is taken
+        if not onward or (leaving and each.name == "EXIT"):
             return sites
         at, now = chance.choice(onward), now + each.stall
     return sites
