@@ -15,7 +15,7 @@ from .plan import BARRIERS, ELEMENT_BYTES, EMPTY_ROW, MAILBOX, RELAY, Plan
 
 LOG2_E = math.log2(math.e)
 PLAIN = plain_config(KNOBS)  # for the knobs that a stored config does not have
-TALL_TILE_GAIN = 1.25  # of 192 rows over 128, on an H100 at b4s8192h32d64
+TALL_TILE_GAIN = 1.25  # 192 rows beat 128 by 17 to 26%, on an H100 at b4s8192h32d64
 
 LABELS = Labels(
     symbol="attention_forward",
