@@ -21,6 +21,7 @@ from fa4opt.errors import KernelFailed, RunFailed
 from fa4opt.render.diff import draw_diff
 from fa4opt.render.timeline import Selection
 from fa4opt.render.trace import draw_trace
+from fa4opt.search.tracers import FOR_FINDINGS
 from fa4opt.spec import Labels
 from fa4opt.trace.diff import diff
 from fa4opt.trace.file import load_trace, save_trace
@@ -203,3 +204,13 @@ def test_the_grid_level_needs_no_tile_ids():
     trace, _ = traced("triton", options=replace(QUICK, level="grid"))
     assert trace.fidelity.self_test.failure is None
     assert summarize(trace).grid.ctas == 2
+
+
+def test_a_trace_for_findings_alone_times_nothing_and_says_so(monkeypatch):
+    usual, _ = traced("hopper")
+    monkeypatch.delattr(ScriptedGpu, "time")
+    trace, _ = traced("hopper", options=FOR_FINDINGS)
+    summary = summarize(trace)
+    assert summary.findings and summary.findings == summarize(usual).findings
+    assert "The probes' cost was not timed." in summary.warnings
+    assert summary.ms == pytest.approx(summary.grid.span_us / 1000)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fa4opt.search.pool import Grid
 
 TRACING_WORKERS = 4
+MAX_WORKERS = 32
 
 
 def record(
@@ -30,13 +31,16 @@ def record(
     kernel: o.KernelName = None,
     jobs: o.Jobs = None,
     as_json: o.Json = False,
+    workers: Annotated[
+        int,
+        Option(
+            min=1, max=MAX_WORKERS, help="Processes that trace. Each holds the shape's tensors."
+        ),
+    ] = TRACING_WORKERS,
 ) -> None:
     """Measure a full grid of configs, for replay."""
-    from contextlib import ExitStack
-
     from fa4opt.cli.output import emit, progress
     from fa4opt.device.choice import open_rig
-    from fa4opt.device.gpu import Gpu
     from fa4opt.knobs import find_knob
     from fa4opt.records import require_writable
     from fa4opt.render.text import text
@@ -59,24 +63,20 @@ def record(
     def keep(pool: Pool) -> None:
         pool.write(output, indent=None)
 
-    with progress("starting") as say, ExitStack() as stack:
-        rig = stack.enter_context(open_rig(source, jobs=jobs))
+    with progress("starting") as say, open_rig(source, jobs=jobs) as rig:
         if begun and begun.environment.device != rig.environment.device:
             raise BadInput(f"{output} was begun on an {begun.environment.device}")
-        more = min(TRACING_WORKERS, len(configs) if findings is None else findings) - 1
-        helpers = [rig.with_gpu(stack.enter_context(Gpu())) for _ in range(more)]
         if begun:
-            pool = add_findings([rig, *helpers], begun, findings, say, keep)
+            pool = add_findings([rig], begun, findings, say, keep, workers)
         else:
             checkpoint = output.with_name(f"{output.name}.gated")
-            pool = record_pool(rig, workload, axes, findings, say, keep, helpers, checkpoint)
+            pool = record_pool(rig, workload, axes, findings, say, keep, (), checkpoint, workers)
     timed = sum(bool(point.ms) for point in pool.points)
-    data = {"path": output, "shape": pool.shape, "configs": len(pool.points), "timed": timed}
-    emit(
-        as_json,
-        data,
-        lambda: [text(f"{pool.shape}: {timed} of {len(pool.points)} configs timed, in {output}")],
-    )
+    traced = sum(bool(point.findings) for point in pool.points)
+    count = sum(not point.same_as for point in pool.points)
+    data = {"path": output, "shape": pool.shape, "configs": count, "timed": timed, "traced": traced}
+    said = f"{pool.shape}: {timed} of {count} configs timed and {traced} traced, in {output}"
+    emit(as_json, data, lambda: [text(said)])
 
 
 def _definition(

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,7 +42,8 @@ class Gpu:
         """`seed` fixes the gate's inputs. `patience` is the seconds that any call may take.
         `index` counts among the visible GPUs."""
         self._seed, self.patience, self.index, self._inputs = seed, patience, index, inputs
-        self._turn, self.variables = _TURNS[index], _only(index)
+        self.turn: AbstractContextManager[object] = _TURNS[index]  # held during each call
+        self.variables = _only(index)
         self._worker = Remote(self.worker_module, self.variables)
         self._spare = Remote(self.worker_module, self.variables)
         self._started = self._closed = False
@@ -57,6 +59,10 @@ class Gpu:
         self._closed = True  # so that a thread which is still measuring starts no new worker
         self._worker.close()
         self._spare.close()
+
+    def twin(self) -> "Gpu":
+        """Another worker on this card, with the same inputs."""
+        return Gpu(self._seed, self.patience, self.index, self._inputs)
 
     def renew(self) -> None:
         """Take a new worker, so that nothing a patch did to this one reaches a later verdict."""
@@ -129,7 +135,7 @@ class Gpu:
         self._started = True
         try:
             self._worker.start()
-            with self._turn:
+            with self.turn:
                 request = {"seed": self._seed, "inputs": self._inputs}
                 found = self._worker.call("start", START_TIMEOUT, **request)
             return Environment.model_validate(found)
@@ -142,7 +148,7 @@ class Gpu:
         if not (self._started and self._worker.running):
             self._start()
         try:
-            with self._turn:
+            with self.turn:
                 return self._worker.call(method, seconds, **arguments)
         except RemoteTimeout as error:
             raise KernelFailed("hung", f"the GPU worker was killed: {error}") from None

@@ -1,7 +1,8 @@
 """How many trials a strategy needs to come near a recorded pool's best config.
 
 All strategies start from the plain config and choose from the same grid. A config that a constraint
-refuses, or one that a strategy asks for again, costs nothing. A trace costs one trial.
+refuses costs nothing, nor does one that a strategy asks for again, even with an idle knob turned.
+A trace costs one trial.
 """
 
 import random
@@ -68,7 +69,7 @@ def _times(pool: Pool) -> dict[str, float | None]:
     return {
         config_key(pool.baseline | point.values): median(point.ms) if point.ms else None
         for point in pool.points
-        if not point.failure or point.failure[0] != "invalid"
+        if not point.same_as and (not point.failure or point.failure[0] != "invalid")
     }
 
 
@@ -88,7 +89,7 @@ def _ours(pool: Pool, seed: int) -> Trials:
         while proposals := strategy.upcoming(1):
             yield from [None] * lab.traces
             lab.traces = 0
-            yield judge.judge(proposals[0], RETRACE_PCT).config
+            yield judge.judge(proposals[0], RETRACE_PCT, frugal=True).config
 
 
 def _random(pool: Pool, seed: int) -> Trials:
@@ -103,13 +104,13 @@ def _tpe(pool: Pool, seed: int) -> Trials:
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     study.enqueue_trial({axis.name: pool.baseline[axis.name] for axis in pool.axes})
     times, seen = _times(pool), {config_key(pool.baseline)}
-    worst = max(ms for ms in times.values() if ms)
+    worst, lab = max(ms for ms in times.values() if ms), RecordedLab(pool)
     for _ in range(MAX_ASKS):
         trial = study.ask()
         values: Any = {
             axis.name: trial.suggest_categorical(axis.name, axis.values) for axis in pool.axes
         }
-        key = config_key(config := pool.baseline | values)
+        key = config_key(config := lab.canonical(pool.baseline | values))
         study.tell(trial, times.get(key) or 2 * worst)
         if key in times and key not in seen:
             seen.add(key)

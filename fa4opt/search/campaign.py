@@ -75,7 +75,7 @@ class Campaign:
 
     def _try(self, judge: Judge, proposal: Proposal) -> None:
         try:
-            judge.judge(proposal.but(patches=self._patches), RETRACE_PCT)
+            judge.judge(proposal.but(patches=self._patches), RETRACE_PCT, frugal=True)
         finally:
             with self._session.run.ledger.lock:
                 self._strategy.untried.in_flight.remove(config_key(proposal.config))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self, cast
 
 from fa4opt.device.environment import peak_flops
-from fa4opt.device.messages import Regime
+from fa4opt.device.messages import Regime, Timings
 from fa4opt.errors import BadInput, KernelFailed, RunFailed
 from fa4opt.knobs import Config
 from fa4opt.paths import require_room
@@ -21,6 +21,7 @@ from fa4opt.stats import Comparison, compare, tflops
 
 SCREENING_ROUNDS = 2
 DECIDING_ROUNDS = 12
+HOPEFUL_ROUNDS = 4  # the first of those, after which a frugal judge may give up
 SUSTAINED_ROUNDS = 5
 LAYOUT_PCT = 2  # code layout alone moves time by up to 1.3%
 KEPT_FINDINGS = 4
@@ -65,10 +66,12 @@ class Judge:
         other.lab = lab
         return other
 
-    def judge(self, proposal: Proposal, trace_above_pct: float | None = None) -> Entry:
+    def judge(
+        self, proposal: Proposal, trace_above_pct: float | None = None, frugal: bool = False
+    ) -> Entry:
         """A winner that gains more than `trace_above_pct` is traced."""
         while True:
-            outcome = self.evaluate(proposal)
+            outcome = self.evaluate(proposal, frugal)
             won = outcome.reason == "faster"
             if won and trace_above_pct and outcome.evidence["timing"].gain_pct > trace_above_pct:
                 self.explain(proposal, outcome)
@@ -80,9 +83,10 @@ class Judge:
         self._check_after(outcome)
         return entry
 
-    def evaluate(self, proposal: Proposal) -> Outcome:
+    def evaluate(self, proposal: Proposal, frugal: bool = False) -> Outcome:
+        """`frugal` gives up early on a tie, whose exact size a search has no use for."""
         incumbent = self.standing.incumbent
-        return self._attempt(partial(self._trial, incumbent), proposal, parent=incumbent.id)
+        return self._attempt(partial(self._trial, incumbent, frugal), proposal, parent=incumbent.id)
 
     def vet(self, proposal: Proposal) -> Outcome:
         """Gate and time a change that is to be made whether or not it is faster."""
@@ -152,7 +156,9 @@ class Judge:
             outcome.reason, outcome.detail = failure.reason, str(failure)
         return outcome
 
-    def _trial(self, incumbent: Entry, lab: Lab, proposal: Proposal, outcome: Outcome) -> None:
+    def _trial(
+        self, incumbent: Entry, frugal: bool, lab: Lab, proposal: Proposal, outcome: Outcome
+    ) -> None:
         config, floor = proposal.config, self.standing.noise_floor_pct
         lab.check(config)
         identity = outcome.evidence["identity"] = lab.identity(config)
@@ -172,7 +178,8 @@ class Judge:
             return
         if screen.gain_pct > floor:
             lab.prepare_gate(config)
-        timing = outcome.evidence["timing"] = self._compare(lab, config, incumbent, DECIDING_ROUNDS)
+        doubtful = frugal and screen.gain_pct <= floor
+        timing = outcome.evidence["timing"] = self._decide(lab, config, incumbent, doubtful)
         self._weigh(timing, outcome)
         if outcome.reason == "faster" and proposal.patch and timing.gain_pct < LAYOUT_PCT:
             aligned = outcome.evidence["aligned"] = cast(PatchLab, lab).time_aligned(
@@ -185,6 +192,17 @@ class Judge:
             self._gate(lab, config, outcome, thorough=True)
             if proposal.patches:
                 outcome.detail = cast(PatchLab, lab).audit(config, incumbent, timing)
+
+    def _decide(self, lab: Lab, config: Config, incumbent: Entry, doubtful: bool) -> Comparison:
+        """Stopping early can only reject, so it lets no more false winners through."""
+        if not doubtful:
+            return self._compare(lab, config, incumbent, DECIDING_ROUNDS)
+        first = self._compare(lab, config, incumbent, HOPEFUL_ROUNDS)
+        if first.gain_pct <= self.standing.noise_floor_pct:
+            return first
+        rest = self._compare(lab, config, incumbent, DECIDING_ROUNDS - HOPEFUL_ROUNDS)
+        ms = (first.candidate_ms + rest.candidate_ms, first.reference_ms + rest.reference_ms)
+        return compare(Timings(ms=ms, telemetry=rest.telemetry))
 
     def _vet(self, lab: Lab, proposal: Proposal, outcome: Outcome) -> None:
         config, incumbent = proposal.config, self.standing.incumbent

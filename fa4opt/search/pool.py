@@ -1,10 +1,11 @@
 """A pool: a full grid of configs, really measured, for a search to run on with no GPU."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import product
 from pathlib import Path
-from queue import SimpleQueue
 from statistics import median
 
 from fa4opt.device.environment import Environment
@@ -13,17 +14,18 @@ from fa4opt.device.rig import Rig
 from fa4opt.errors import BadInput, FailureReason, KernelFailed, RunFailed
 from fa4opt.gate.verdict import GateReport
 from fa4opt.kernel import Kernel
-from fa4opt.knobs import Config, Knob, Value, spell_config
+from fa4opt.knobs import Config, Knob, Value, config_key, spell_config
 from fa4opt.paths import bundled
 from fa4opt.records import Record, Stored, now
-from fa4opt.search.judge import DECIDING_ROUNDS, KEPT_FINDINGS, SCREENING_ROUNDS
+from fa4opt.search.judge import DECIDING_ROUNDS, SCREENING_ROUNDS
+from fa4opt.search.sharing import share_out
+from fa4opt.search.tracers import Tracer, findings_of, open_tracers
 from fa4opt.trace.findings import Finding
-from fa4opt.trace.record import QUICK, record_trace
-from fa4opt.trace.summary import summarize
 from fa4opt.workloads import Workload, parse_workload
 
 ROUNDS = SCREENING_ROUNDS + DECIDING_ROUNDS
 MAX_CONFIGS = 5000
+MAX_GATES = 4  # at once; the inputs of a thorough gate take about 10 GB at b8s8192
 
 
 class Point(Record):
@@ -33,6 +35,7 @@ class Point(Record):
     failure: tuple[FailureReason, str] | None = None
     ms: tuple[float, ...] = ()  # all points were timed in the same shuffled rounds
     findings: tuple[Finding, ...] = ()
+    same_as: Config | None = None  # it differs from this point only in knobs that do nothing here
 
 
 class Pool(Stored):
@@ -104,16 +107,22 @@ def record_pool(
     keep: Callable[[Pool], None] = lambda _: None,
     helpers: Sequence[Rig] = (),
     checkpoint: Path | None = None,
+    workers: int = 1,
 ) -> Pool:
     """The baseline and the `traced` fastest configs get findings; by default, all do.
-    `checkpoint` holds the gate's verdicts until `keep` has the timed pool."""
+    `checkpoint` holds the gate's verdicts until `keep` has the timed pool. `workers` share out
+    the gates and the traces; the timing has the card to itself."""
     kernel, plain = rig.kernel, rig.kernel.info.plain
     knobs, grid = grid_of(kernel, axes)
-    for values in grid:
+    points = _with_aliases(kernel, workload, grid)
+    distinct = [point.values for point in points.values() if not point.same_as]
+    for values in distinct:
         if kernel.allows(workload, plain | values):
             rig.builder.submit(kernel, workload, plain | values)
-    points = _gate_grid(rig, workload, grid, say, checkpoint)
-    sound = [point for point in points if not point.failure]
+    with _gating_rigs(rig, min(workers, MAX_GATES)) as rigs:
+        for point in _gate_grid(rigs, workload, distinct, say, checkpoint):
+            points[config_key(point.values)] = point
+    sound = [point for point in points.values() if not (point.failure or point.same_as)]
     if not any(plain | point.values == plain for point in sound):
         raise RunFailed(f"the plain config fails at {workload.key}, so the pool has no baseline")
     say(f"timing {len(sound)} configs in {ROUNDS} rounds")
@@ -121,8 +130,8 @@ def record_pool(
     timings = rig.gpu.time(
         [*variants, rig.variant(workload, plain).but(instance=1)], workload, ROUNDS
     )
-    samples = iter(timings.ms)
-    points = [point if point.failure else point.but(ms=next(samples)) for point in points]
+    for point, ms in zip(sound, timings.ms[:-1], strict=True):
+        points[config_key(point.values)] = point.but(ms=ms)
     pool = Pool(
         kernel=kernel.reference,
         kernel_digest=kernel.digest,
@@ -133,12 +142,23 @@ def record_pool(
         axes=tuple(knobs),
         baseline=plain,
         baseline_copy_ms=timings.ms[-1],
-        points=tuple(points),
+        points=tuple(points.values()),
     )
     keep(pool)
     if checkpoint:
         checkpoint.unlink(missing_ok=True)
-    return add_findings([rig, *helpers], pool, traced, say, keep)
+    return add_findings([rig, *helpers], pool, traced, say, keep, workers)
+
+
+def _with_aliases(kernel: Kernel, workload: Workload, grid: Sequence[Config]) -> dict[str, Point]:
+    """The grid's points by key, unmeasured."""
+    points, plain = {config_key(values): Point(values=values) for values in grid}, kernel.info.plain
+    for key, point in points.items():
+        canonical = kernel.canonical(workload, plain | point.values)
+        values = {name: canonical[name] for name in point.values}
+        if values != point.values and config_key(values) in points:
+            points[key] = point.but(same_as=values)
+    return points
 
 
 def add_findings(
@@ -147,43 +167,52 @@ def add_findings(
     traced: int | None,
     say: Callable[[str], None],
     keep: Callable[[Pool], None],
+    workers: int = 1,
 ) -> Pool:
-    """Trace what has no findings yet. The rigs take turns on one card, so that one measures while
-    the others splice and decode. `keep` is given the pool after each trace."""
+    """Trace what has no findings yet, on `rigs` or, if `workers` is more, in that many processes.
+    They take turns on one card. `keep` is given the pool after each trace."""
     workload, points = parse_workload(pool.shape), list(pool.points)
     timed = sorted((i for i, p in enumerate(points) if p.ms), key=lambda i: median(points[i].ms))
     baseline = [i for i in timed if pool.baseline | points[i].values == pool.baseline]
     wanted = [i for i in dict.fromkeys(baseline + timed[:traced]) if not points[i].findings]
-    idle: SimpleQueue[Rig] = SimpleQueue()
-    for rig in rigs:
-        idle.put(rig)
 
-    def findings(index: int) -> tuple[Finding, ...]:
-        rig = idle.get()
-        try:
-            trace = record_trace(rig, workload, pool.baseline | points[index].values, QUICK)
-            return summarize(trace).findings[:KEPT_FINDINGS]
-        except (BadInput, KernelFailed):  # a search would get none either
-            return ()
-        finally:
-            idle.put(rig)
+    def findings(tracer: Tracer, index: int) -> tuple[Finding, ...]:
+        return tracer(pool.baseline | points[index].values)
 
-    with ThreadPoolExecutor(len(rigs)) as threads:
-        for number, found in enumerate(threads.map(findings, wanted)):
-            say(f"traced {number + 1} of {len(wanted)}")
-            points[wanted[number]] = points[wanted[number]].but(findings=found)
+    with ExitStack() as stack:
+        tracers: list[Tracer] = [partial(findings_of, rig, workload) for rig in rigs]
+        if (count := min(workers, len(wanted))) > len(rigs):
+            tracers = stack.enter_context(open_tracers(rigs[0], workload, count))
+        for number, (index, found) in enumerate(share_out(tracers, findings, wanted), 1):
+            say(f"traced {number} of {len(wanted)}")
+            points[index] = points[index].but(findings=found)
             keep(pool := pool.but(points=tuple(points)))
     return pool
 
 
+@contextmanager
+def _gating_rigs(rig: Rig, count: int) -> Iterator[list[Rig]]:
+    """A gate times nothing, so these use the card at once. They are gone before the timing."""
+    with ExitStack() as stack:
+
+        def start(_: int) -> Rig:
+            gpu = stack.enter_context(rig.gpu.twin())
+            gpu.turn = nullcontext()
+            return rig.with_gpu(gpu)
+
+        with ThreadPoolExecutor() as threads:
+            others = list(threads.map(start, range(count - 1)))
+        yield [rig, *others]
+
+
 def _gate_grid(
-    rig: Rig,
+    rigs: Sequence[Rig],
     workload: Workload,
     grid: Sequence[Config],
     say: Callable[[str], None],
     checkpoint: Path | None,
 ) -> list[Point]:
-    gated = Gated(shape=workload.key, device=rig.environment.device)
+    gated = Gated(shape=workload.key, device=rigs[0].environment.device)
     if checkpoint and checkpoint.exists():
         earlier = Gated.read(checkpoint)
         if earlier.but(points=()) != gated:
@@ -193,9 +222,17 @@ def _gate_grid(
             )
         gated = earlier
     known, points = {point.identity: point for point in gated.points}, []
-    for number, values in enumerate(grid, 1):
-        say(f"gating {number} of {len(grid)}: {spell_config(values)}")
-        points.append(point := _gate_point(rig, workload, values, known))
+
+    def announced() -> Iterator[Config]:
+        for number, values in enumerate(grid, 1):
+            say(f"gating {number} of {len(grid)}: {spell_config(values)}")
+            yield values
+
+    def gate(rig: Rig, values: Config) -> Point:
+        return _gate_point(rig, workload, values, known)
+
+    for _, point in share_out(rigs, gate, announced()):
+        points.append(point)
         if checkpoint and point.identity and point.identity not in known:
             known[point.identity] = point
             gated.but(points=tuple(known.values())).write(checkpoint, indent=None)

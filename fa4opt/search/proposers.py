@@ -168,8 +168,8 @@ class Tpe:
         for entry in entries:
             config = self._lab.complete(entry.config)
             asked = self._asked.pop(config_key(self._lab.canonical(config)), None)
-            sound = entry.id in standing.speedups and entry.reason != "incorrect"
-            score = math.log(standing.speedups[entry.id]) if sound else FAILED_SCORE
+            speedup = standing.sound_speedup(entry)
+            score = math.log(speedup) if speedup else FAILED_SCORE
             if entry.reason == "same_binary":
                 if asked:
                     self.study.tell(asked[0], state=TrialState.FAIL)

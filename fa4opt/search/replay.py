@@ -67,7 +67,8 @@ class RecordedLab:
             raise BadInput(failure[1])
 
     def canonical(self, config: Config) -> Config:
-        return config
+        point = self._points.get(config_key(config))
+        return config | (point.same_as or {}) if point else config
 
     def prepare(self, configs: list[Config]) -> None:
         """A recording has nothing to build."""
@@ -108,7 +109,7 @@ class RecordedLab:
         """No code runs here."""
 
     def _point(self, config: Config) -> Point:
-        if point := self._points.get(config_key(config)):
+        if point := self._points.get(config_key(self.canonical(config))):
             return point
         axes = "; ".join(f"{k.name}={','.join(map(spell, k.values))}" for k in self.knobs)
         turned = spell_config(changes(self.pool.baseline, config))

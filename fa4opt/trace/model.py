@@ -58,6 +58,7 @@ class Fidelity(Record):
     code_shift: int  # instructions by which the probed code was moved
     launches: int = 1
     self_test: SelfTest | None = None
+    timed: bool = True  # else the overhead is unknown, and its fields are zero
 
     def warnings(self) -> list[str]:
         said = {
@@ -66,6 +67,7 @@ class Fidelity(Record):
             ),
             f"The buffer filled and {self.dropped:,} records were dropped.": self.dropped,
             f"{self.corrupt:,} corrupt records were left out.": self.corrupt,
+            "The probes' cost was not timed.": not self.timed,
         }
         tested = (
             [self.self_test.warning()] if self.self_test and self.self_test != SelfTest() else []

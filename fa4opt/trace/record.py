@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 from fa4opt.binary.buffer import HEADER, RECORD_BYTES
@@ -40,7 +39,7 @@ class Options:
     max_overhead_pct: float = 2  # past this, the waits are shared out among several launches
     buffer_bytes: int = 256 * 2**20
     alignments: int = 8  # instruction shifts to choose among; eight make a 128-byte cache line
-    rounds: int = 10  # for measuring the overhead
+    rounds: int = 10  # for measuring the overhead; 0 leaves it unknown
     borrow: bool = False
 
 
@@ -148,7 +147,8 @@ class _Recorder:
 
     def record(self, probed: _Probed, max_events: int) -> Trace:
         subject, workload, options = self.probing.subject, self._workload, self._options
-        overhead = compare(self._gpu.time([self._plain, probed.variant], workload, options.rounds))
+        pair, rounds = [self._plain, probed.variant], options.rounds
+        overhead = compare(self._gpu.time(pair, workload, rounds)) if rounds else None
         recording = self.probing.run(probed.variant)
         decoded = self.probing.decode(recording, probed.sites, max_events)
         header = Header(
@@ -161,14 +161,14 @@ class _Recorder:
             turned=subject.turned or {},
             identity=subject.identity,
             level=options.level,
-            ms=median(overhead.candidate_ms),
+            ms=overhead.ms if overhead else int(decoded.ctas["end_ns"].max()) / 1e6,
             program=self.probing.program,
             probed=tuple(probed.sites),
             lanes=decoded.lanes,
             fidelity=Fidelity(
-                overhead_pct=overhead.gain_pct,
-                overhead_low_pct=overhead.low_pct,
-                overhead_high_pct=overhead.high_pct,
+                overhead_pct=overhead.gain_pct if overhead else 0,
+                overhead_low_pct=overhead.low_pct if overhead else 0,
+                overhead_high_pct=overhead.high_pct if overhead else 0,
                 bit_identical=recording.identical,
                 records=decoded.records,
                 dropped=decoded.dropped,
@@ -178,6 +178,7 @@ class _Recorder:
                 timer_step_ns=decoded.timer_step_ns,
                 code_shift=probed.shift,
                 self_test=self._tested,
+                timed=bool(overhead),
             ),
         )
         return Trace(header, decoded.ctas, decoded.tiles, decoded.events)

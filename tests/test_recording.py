@@ -1,0 +1,64 @@
+"""Recording a pool with several workers, on a pretend card."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+from typer.testing import CliRunner
+
+from fa4opt.cli import app
+from fa4opt.search.benchmark import STRATEGIES
+from fa4opt.search.pool import Pool
+from fa4opt.search.replay import RecordedLab
+from fa4opt.search.sharing import share_out
+from fa4opt.search.tracers import FileTurn
+from tests import pretend
+
+
+def test_workers_record_a_grid_whose_idle_knobs_are_measured_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path / "cache"))
+    pretend.install(monkeypatch)
+    axes = ["--axis", "overlap=on", "--axis", "pv_wait=after_exp"]
+    arguments = ["record", "--shape", "b1s64h2", *axes, "--workers", "2", "--json"]
+    result = CliRunner().invoke(app, [*arguments, "-o", str(tmp_path / "pool.json")])
+    assert result.exit_code == 0, result.output
+    assert "traced 3 of 3" in result.stderr
+    said, pool = json.loads(result.stdout), Pool.read(tmp_path / "pool.json")
+    assert (said["configs"], said["timed"], said["traced"]) == (3, 3, 0)  # it has no binaries
+    assert [len(point.ms) for point in pool.points] == [14, 0, 14, 14]
+    assert pool.points[0].ms[0] > 1.1 * pool.points[2].ms[0]
+
+    lab, idle = RecordedLab(pool), pool.baseline | {"pv_wait": "after_exp"}
+    assert lab.canonical(idle) == pool.baseline
+    assert lab.identity(idle) == lab.identity(pool.baseline)
+    for strategy in STRATEGIES.values():
+        assert [config["overlap"] for config in strategy(pool, 0) if config] == [True, True]
+
+
+def test_a_worker_has_one_item_at_a_time_and_a_slow_one_holds_up_no_other():
+    def work(worker, seconds):
+        worker.append(seconds)
+        time.sleep(seconds)
+        assert worker == [seconds]
+        return worker.pop()
+
+    done = [item for item, _ in share_out([[], []], work, [1, 0.01, 0.02, 0.03])]
+    assert done == [0.01, 0.02, 0.03, 1]
+    with pytest.raises(ZeroDivisionError):
+        list(share_out([1], lambda worker, item: worker / item, [1, 0]))
+
+
+def test_a_turn_on_the_card_keeps_another_process_out(tmp_path):
+    (lock := tmp_path / "lock").touch()
+    code = "import fcntl, sys; fcntl.flock(open(sys.argv[1]), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+
+    def gets_in():
+        return not subprocess.run(
+            [sys.executable, "-c", code, lock], capture_output=True
+        ).returncode
+
+    with (turn := FileTurn(lock)):
+        assert not gets_in()
+    assert turn and gets_in()
