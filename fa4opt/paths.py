@@ -30,6 +30,11 @@ def tuned_file() -> Path:
     return _user_path("FA4OPT_TUNED", "XDG_CONFIG_HOME", ".config", "fa4opt/tuned.json")
 
 
+def pools_folder() -> Path:
+    chosen = os.environ.get("FA4OPT_POOLS")
+    return Path(chosen).expanduser().absolute() if chosen else bundled("experiments") / "pools"
+
+
 def require_room() -> None:
     """Raise if a disk that compilers and workers write to is full."""
     for folder in (cache_folder(), Path(tempfile.gettempdir())):

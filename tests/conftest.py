@@ -17,6 +17,7 @@ from fa4opt.patches.unified import write_diff
 ROOT = Path(__file__).parent.parent
 TRACES = ROOT / "traces"
 EXPERIMENTS = ROOT / "experiments"
+SMALL_POOLS = EXPERIMENTS / "pools" / "small"
 RELEASED = ROOT / "tests" / "released"  # files that earlier releases wrote
 FAST = {"tile_n": 128, "overlap": True, "pingpong": True, "rescale_threshold": 8}
 FAST |= {"persistence": "dynamic"}
@@ -55,6 +56,12 @@ def pytest_runtest_protocol(item):
         fcntl.flock(room, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         fcntl.flock(queue, fcntl.LOCK_UN)
         return (yield)
+
+
+@pytest.fixture
+def small_pools(monkeypatch):
+    """Replays are served from pools that a test can exhaust in a moment."""
+    monkeypatch.setenv("FA4OPT_POOLS", str(SMALL_POOLS))
 
 
 @pytest.fixture(scope="session")

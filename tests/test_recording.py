@@ -1,19 +1,18 @@
 """Recording a pool with several workers, on a pretend card."""
 
 import json
-import subprocess
-import sys
+import threading
 import time
 
 import pytest
 from typer.testing import CliRunner
 
 from fa4opt.cli import app
+from fa4opt.device.turns import Turns
 from fa4opt.search.benchmark import STRATEGIES
 from fa4opt.search.pool import Pool
 from fa4opt.search.replay import RecordedLab
 from fa4opt.search.sharing import share_out
-from fa4opt.search.tracers import FileTurn
 from tests import pretend
 
 
@@ -50,15 +49,22 @@ def test_a_worker_has_one_item_at_a_time_and_a_slow_one_holds_up_no_other():
         list(share_out([1], lambda worker, item: worker / item, [1, 0]))
 
 
-def test_a_turn_on_the_card_keeps_another_process_out(tmp_path):
-    (lock := tmp_path / "lock").touch()
-    code = "import fcntl, sys; fcntl.flock(open(sys.argv[1]), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+def test_a_turn_alone_waits_for_the_others_work_and_is_not_overtaken(tmp_path):
+    order = []
 
-    def gets_in():
-        return not subprocess.run(
-            [sys.executable, "-c", code, lock], capture_output=True
-        ).returncode
+    def take(name, how):
+        with how(Turns(str(tmp_path), lambda: order.append(f"{name} ends"))):
+            order.append(name)
 
-    with (turn := FileTurn(lock)):
-        assert not gets_in()
-    assert turn and gets_in()
+    def started(*arguments):
+        (thread := threading.Thread(target=take, args=arguments)).start()
+        thread.join(0.5)
+        return thread
+
+    with Turns(str(tmp_path), lambda: order.append("first ends")).together():
+        started("beside", Turns.together).join()
+        waiting = [started("alone", Turns.alone), started("late", Turns.together)]
+    for thread in waiting:
+        thread.join()
+    ends = ["beside ends", "first ends", "alone", "alone ends", "late", "late ends"]
+    assert order == ["beside", *ends]

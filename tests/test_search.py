@@ -14,7 +14,7 @@ from fa4opt.paths import tuned_file
 from fa4opt.search.judge import Judge, Proposal
 from fa4opt.search.ledger import Ledger, read_entries
 from fa4opt.search.loop import Budget, search
-from fa4opt.search.pool import bundled_pools
+from fa4opt.search.pool import pools_in
 from fa4opt.search.proposers import Tpe, Untried
 from fa4opt.search.replay import RecordedLab
 from fa4opt.search.run import read_run
@@ -22,9 +22,11 @@ from fa4opt.search.session import Request, open_session
 from fa4opt.search.standing import standings
 from fa4opt.stats import compare
 from fa4opt.workloads import parse_workload
-from tests.conftest import EXPERIMENTS
+from tests.conftest import EXPERIMENTS, SMALL_POOLS
 
-POOLS = bundled_pools("hopper")
+pytestmark = pytest.mark.usefixtures("small_pools")
+
+POOLS = pools_in(SMALL_POOLS, "hopper")
 LONG = parse_workload("b8s8192")
 POOL = POOLS[LONG.key]
 

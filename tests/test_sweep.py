@@ -19,7 +19,7 @@ from fa4opt.search import benchmark, loop
 from fa4opt.search.ledger import Ledger, read_entries
 from fa4opt.search.loop import Budget, search
 from fa4opt.search.measured import KernelDesk
-from fa4opt.search.pool import Grid, bundled_pools, grid_of
+from fa4opt.search.pool import Grid, grid_of, pools_in
 from fa4opt.search.proposers import Untried
 from fa4opt.search.replay import RecordedLab
 from fa4opt.search.run import read_run
@@ -29,9 +29,11 @@ from fa4opt.search.standing import Standing, standings
 from fa4opt.search.steering import Steered
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.mix import Mix
-from tests.conftest import EXPERIMENTS, ROOT
+from tests.conftest import EXPERIMENTS, ROOT, SMALL_POOLS
 
-POOLS = bundled_pools("hopper")
+pytestmark = pytest.mark.usefixtures("small_pools")
+
+POOLS = pools_in(SMALL_POOLS, "hopper")
 LONG, SHORT = parse_workload("b8s8192"), parse_workload("b32s1024-causal")
 
 

@@ -1,5 +1,6 @@
 """The GPU worker. It runs and measures; it judges nothing."""
 
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import torch
 
 from fa4opt import __version__
 from fa4opt.build.toolchain import TOOLCHAIN
-from fa4opt.device import peers
+from fa4opt.device import peers, turns
 from fa4opt.device.environment import Environment, arch_of
 from fa4opt.device.graphs import capture
 from fa4opt.device.integrity import Seal
@@ -40,6 +41,7 @@ class Worker:
         self._problems: dict[Case, Problem] = {}
         self._buffer: torch.Tensor | None = None
         self._captured: dict[str, Case] = {}
+        self._turns = turns.Turns(os.environ.get(turns.VARIABLE), torch.cuda.synchronize)
 
     def start(self, seed: int, inputs: Sequence[dict[str, Any]] = ()) -> Environment:
         self._captured = {each.shape: each.case() for each in map(Capture.model_validate, inputs)}
@@ -129,32 +131,36 @@ class Worker:
     def allocate(self, size: int) -> int:
         """Make the buffer that probes write to, in place of any other. Returns its address."""
         self._buffer = None
-        self._buffer = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        with self._turns.together():
+            self._buffer = torch.zeros(size, dtype=torch.uint8, device="cuda")
         return self._buffer.data_ptr()
 
     def record(self, probed: dict[str, Any], plain: dict[str, Any], shape: str, path: str) -> bool:
         """Save the buffer of a probed launch. Returns whether the two outputs are identical."""
         assert self._buffer is not None
         workload, buffer = parse_workload(shape), self._buffer
-        problem = self._problem(self._target(workload))
-        run_plain, run_probed = (
-            partial(self._bind(each, workload), *problem.arguments) for each in (plain, probed)
-        )
-        poison(problem)
-        run_plain()
-        expected = snapshot(problem.outputs)
-        run_probed()  # loads the code, which cannot be done in a capture
+        run_plain, run_probed = (self._bind(each, workload) for each in (plain, probed))
+        with self._turns.together():
+            problem = self._problem(self._target(workload))
+            poison(problem)
+            run_plain(*problem.arguments)
+            expected = snapshot(problem.outputs)
+            run_probed(*problem.arguments)  # loads the code, which cannot be done in a capture
 
         def second_of_two() -> None:
             # As in a timed burst, the recorded launch finds the clocks up and the caches warm.
             poison(problem)
             buffer.zero_()
-            run_probed()
-            run_probed()
+            run_probed(*problem.arguments)
+            run_probed(*problem.arguments)
 
-        capture(second_of_two).replay()
-        buffer.cpu().numpy().tofile(path)
-        return same_bits(expected, problem.outputs)
+        graph = capture(second_of_two)
+        with self._turns.alone():
+            graph.replay()
+        with self._turns.together():
+            records, identical = buffer.cpu(), same_bits(expected, problem.outputs)
+        records.numpy().tofile(path)
+        return identical
 
     def _target(self, workload: Workload) -> Case:
         """What is timed: the user's own tensors, where they gave some."""

@@ -77,7 +77,11 @@ class Gated(Stored):
 
 
 def bundled_pools(kernel: str) -> dict[str, Pool]:
-    paths = sorted(Path(bundled("experiments"), "pools").glob("*.json"))
+    return pools_in(bundled("experiments") / "pools", kernel)
+
+
+def pools_in(folder: Path, kernel: str) -> dict[str, Pool]:
+    paths = sorted(folder.glob("*.json"))
     return {pool.shape: pool for pool in map(Pool.read, paths) if pool.kernel == kernel}
 
 
@@ -177,10 +181,10 @@ def add_findings(
     wanted = [i for i in dict.fromkeys(baseline + timed[:traced]) if not points[i].findings]
 
     def findings(tracer: Tracer, index: int) -> tuple[Finding, ...]:
-        return tracer(pool.baseline | points[index].values)
+        return tracer(workload, pool.baseline | points[index].values)
 
     with ExitStack() as stack:
-        tracers: list[Tracer] = [partial(findings_of, rig, workload) for rig in rigs]
+        tracers: list[Tracer] = [partial(findings_of, rig) for rig in rigs]
         if (count := min(workers, len(wanted))) > len(rigs):
             tracers = stack.enter_context(open_tracers(rigs[0], workload, count))
         for number, (index, found) in enumerate(share_out(tracers, findings, wanted), 1):

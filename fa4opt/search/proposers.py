@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
@@ -10,9 +11,10 @@ from optuna.trial import TrialState, create_trial
 
 from fa4opt.errors import BadInput
 from fa4opt.kernel import SpecFailed
-from fa4opt.knobs import Config, Knob, Value, changes, config_key
+from fa4opt.knobs import Config, Knob, Value, changes, config_key, spell_config
 from fa4opt.search.judge import Proposal
 from fa4opt.search.lab import Lab
+from fa4opt.search.ledger import Entry
 from fa4opt.search.standing import Standing
 
 STARTUP_TRIALS = 6
@@ -53,27 +55,63 @@ class Untried:
         return True
 
 
+class _Turn(NamedTuple):
+    knob: Knob
+    value: Value
+    crowded: bool  # another knob had to make room
+    proposal: Proposal
+
+
 class Neighbours:
     """The incumbent with one knob turned. Turns of which nothing is known come first, then those
-    that did best when they were tried, and last those of the knobs that only polish."""
+    that did best when they were tried, and last those of the knobs that only polish.
+
+    Where a constraint refuses a turn, one other knob makes room for it. Two knobs that compete for
+    registers or memory would otherwise stay as the first to win had left them.
+    """
 
     def __init__(self, lab: Lab, standing: Standing, untried: Untried) -> None:
         self._lab, self._standing, self._untried = lab, standing, untried
         self._gains: dict[tuple[str, Value], float] = {}  # of each turn, when it was last made
         self._read = 0
+        self._around: Entry | None = None
+        self._turns: list[_Turn] = []
 
     def upcoming(self, count: int) -> list[Proposal]:
         self._catch_up()
         best = self._standing.incumbent
         start = self._lab.complete(best.config)
-        moves = sorted(
-            self._moves(start),
-            key=lambda move: (move[0].polish, -self._hope(move[0], move[1], start)),
-        )
-        configs = (self._lab.canonical(start | {knob.name: value}) for knob, value in moves)
-        why = f"one knob away from #{best.id}"
-        proposals = (Proposal(config=config, proposer="neighbour", why=why) for config in configs)
+        if self._around is not best:
+            self._around, self._turns = best, list(self._possible(start, best.id))
+
+        def order(turn: _Turn) -> tuple[bool, float, bool]:
+            return turn.knob.polish, -self._hope(turn.knob, turn.value, start), turn.crowded
+
+        proposals = (turn.proposal for turn in sorted(self._turns, key=order))
         return first_untried(proposals, self._untried, count)
+
+    def _possible(self, start: Config, parent: int) -> Iterator[_Turn]:
+        for knob, value in self._moves(start):
+            config = self._lab.canonical(start | {knob.name: value})
+            why = f"one knob away from #{parent}"
+            if crowded := not self._untried.allowed(config):
+                if not (room := self._room_for(config, knob)):
+                    continue
+                config = self._lab.canonical(config | room)
+                why += f", with {spell_config(room)} to make room"
+            proposal = Proposal(config=config, proposer="neighbour", why=why)
+            yield _Turn(knob, value, crowded, proposal)
+
+    def _room_for(self, refused: Config, turned: Knob) -> Config | None:
+        """The turn of another knob that is known to lose least, and then the slightest."""
+        ways: list[tuple[tuple[float, ...], Config]] = []
+        for knob, value in self._moves(refused):
+            config = self._lab.canonical(refused | {knob.name: value})
+            if config[turned.name] == refused[turned.name] and self._untried.allowed(config):
+                loss, disturbed = -self._gains.get((knob.name, value), 0), changes(refused, config)
+                steps = _others(knob, refused[knob.name]).index(value)
+                ways.append(((loss, len(disturbed), not knob.gives_way, steps), {knob.name: value}))
+        return min(ways, key=lambda way: way[0])[1] if ways else None
 
     def _moves(self, config: Config) -> Iterator[tuple[Knob, Value]]:
         """One value of every knob, then a second of every knob, and so on."""

@@ -19,9 +19,11 @@ from fa4opt.knobs import (
     spell_config,
 )
 from fa4opt.patches.sources import Sources
+from fa4opt.paths import bundled, pools_folder
 from fa4opt.records import Source
 from fa4opt.search.lab import Reference
-from fa4opt.search.pool import Point, Pool, bundled_pools
+from fa4opt.search.ledger import Entry
+from fa4opt.search.pool import Point, Pool, pools_in
 from fa4opt.search.run import Start
 from fa4opt.trace.findings import Finding
 from fa4opt.workloads import Workload, parse_workload
@@ -117,10 +119,17 @@ class RecordedLab:
 
 
 def recorded_labs(
-    kernel: str, workloads: Sequence[Workload], sources: Sources | None = None
+    kernel: str,
+    workloads: Sequence[Workload],
+    sources: Sources | None = None,
+    baselines: Sequence[Entry] = (),
 ) -> list[RecordedLab]:
-    """With no workloads, a lab for each recorded shape."""
-    pools = bundled_pools(kernel)
+    """With no workloads, a lab for each recorded shape. A shape that has a baseline already stays
+    with the pool that this came from."""
+    pools = pools_in(pools_folder(), kernel)
+    for baseline in baselines:
+        if not _began_on(pools.get(baseline.shape), baseline):
+            pools[baseline.shape] = _small_pool(kernel, baseline)
     missing = [workload.key for workload in workloads if workload.key not in pools]
     if missing or not pools:
         raise BadInput(
@@ -129,3 +138,19 @@ def recorded_labs(
             f"The recorded shapes are: {', '.join(pools) or 'none'}"
         )
     return [RecordedLab(pools[key], sources) for key in [w.key for w in workloads] or pools]
+
+
+def _began_on(pool: Pool | None, baseline: Entry) -> bool:
+    """The baseline's entry holds samples of the pool's own."""
+    samples = baseline.timing.candidate_ms if baseline.timing else ()
+    return bool(pool and set(samples) <= set(pool.baseline_copy_ms))
+
+
+def _small_pool(kernel: str, baseline: Entry) -> Pool:
+    pool = pools_in(bundled("experiments") / "pools" / "small", kernel).get(baseline.shape)
+    if not (pool and _began_on(pool, baseline)):
+        raise BadInput(
+            f"this run replayed a pool for {baseline.shape} that is not in {pools_folder()}. "
+            "Set FA4OPT_POOLS to its folder, or choose a new --out."
+        )
+    return pool

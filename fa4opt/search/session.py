@@ -28,7 +28,7 @@ from fa4opt.search.run import (
     read_settings,
     read_stored_mix,
 )
-from fa4opt.search.skim import skim_entries
+from fa4opt.search.skim import skim_entries, whole
 from fa4opt.search.standing import current_patches
 from fa4opt.spec import DEFAULT_KERNEL
 from fa4opt.workloads import Workload, parse_workload
@@ -145,7 +145,8 @@ def _stations(
             kernel.require_supported(workload)
     elif inputs:
         raise BadInput("--inputs needs a GPU: the recordings were made on random inputs")
-    recorded = [] if measured else recorded_labs(kernel.reference, workloads, sources)
+    begun = [] if measured else _replayed_baselines(sources.folder)
+    recorded = [] if measured else recorded_labs(kernel.reference, workloads, sources, begun)
     if request.ray:
         if not find_spec("ray"):
             raise RunFailed("Ray is not installed; fa4opt's `ray` extra brings it")
@@ -161,6 +162,12 @@ def _stations(
     rigs = [stack.enter_context(first)]
     rigs += stack.enter_context(more_rigs(first, gpus, seed, inputs, warn))
     return [[MeasuredLab(rig, workload, sources) for workload in workloads] for rig in rigs]
+
+
+def _replayed_baselines(folder: Path) -> list[Entry]:
+    entries = read_run(folder, skim_entries)[1] if read_settings(folder) else []
+    firsts = {entry.shape: entry for entry in reversed(entries)}
+    return [whole(entry) for entry in firsts.values() if entry.source == "recorded"]
 
 
 def _each_once(labs: Sequence[Lab]) -> StoredMix:

@@ -1,5 +1,6 @@
 """Proposals that come from evidence: other shapes' winners, and the findings of traces."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
 
@@ -13,10 +14,12 @@ from fa4opt.trace.findings import Finding
 from fa4opt.workloads import parse_workload
 
 SEEDS = 2
-BOLD_PCT = 5  # the remedies of findings with a larger bound are first tried all at once ...
-BOLD_REMEDIES = 3  # ... this many of each
-WORTHWHILE_PCT = 1
-RETRACE_PCT = 5  # after a larger gain, something else may limit the kernel
+# Remedies for large findings are first tried all at once. Those of one finding compete for the same
+# cycles, and together may lead up a lower hill, so each further one needs a larger bound.
+BOLD_PCT = 5
+BOLD_STEP_PCT = 15
+BOLD_REMEDIES = 3  # of one finding
+RETRACE_PCT = 2  # after a larger gain, something else may limit the kernel
 OPTUNA_EVERY = 4  # trials, while the incumbent has untried neighbours; after that, every trial
 
 
@@ -82,14 +85,17 @@ class Steered:
             (finding, rank, suggestion.change)
             for finding in traced.findings
             for rank, suggestion in enumerate(finding.suggestions)
-            if finding.bound_pct >= WORTHWHILE_PCT
-            and _searchable(self._lab, suggestion.change) == suggestion.change
+            if _searchable(self._lab, suggestion.change) == suggestion.change
             and not settled.keys() & suggestion.change.keys()
         ]
+        calls: defaultdict[str, float] = defaultdict(float)  # 1 is enough to be bold
+        for finding, rank, change in remedies:
+            if rank < BOLD_REMEDIES:
+                calls[config_key(change)] += finding.bound_pct / (BOLD_PCT + rank * BOLD_STEP_PCT)
         together: Config = {}
         answered: list[Finding] = []
-        for finding, rank, change in remedies:
-            bold = finding.bound_pct >= BOLD_PCT and rank < BOLD_REMEDIES and not settled
+        for finding, _, change in remedies:
+            bold = calls[config_key(change)] >= 1 and not settled
             if bold and self._untried.allowed(start | change | together):
                 together = change | together
                 answered.append(finding)

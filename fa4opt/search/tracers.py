@@ -3,16 +3,15 @@
 Most of a trace's time goes to reading, splicing and decoding, which threads cannot share out.
 """
 
-import fcntl
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from fa4opt.device import turns
 from fa4opt.device.choice import open_rig
 from fa4opt.device.gpu import Gpu
 from fa4opt.device.rig import Rig
@@ -28,9 +27,9 @@ from fa4opt.workloads import Workload, parse_workload
 
 # Only the findings are kept, and they do not depend on what the probes cost.
 FOR_FINDINGS = replace(QUICK, rounds=0, buffer_bytes=64 * 2**20)
-TIMEOUT = 1800  # it includes the wait for the card; each launch has a limit of its own
+TIMEOUT = 1800  # each launch has a limit of its own
 
-Tracer = Callable[[Config], tuple[Finding, ...]]
+Tracer = Callable[[Workload, Config], tuple[Finding, ...]]
 
 
 def findings_of(rig: Rig, workload: Workload, config: Config) -> tuple[Finding, ...]:
@@ -46,19 +45,21 @@ def findings_of(rig: Rig, workload: Workload, config: Config) -> tuple[Finding, 
 def open_tracers(rig: Rig, workload: Workload, count: int) -> Iterator[list[Tracer]]:
     """On the card of `rig`, which must be left idle meanwhile."""
     with ExitStack() as stack:
-        lock = stack.enter_context(tempfile.NamedTemporaryFile(prefix="fa4opt-")).name
+        locks = stack.enter_context(tempfile.TemporaryDirectory(prefix="fa4opt-"))
+        variables = rig.gpu.variables | {turns.VARIABLE: locks}
         threads = stack.enter_context(ThreadPoolExecutor(count))
-        remotes = [Remote(__name__, rig.gpu.variables) for _ in range(count)]
+        remotes = [Remote(__name__, variables) for _ in range(count)]
         for remote in remotes:
             stack.callback(remote.close)
-        request = {"kernel": rig.kernel.reference, "shape": workload.key, "lock": lock}
+        request = {"kernel": rig.kernel.reference, "shape": workload.key}
         request["worker"] = rig.gpu.worker_module
         list(threads.map(lambda remote: _call(remote, "open", **request), remotes))
         yield [partial(_findings, remote) for remote in remotes]
 
 
-def _findings(remote: Remote, config: Config) -> tuple[Finding, ...]:
-    return tuple(map(Finding.model_validate, _call(remote, "findings", config=config)))
+def _findings(remote: Remote, workload: Workload, config: Config) -> tuple[Finding, ...]:
+    found = _call(remote, "findings", shape=workload.key, config=config)
+    return tuple(map(Finding.model_validate, found))
 
 
 def _call(remote: Remote, method: str, **arguments: Any) -> Any:
@@ -68,30 +69,16 @@ def _call(remote: Remote, method: str, **arguments: Any) -> Any:
         raise RunFailed(f"a tracing process failed: {error}") from None
 
 
-class FileTurn:
-    """A lock between processes. It is given up when its holder dies."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
-
-    def __enter__(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-
-    def __exit__(self, *_: object) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_UN)
-
-
 class _Service:
-    def open(self, kernel: str, shape: str, lock: str, worker: str) -> None:
+    def open(self, kernel: str, shape: str, worker: str) -> None:
         """Starting and drawing the inputs disturb nobody, since no trace has begun."""
         Gpu.worker_module = worker
         self._rig = rig = open_rig(Kernel.named(kernel), jobs=1)
-        self._workload = workload = parse_workload(shape)
+        workload = parse_workload(shape)
         rig.gpu.launch(rig.variant(workload, rig.kernel.info.plain), workload, 1)
-        rig.gpu.turn = FileTurn(Path(lock))
 
-    def findings(self, config: Config) -> tuple[Finding, ...]:
-        return findings_of(self._rig, self._workload, config)
+    def findings(self, shape: str, config: Config) -> tuple[Finding, ...]:
+        return findings_of(self._rig, parse_workload(shape), config)
 
 
 if __name__ == "__main__":

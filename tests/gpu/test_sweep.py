@@ -24,31 +24,38 @@ def measured(folder, workload, start):
     return open_session(Request(folder, [workload], start=start, device="cuda"))
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 16, reason="the rate is for 16 cores")
-def test_a_sweep_compiles_gates_and_times_60_binaries_a_minute(tmp_path, monkeypatch):
-    monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setenv("FA4OPT_TUNED", str(tmp_path / "tuned.json"))
-    with measured(tmp_path / "run", LONG, "tuned") as session:
-        session.judge(session.labs[0])
-        (standing,) = search(session, Budget(seconds=60), peers=False)
-    timed = {entry.identity for entry in standing.trials if entry.timing}
-    survey = read_survey(tmp_path / "run", LONG.key, standing.winner.identity)
-    print(f"{len(timed)} binaries in a minute; {survey.joules}")
-    assert len(timed) >= 60
-    assert 100 < survey.joules["tuned"] / survey.ms["tuned"] * 1000 < 1000  # watts
+@pytest.fixture(scope="class")
+def session(tmp_path_factory):
+    """From the tuned config, with its baseline judged and nothing else in the cache."""
+    folder = tmp_path_factory.mktemp("night")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FA4OPT_CACHE", str(folder / "empty"))
+        patch.setenv("FA4OPT_TUNED", str(folder / "tuned.json"))
+        with measured(folder / "run", LONG, "tuned") as opened:
+            opened.judge(opened.labs[0])
+            yield opened
 
 
-def test_two_copies_of_the_baseline_win_at_most_1_of_100_comparisons(tmp_path):
-    with measured(tmp_path, LONG, "tuned") as session:
+class TestAtTheLongShape:
+    def test_two_copies_of_the_baseline_win_at_most_1_of_100_comparisons(self, session):
         (lab,) = session.labs
         baseline = session.judge(lab).standing.baseline
         lows = [
             compare(lab.time(baseline.config, baseline, DECIDING_ROUNDS, "burst")).low_pct
             for _ in range(100)
         ]
-    wins = sum(low > baseline.noise_floor_pct for low in lows)
-    print(f"{wins} wins over a floor of {baseline.noise_floor_pct}%")
-    assert wins <= 1
+        wins = sum(low > baseline.noise_floor_pct for low in lows)
+        print(f"{wins} wins over a floor of {baseline.noise_floor_pct}%; at best {max(lows)}%")
+        assert wins <= 1
+
+    @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 16, reason="the rate is for 16 cores")
+    def test_a_sweep_compiles_gates_and_times_60_binaries_a_minute(self, session):
+        (standing,) = search(session, Budget(seconds=60), peers=False)
+        timed = {entry.identity for entry in standing.trials if entry.timing}
+        survey = read_survey(session.run.folder, LONG.key, standing.winner.identity)
+        print(f"{len(timed)} binaries in a minute; {survey.joules}")
+        assert len(timed) >= 60
+        assert 100 < survey.joules["tuned"] / survey.ms["tuned"] * 1000 < 1000  # watts
 
 
 def test_a_sweep_survives_an_illegal_access_and_a_launch_that_outlasts_its_timeout(tmp_path):
