@@ -34,6 +34,7 @@ class Proposal(Record):
     patches: tuple[str, ...] = ()  # the whole stack
     patch: str | None = None  # the one that this proposal adds
     predicted_gain_pct: float | None = None
+    bold: bool = False  # it answers large findings, so a tie means that something else now limits
 
 
 @dataclass
@@ -69,12 +70,15 @@ class Judge:
     def judge(
         self, proposal: Proposal, trace_above_pct: float | None = None, frugal: bool = False
     ) -> Entry:
-        """A winner that gains more than `trace_above_pct` is traced."""
+        """A winner that gains more than `trace_above_pct` is traced, and so is a bold proposal
+        that does not lose as much."""
         while True:
             outcome = self.evaluate(proposal, frugal)
             won = outcome.reason == "faster"
-            if won and trace_above_pct and outcome.evidence["timing"].gain_pct > trace_above_pct:
-                self.explain(proposal, outcome)
+            if trace_above_pct and (won or proposal.bold) and "timing" in outcome.evidence:
+                least = -trace_above_pct if proposal.bold else trace_above_pct
+                if outcome.evidence["timing"].gain_pct > least:
+                    self.explain(proposal, outcome)
             with self._ledger.writing():
                 # If another GPU found a winner meanwhile, this one has yet to beat that.
                 if not won or outcome.evidence["parent"] == self.standing.incumbent.id:

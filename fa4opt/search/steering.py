@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, zip_longest
+from typing import NamedTuple
 
 from fa4opt.knobs import Config, changes, config_key
 from fa4opt.search.judge import Proposal
@@ -57,13 +58,24 @@ class Seeds:
         return first_untried(unused, self._untried, count)
 
 
+class _Remedy(NamedTuple):
+    finding: Finding
+    rank: int  # among its finding's
+    change: Config
+
+
 class Steered:
     """What the newest trace suggests: first the remedies of its large findings together, then each
-    remedy alone. One that loses waits for a new trace."""
+    remedy alone. One that loses waits for a new trace.
+
+    Remedies that only tie together have often traded one limit for another, so they are traced
+    too, and that trace's remedies are tried on top of them.
+    """
 
     def __init__(self, lab: Lab, standing: Standing, untried: Untried) -> None:
         self._lab, self._standing, self._untried = lab, standing, untried
         self._lost: dict[str, int] = {}  # the newest entry in which each change was rejected
+        self._tie: Entry | None = None  # the newest that was traced
         self._read = 0
 
     def upcoming(self, count: int) -> list[Proposal]:
@@ -71,39 +83,50 @@ class Steered:
         for entry in self._standing.trials[self._read :]:
             if entry.verdict == "rejected" and entry.parent in parents:
                 self._lost[config_key(changes(parents[entry.parent], entry.config))] = entry.id
+                if entry.proposer == "findings" and entry.findings:
+                    self._tie = entry
         self._read = len(self._standing.trials)
         return first_untried(self._proposals(), self._untried, count)
 
     def _proposals(self) -> Iterator[Proposal]:
         standing = self._standing
+        if self._tie and self._tie.parent == standing.incumbent.id:
+            yield from self._together(self._tie)
         traced = next((entry for entry in reversed(standing.chain) if entry.findings), None)
         if not traced:
             return
         start = self._lab.complete(standing.incumbent.config)
         settled = changes(self._lab.complete(traced.config), start)  # since that trace was made
-        remedies = [
-            (finding, rank, suggestion.change)
+        if not settled:
+            yield from self._together(traced)
+        ranked = sorted(self._remedies(traced), key=lambda r: -r.finding.bound_pct / (1 + r.rank))
+        for finding, _, change in ranked:
+            lost = self._lost.get(config_key(changes(start, change)), -1) >= traced.id
+            if not lost and not settled.keys() & change.keys():
+                yield self._proposal(start | change, traced, [finding])
+
+    def _remedies(self, traced: Entry) -> list[_Remedy]:
+        return [
+            _Remedy(finding, rank, suggestion.change)
             for finding in traced.findings
             for rank, suggestion in enumerate(finding.suggestions)
             if _searchable(self._lab, suggestion.change) == suggestion.change
-            and not settled.keys() & suggestion.change.keys()
         ]
-        calls: defaultdict[str, float] = defaultdict(float)  # 1 is enough to be bold
+
+    def _together(self, traced: Entry) -> Iterator[Proposal]:
+        start, remedies = self._lab.complete(traced.config), self._remedies(traced)
+        calls: defaultdict[str, float] = defaultdict(float)  # 1 is enough
         for finding, rank, change in remedies:
             if rank < BOLD_REMEDIES:
                 calls[config_key(change)] += finding.bound_pct / (BOLD_PCT + rank * BOLD_STEP_PCT)
         together: Config = {}
         answered: list[Finding] = []
         for finding, _, change in remedies:
-            bold = calls[config_key(change)] >= 1 and not settled
-            if bold and self._untried.allowed(start | change | together):
+            if calls[config_key(change)] >= 1 and self._untried.allowed(start | change | together):
                 together = change | together
                 answered.append(finding)
         if together:
-            yield self._proposal(start | together, traced, answered)
-        for finding, _, change in sorted(remedies, key=lambda r: -r[0].bound_pct / (1 + r[1])):
-            if self._lost.get(config_key(changes(start, change)), -1) < traced.id:
-                yield self._proposal(start | change, traced, [finding])
+            yield self._proposal(start | together, traced, answered).but(bold=True)
 
     def _proposal(self, config: Config, traced: Entry, findings: list[Finding]) -> Proposal:
         causes = ", ".join(dict.fromkeys(f"{each.kind} ({each.cause})" for each in findings))
