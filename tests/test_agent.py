@@ -36,6 +36,7 @@ def agent(cli, script, *options):
     return cli.json("agent", *NEW, *options, "--", sys.executable, "agent.py")
 
 
+@pytest.mark.usefixtures("small_pools")
 def test_a_scripted_agent_reaches_an_accepted_and_a_rejected_entry_and_resumes(cli):
     assert len(agent(cli, FOLLOWS_THE_BRIEF, "--steps", 1)["steps"]) == 1
     done = agent(cli, FOLLOWS_THE_BRIEF, "--steps", 9)

@@ -31,7 +31,7 @@ def test_help_answers_in_half_a_second_and_imports_nothing_heavy(cli):
 @no_gpu
 def test_with_no_gpu_search_and_trace_replay_under_a_banner(cli):
     found = cli.json("search", "--trials", 12, "--out", "run")
-    assert (found["source"], found["run"], len(found["results"])) == ("recorded", "run", 2)
+    assert (found["source"], found["run"], len(found["results"])) == ("recorded", "run", 3)
     assert all(result["speedup"] > 1.2 and result["config"] for result in found["results"])
     assert {e["verdict"] for e in cli.json("log", "run")["entries"]} == {
         "baseline",
@@ -74,7 +74,7 @@ def test_replay_never_hides_a_broken_set_up(cli, command):
         (["search", "--shapes", "gone.csv"], "gone.csv: No such file"),
         (["log", "gone"], "does not exist"),
         (["search", "--time", "soon"], "duration 'soon'"),
-        (["search", "--shape", "b3s99", *RECORDED], "recorded shapes are: b32s1024"),
+        (["search", "--shape", "b3s99", *RECORDED], "recorded shapes are: b16s2048"),
         (["trace", "--shape", "b8s8k", "--set", "kv_stages=1", *RECORDED], "The recordings are"),
         (["trace", "--shape", "b8s8k", "-o", ".", *RECORDED], "it is a folder"),
         (["show", TUNED, "--sm", "999"], "no events of SM 999"),

@@ -58,7 +58,7 @@ class ScriptedLab(RecordedLab):
 
 
 @pytest.fixture
-def court(tmp_path, kernel):
+def court(tmp_path, kernel, small_pools):
     with (
         open_session(Request(tmp_path / "run", device="recorded")) as real,
         closing(Sources(tmp_path / "run", kernel)) as sources,

@@ -6,15 +6,19 @@ python tools/search_benchmark.py [POOL.json...]
 import sys
 from pathlib import Path
 
+from fa4opt.paths import bundled
 from fa4opt.search.benchmark import STRATEGIES, score
-from fa4opt.search.pool import Pool, bundled_pools
+from fa4opt.search.pool import Grid, Pool, bundled_pools
 
 
 def main(paths: list[str]) -> None:
+    grids = map(Grid.read, bundled("experiments").glob("grids/*.json"))
+    held_out = {grid.shape for grid in grids if grid.held_out}
     pools = [Pool.read(Path(path)) for path in paths] or bundled_pools("hopper").values()
     print("| Shape | Configs | With findings | Near the best |", " | ".join(STRATEGIES), "|")
-    for found in map(score, pools):
-        cells = [found.shape, found.configs, found.with_findings, found.near_best]
+    for found in map(score, sorted(pools, key=lambda pool: pool.shape in held_out)):
+        name = found.shape + ", held out" * (found.shape in held_out)
+        cells = [name, found.configs, found.with_findings, found.near_best]
         cells += (f"{trials:g}" for trials in found.median_trials.values())
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 

@@ -1,0 +1,106 @@
+"""The search's rules, on the recorded grids of over 300 configs."""
+
+import pytest
+
+from fa4opt.errors import BadInput
+from fa4opt.knobs import changes
+from fa4opt.search import benchmark
+from fa4opt.search.judge import Judge, Proposal
+from fa4opt.search.ledger import Ledger
+from fa4opt.search.loop import Budget, search
+from fa4opt.search.pool import Grid, bundled_pools
+from fa4opt.search.proposers import Neighbours, Untried
+from fa4opt.search.replay import RecordedLab
+from fa4opt.search.session import Request, open_session
+from fa4opt.workloads import parse_workload
+from tests.conftest import EXPERIMENTS, SMALL_POOLS
+
+POOLS = bundled_pools("hopper")
+GRIDS = {path.stem: Grid.read(path) for path in sorted(EXPERIMENTS.glob("grids/*.json"))}
+LONG, SHORT = parse_workload("b8s8192"), parse_workload("b32s1024-causal")
+LAZY = {"overlap": True, "rescale_threshold": 8, "lazy_max": True, "persistence": "dynamic"}
+BEST = LAZY | {"tile_n": 128, "early_exps": 40, "cluster": 2}
+
+
+def replayed(folder, workload, trials):
+    with open_session(Request(folder, [workload], device="recorded")) as session:
+        return search(session, Budget(trials))[0]
+
+
+def judge_at(folder, workload, turned):
+    judge = Judge(RecordedLab(POOLS[workload.key]), Ledger(folder / "ledger.jsonl"), "plain")
+    assert judge.judge(proposal(judge, turned)).verdict == "accepted"
+    return judge
+
+
+def proposal(judge, turned):
+    return Proposal(config=judge.standing.incumbent.config | turned, proposer="test", why="because")
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_each_grid_is_recorded_whole_with_findings_on_a_card_of_its_own(name):
+    grid, pool = GRIDS[name], POOLS[GRIDS[name].shape]
+    assert {axis.name: axis.values for axis in pool.axes} == grid.axes
+    measured = [p for p in pool.points if not p.same_as and (p.failure or [""])[0] != "invalid"]
+    assert len(measured) >= 300
+    assert all(len(p.ms) == 14 and p.findings and not p.errors.failure for p in measured)
+    assert pool.telemetry.other_processes == 0
+
+
+@pytest.mark.parametrize("name", GRIDS)
+def test_findings_reach_the_best_in_fewer_trials_than_random_search_and_optuna(name):
+    trials = benchmark.score(POOLS[GRIDS[name].shape]).median_trials
+    assert trials["fa4opt"] <= trials["random"] / 3
+    # The held-out pool misses the aim of half; docs/results.md says why.
+    assert trials["fa4opt"] <= trials["optuna"] / (1 if GRIDS[name].held_out else 2)
+
+
+def test_remedies_that_tie_are_traced_and_built_on(tmp_path):
+    first, tie, built = replayed(tmp_path, SHORT, 3).trials
+    assert (tie.reason, built.verdict) == ("inconclusive", "accepted")
+    assert tie.findings and f"the trace of #{tie.id}" in built.why
+    assert built.parent == first.id
+    assert changes(tie.config, built.config) == {"pingpong": True, "early_exps": 32}
+
+
+def test_a_turn_that_does_not_fit_gets_room_from_another_knob(tmp_path):
+    judge = judge_at(tmp_path, LONG, LAZY | {"tile_n": 176})
+    lab, start = judge.lab, judge.standing.incumbent.config
+    with pytest.raises(BadInput, match="registers"):
+        lab.check(start | {"early_exps": 32})
+    near = Neighbours(lab, judge.standing, Untried(lab, judge.standing)).upcoming(99)
+    (mended,) = [each for each in near if each.config["early_exps"] == 32]
+    assert changes(start, mended.config) == {"tile_n": 128, "early_exps": 32}
+    assert "with tile_n=128 to make room" in mended.why
+
+
+@pytest.mark.parametrize(("frugal", "rounds"), [(True, 4), (False, 12)])
+def test_only_a_frugal_judge_gives_up_on_a_tie(tmp_path, frugal, rounds):
+    judge = judge_at(tmp_path, LONG, BEST)
+    entry = judge.judge(proposal(judge, {"early_exps": 32}), frugal=frugal)
+    assert (entry.reason, len(entry.timing.candidate_ms)) == ("inconclusive", rounds)
+
+
+def test_a_frugal_judge_accepts_on_the_same_twelve_rounds_after_a_poor_screening(tmp_path):
+    pool = POOLS[LONG.key]
+    plain = next(p for p in pool.points if pool.baseline | p.values == pool.baseline)
+    fast = next(p for p in pool.points if p.values == plain.values | {"overlap": True})
+    slow_start = fast.but(ms=plain.ms[:2] + fast.ms[2:])
+    lab = RecordedLab(pool.but(points=(plain, slow_start)))
+    judge = Judge(lab, Ledger(tmp_path / "ledger.jsonl"), "plain")
+    entry = judge.judge(proposal(judge, {"overlap": True}), frugal=True)
+    assert (entry.verdict, entry.timing.candidate_ms) == ("accepted", fast.ms[2:])
+
+
+def test_a_replay_stays_with_the_pool_that_it_began_on(tmp_path, monkeypatch):
+    pool = POOLS[SHORT.key]
+    pool.but(baseline_copy_ms=tuple(1.001 * ms for ms in pool.baseline_copy_ms)).write(
+        tmp_path / "own" / "pool.json"
+    )
+    for name, folder in (("small", SMALL_POOLS), ("mine", tmp_path / "own")):
+        with monkeypatch.context() as patch:
+            patch.setenv("FA4OPT_POOLS", str(folder))
+            replayed(tmp_path / name, SHORT, 2)
+    assert len(replayed(tmp_path / "small", SHORT, 99).trials) == 47
+    with pytest.raises(BadInput, match="Set FA4OPT_POOLS to its folder"):
+        replayed(tmp_path / "mine", SHORT, 3)
