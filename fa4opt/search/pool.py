@@ -25,7 +25,7 @@ from fa4opt.workloads import Workload, parse_workload
 
 ROUNDS = SCREENING_ROUNDS + DECIDING_ROUNDS
 MAX_CONFIGS = 5000
-MAX_GATES = 4  # at once; the inputs of a thorough gate take about 10 GB at b8s8192
+MAX_GATES = 4  # at once; each holds over 4 GB of inputs for the thorough gate
 
 
 class Point(Record):
