@@ -1,4 +1,3 @@
-import fcntl
 import json
 import os
 import subprocess
@@ -10,6 +9,7 @@ from hypothesis import settings
 
 from fa4opt.build.builder import Builder
 from fa4opt.device.environment import sign_of_gpu
+from fa4opt.device.turns import Turns
 from fa4opt.kernel import Kernel
 from fa4opt.patches.sources import Sources
 from fa4opt.patches.unified import write_diff
@@ -49,12 +49,9 @@ def pytest_runtest_protocol(item):
     """Among parallel workers, a test that is timed or uses the GPU runs alone."""
     if "PYTEST_XDIST_WORKER" not in os.environ:
         return (yield)
-    folder = Path(item.config.option.basetemp).parent
+    turns = Turns(str(Path(item.config.option.basetemp).parent), finish=lambda: None)
     alone = item.get_closest_marker("timed") or (item.get_closest_marker("gpu") and sign_of_gpu())
-    with (folder / "queue.lock").open("w") as queue, (folder / "room.lock").open("w") as room:
-        fcntl.flock(queue, fcntl.LOCK_EX)  # so that no one overtakes a test that waits
-        fcntl.flock(room, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        fcntl.flock(queue, fcntl.LOCK_UN)
+    with turns.alone() if alone else turns.together():
         return (yield)
 
 

@@ -28,8 +28,8 @@ from fa4opt.search.run import (
     read_settings,
     read_stored_mix,
 )
-from fa4opt.search.skim import skim_entries, whole
-from fa4opt.search.standing import current_patches
+from fa4opt.search.skim import skim_entries
+from fa4opt.search.standing import current_patches, standings
 from fa4opt.spec import DEFAULT_KERNEL
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.captured import Capture, read_captures
@@ -165,9 +165,10 @@ def _stations(
 
 
 def _replayed_baselines(folder: Path) -> list[Entry]:
-    entries = read_run(folder, skim_entries)[1] if read_settings(folder) else []
-    firsts = {entry.shape: entry for entry in reversed(entries)}
-    return [whole(entry) for entry in firsts.values() if entry.source == "recorded"]
+    stored = read_settings(folder)
+    if not stored or stored.source != "recorded":
+        return []
+    return [each.baseline for each in standings(read_run(folder, skim_entries)[1]).values()]
 
 
 def _each_once(labs: Sequence[Lab]) -> StoredMix:
