@@ -24,8 +24,23 @@ CORE_SUITE = (
     "b16s2048h32d64-causal",
     "b4s8192h8d256-causal",
 )
+# These show how far a backward kernel's tuning carries, so they must never be tuned.
+BACKWARD_UNTUNED = (
+    "b2s16384h32kv8-causal-bwd",
+    "b4s6144h24d64-causal-bwd",
+    "b2s5120h16d256-bwd",
+    "b12s1536h20-bwd",
+    "16x256..8192-h32kv8-bwd",
+    "48x128..2048-h16d64-noncausal-bwd",
+)
+_LISTS = {
+    "core": CORE_SUITE,
+    "backward": tuple(f"{shape}-bwd" for shape in CORE_SUITE),
+    "backward-deterministic": tuple(f"{shape}-bwd-deterministic" for shape in CORE_SUITE),
+    "backward-untuned": BACKWARD_UNTUNED,
+}
 _TABLES = ("serving", "model")
-SUITES = ("core", *_TABLES)
+SUITES = ("core", *_TABLES, *(name for name in _LISTS if name != "core"))
 
 
 def read_suite(suite: str) -> Mix:
@@ -33,7 +48,7 @@ def read_suite(suite: str) -> Mix:
         table = Path(__file__).with_name(f"{suite}.csv")
         return parse_table(table.read_text("utf-8"), f"the {suite} suite")
     mix = Mix()
-    for shape in CORE_SUITE:
+    for shape in _LISTS[suite]:
         mix.add(parse_workload(shape))
     return mix
 
