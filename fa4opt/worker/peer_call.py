@@ -7,12 +7,16 @@ import torch
 from fa4opt.core.errors import Fa4optError
 from fa4opt.worker import peers
 from fa4opt.workloads import parse_workload
+from fa4opt.workloads.attention import Attention
 
 
 def main(name: str, shape: str) -> None:
     workload = parse_workload(shape)
-    inputs = workload.target_case().problem(0, "cuda").inputs
-    peers.BY_NAME[name](workload, *inputs)[0]()
+    problem = workload.target_case().problem(0, "cuda")
+    if isinstance(workload, Attention) and workload.backward:
+        peers.modes_of(name, workload, problem)[0].prepare(problem)(*problem.inputs)
+    else:
+        peers.BY_NAME[name](workload, *problem.inputs)[0]()
     torch.cuda.synchronize()
 
 

@@ -26,7 +26,15 @@ from fa4opt.worker.peers.choice import Chosen, choose
 from fa4opt.worker.rotation import Rotation
 from fa4opt.worker.telemetry import Monitor
 from fa4opt.worker.timing import joules_per_launch, time_paired
-from fa4opt.workloads import Case, Problem, Workload, dense_problem, parse_workload, ragged_problem  # noqa: F401 (sealed with the rest)
+from fa4opt.workloads import (  # noqa: F401 (the problems are sealed with the rest)
+    Case,
+    Problem,
+    Workload,
+    backward_problem,
+    dense_problem,
+    parse_workload,
+    ragged_problem,
+)
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.gate import CaseResult
 from fa4opt.workloads.saved_inputs import SavedInputs

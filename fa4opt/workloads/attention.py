@@ -210,6 +210,8 @@ class Attention(ABC):
             100 * size,
             50 * (octave(self.head_dim_v) - size),
             100 * self.backward,
+            20 * (self.backward and self.deterministic),
+            5 * (self.backward and self.group > 1),
             100 * (self.dtype == "fp8"),
             10 * self.causal,
             3 * self.batch_invariant,

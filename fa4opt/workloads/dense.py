@@ -87,26 +87,32 @@ class Shape(Attention):
     @property
     def runs_as_batch(self) -> bool:
         """Whether it needs the arguments of a ragged batch: dense ones have no place for these."""
-        return bool(self.sinks or self.page_size or self.batch_invariant)
+        return bool(self.sinks or self.page_size or self.batch_invariant) and not self.backward
 
     def coordinates(self) -> tuple[float, ...]:
         lengths = octave(self.seqlen_k), octave(self.seqlen_q) / 2
         return *self._feature_coordinates(), *lengths, octave(self.batch * self.heads) / 4
 
     def target_case(self) -> "Case":
+        from fa4opt.workloads.backward_cases import BackwardCase
         from fa4opt.workloads.dense_cases import DenseCase
 
+        if self.backward:
+            return BackwardCase("target", self)
         return self.as_batch().target_case() if self.runs_as_batch else DenseCase("target", self)
 
     def hard_cases(self, thorough: bool) -> Sequence["Case"]:
+        from fa4opt.workloads import backward_cases
         from fa4opt.workloads.dense_cases import hard_cases
 
+        if self.backward:
+            return backward_cases.hard_cases(self, thorough)
         if self.runs_as_batch:
             return self.as_batch().hard_cases(thorough)
         return hard_cases(self, thorough)
 
     def companions(self) -> Sequence["Shape"]:
-        return [] if self.lse else [replace(self, lse=True)]
+        return [] if self.lse or self.backward else [replace(self, lse=True)]
 
     def _pairs(self, queries: int, keys: int) -> float:
         """By custom the area under the mask counts, which is half of a causal square."""

@@ -1,5 +1,7 @@
 """Error measures. They scale with the truth, so that small outputs are held as tightly as large."""
 
+from collections.abc import Iterable
+
 import torch
 
 BLOCK_ROWS = 64
@@ -30,6 +32,30 @@ def error_ratios(
     floor = torch.maximum(rounding, size * torch.finfo(result.dtype).eps / 4)
     ratios = _finite(torch.where(error == 0, 0, error / floor))
     return float(ratios[0]), float(ratios[1:].max())
+
+
+def relative_error(parts: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> float:
+    """The error's norm over a yardstick's, in the worst block of rows or in all of them.
+
+    Each part is some rows of the result, of the truth and of the yardstick. The yardstick's error
+    counts as at least eps/4 of the truth's norm. Rows that do not fill a block join the last one.
+    """
+    squares = []
+    for result, truth, yardstick in parts:
+        rounding = truth * torch.finfo(result.dtype).eps / 4
+        errors = (result.double() - truth, yardstick.double() - truth, rounding)
+        squares.append(torch.stack([each.square().sum(-1).flatten() for each in errors]))
+    rows = torch.cat(squares, 1)
+    cut = max(0, rows.shape[1] // BLOCK_ROWS - 1) * BLOCK_ROWS
+    blocks = rows[:, :cut].reshape(3, cut // BLOCK_ROWS, BLOCK_ROWS).sum(2)
+    sums = torch.cat([rows.sum(1, keepdim=True), blocks, rows[:, cut:].sum(1, keepdim=True)], 1)
+    return float(_finite(sums[0] / sums[1:].amax(0).clamp(min=_TINY)).max().sqrt())
+
+
+def sum_error(result: torch.Tensor, terms: torch.Tensor, dtype: torch.dtype) -> float:
+    """The worst error of sums along the last axis, over that of rounding each term to `dtype`."""
+    floor = terms.square().sum(-1).clamp(min=_TINY).sqrt() * torch.finfo(dtype).eps / 4
+    return float(_finite((result.double() - terms.sum(-1)).abs() / floor).max())
 
 
 def lse_error(result: torch.Tensor, truth: torch.Tensor) -> float:

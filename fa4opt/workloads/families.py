@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache, cached_property
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -12,12 +12,13 @@ from typing import Any
 from fa4opt.core.errors import BadInput
 from fa4opt.core.folders import import_from
 from fa4opt.workloads.dense import Shape, parse_shape
-from fa4opt.workloads.gate import ATTENTION_OUTPUTS, Output
+from fa4opt.workloads.gate import ATTENTION_OUTPUTS, GRADIENT_OUTPUTS, Output
 from fa4opt.workloads.ragged import Batch, parse_batch
 from fa4opt.workloads.requests import starts_with_requests
 
 ENTRY_POINTS = "fa4opt.families"
 ATTENTION_PEERS = ("upstream", "cudnn", "fa3", "flashinfer")
+BACKWARD_PEERS = ("upstream", "cudnn", "fa3")
 FAMILY_FILE = "family.py"
 # Lists the folders whose families are in use. Child processes inherit it, and so know them too.
 VARIABLE = "FA4OPT_FAMILIES"
@@ -86,6 +87,17 @@ RAGGED = _attention(
     "ragged", Batch, parse_batch, "query_starts", "key_starts", "key_lengths", "page_table", "sinks"
 )
 
+# A backward pass has its forward's text and fields, but other tensors, budgets and peers.
+_BACKWARD = {
+    family.kind: replace(
+        family,
+        inputs=("q", "k", "v", "out", "lse", "d_out", "d_lse", "sinks", *starts),
+        outputs=GRADIENT_OUTPUTS,
+        peers=BACKWARD_PEERS,
+    )
+    for family, starts in ((DENSE, ()), (RAGGED, ("query_starts", "key_starts")))
+}
+
 _by_name = {family.name: family for family in (DENSE, RAGGED)}
 _by_kind = {family.kind: family for family in _by_name.values()}
 
@@ -117,6 +129,8 @@ def find_family(name: str) -> Family | None:
 
 
 def family_of(workload: Any) -> Family:
+    if type(workload) in _BACKWARD and workload.backward:
+        return _BACKWARD[type(workload)]
     return _by_kind.get(type(workload)) or family_of_text(workload.key)
 
 

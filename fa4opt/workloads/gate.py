@@ -30,10 +30,22 @@ ATTENTION_OUTPUTS = (
         complaint="LSE is off by {error:.2g}; the limit is {budget:g}",
     ),
 )
+_OF_UPSTREAM = (
+    "{name} has {error:.3g}x the error of upstream's arithmetic; the limit is {budget:g}x"
+)
+GRADIENT_OUTPUTS = (
+    *(Output(name=name, budget=RATIO_LIMIT, complaint=_OF_UPSTREAM) for name in ("dq", "dk", "dv")),
+    Output(
+        name="d_sinks",
+        budget=RATIO_LIMIT,
+        optional=True,
+        complaint="{name} has {error:.3g}x the error of 16-bit terms; the limit is {budget:g}x",
+    ),
+)
 
 
 class Errors(Record):
-    """Attention fills in the first three fields. Any other family fills in `outputs`."""
+    """Forward attention fills in the first three fields. All else fills in `outputs`."""
 
     ratio: float = 0  # the error's norm over the floor's, for the whole output
     block_ratio: float = 0  # the same, for the worst block of rows

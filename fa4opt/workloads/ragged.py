@@ -17,7 +17,7 @@ from fa4opt.workloads.attention import (
 from fa4opt.workloads.requests import Request, parse_requests, read_requests, write_requests
 
 if TYPE_CHECKING:
-    from fa4opt.workloads.ragged_cases import RaggedCase
+    from fa4opt.workloads import Case
 
 __all__ = ["Batch", "Request", "parse_batch", "parse_requests"]
 
@@ -86,20 +86,24 @@ class Batch(Attention):
     def coordinates(self) -> tuple[float, ...]:
         return self._host_coordinates()
 
-    def target_case(self) -> "RaggedCase":
+    def target_case(self) -> "Case":
+        from fa4opt.workloads.backward_cases import BackwardCase
         from fa4opt.workloads.ragged_cases import RaggedCase
 
-        return RaggedCase("target", self)
+        return BackwardCase("target", self) if self.backward else RaggedCase("target", self)
 
-    def hard_cases(self, thorough: bool) -> Sequence["RaggedCase"]:
+    def hard_cases(self, thorough: bool) -> Sequence["Case"]:
+        from fa4opt.workloads import backward_cases
         from fa4opt.workloads.ragged_cases import hard_cases
 
+        if self.backward:
+            return backward_cases.hard_cases(self, thorough)
         return hard_cases(self, thorough)
 
     def companions(self) -> Sequence["Batch"]:
         from fa4opt.workloads.ragged_cases import odd_group
 
-        return [odd_group(self)]
+        return [] if self.backward else [odd_group(self)]
 
 
 @lru_cache(maxsize=256)

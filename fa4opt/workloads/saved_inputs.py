@@ -11,6 +11,7 @@ from fa4opt.core.dtypes import SIXTEEN_BIT
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
 from fa4opt.workloads import Case, Workload
+from fa4opt.workloads.backward_cases import BackwardCase
 from fa4opt.workloads.dense import Shape, parse_shape
 from fa4opt.workloads.dense_cases import DenseCase
 
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 _DTYPES = {dtype.safetensors: dtype.name for dtype in SIXTEEN_BIT}
 _OPERANDS = ("q|query", "k|key", "v|value")
 _CAUSAL = {"true": True, "1": True, "false": False, "0": False}
+# Fields that the same Q, K and V serve whatever their value, each at its default.
+_ANY_VALUES: dict[str, Any] = {"causal": False, "lse": False, "window": 0, "softcap": 0.0}
+_ANY_VALUES |= {"backward": False, "deterministic": False}
 
 
 class SavedInputs(Record):
@@ -34,7 +38,9 @@ class SavedInputs(Record):
         return self.shape, self.sha256
 
     def case(self) -> Case:
-        return DenseCase("captured inputs", parse_shape(self.shape), capture=self)
+        shape = parse_shape(self.shape)
+        kind = BackwardCase if shape.backward else DenseCase
+        return kind("captured inputs", shape, capture=self)
 
     def load(self) -> list["torch.Tensor"]:
         """As (batch, length, heads, head size), on the CPU."""
@@ -69,7 +75,7 @@ def read_saved_inputs(
             for each in workloads or [own]
             for reading, heads_first in readings.items()
             if isinstance(each, Shape)
-            and replace(each, causal=False, lse=False, window=0, softcap=0.0) == reading
+            and replace(each, **_ANY_VALUES) == reading
             and causal in (None, each.causal)
         }
         if not fitting:

@@ -8,9 +8,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import fa3, fa4, flashinfer
+from fa4opt.worker.peers import backward, fa3, fa4, flashinfer
 from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import Problem
+from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.families import family_of
 
@@ -46,6 +47,8 @@ MODES = {"upstream": fa4.modes, "fa3": fa3.modes, "flashinfer": flashinfer.modes
 
 def modes_of(name: str, workload: Any, problem: Problem) -> list[Mode]:
     """`workload` is that of the problem's case. Raises `RunFailed` if the peer cannot take it."""
+    if isinstance(workload, Attention) and workload.backward:
+        return backward.MODES[name](workload)
     own = family_of(workload).own_peers
     if name in MODES and name not in own:
         return MODES[name](workload)

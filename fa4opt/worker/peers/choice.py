@@ -1,7 +1,8 @@
 """Finds a peer's best: the fastest of its modes that gives the right answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) 
     for mode in modes:
         try:
             run = rotation.runner(mode.prepare(problem), problem.inputs)
-            working.append((mode, run, _checked(run, problem, family_of(workload).outputs[0])))
+            working.append((mode, run, _checked(run, problem, family_of(workload).outputs)))
         except Exception as error:  # other people's code refuses with any kind of error
             torch.cuda.synchronize()  # after a fault this raises too, and the worker is replaced
             refused[mode.label] = (str(error).strip() or repr(error)).splitlines()[0][:300]
@@ -55,16 +56,19 @@ def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) 
     return Chosen(run, report)
 
 
-def _checked(run: Callable[[], torch.Tensor], problem: Problem, first: Output) -> float:
-    """The error of a second call, since the first may leave a plan that is used up."""
+def _checked(run: Callable[[], Any], problem: Problem, budgets: Sequence[Output]) -> float:
+    """The worst error of a second call, since the first may leave a plan that is used up."""
     run()
     poison(problem)
-    output = problem.outputs[0]
-    output.copy_(run().reshape(output.shape))
-    error = problem.errors().by_output()[first.name]
-    if error > LENIENCE * first.budget or output.isnan().any():
-        complaint = first.complaint.format(
-            name=first.name, error=error, budget=LENIENCE * first.budget
-        )
-        raise RunFailed(f"its answer is wrong: {complaint}")
-    return error
+    results = run()
+    # A call gives the problem's first output, or a tuple of the first few.
+    results = results if isinstance(results, tuple) else (results,)
+    for output, result in zip(problem.outputs, results, strict=False):
+        output.copy_(result.reshape(output.shape))
+    measured = problem.errors().by_output()
+    for output, each in zip(problem.outputs[: len(results)], budgets, strict=False):
+        error, budget = measured[each.name], LENIENCE * each.budget
+        if error > budget or output.isnan().any():
+            complaint = each.complaint.format(name=each.name, error=error, budget=budget)
+            raise RunFailed(f"its answer is wrong: {complaint}")
+    return max(measured[each.name] for each in budgets[: len(results)])

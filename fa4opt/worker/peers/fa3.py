@@ -32,7 +32,7 @@ class _Build:
 
 
 def modes(workload: Attention) -> list[Mode]:
-    builds = [build for build in (_own_package(), _in_vllm()) if build]
+    builds = [build for build in (own_package(), _in_vllm()) if build]
     if not builds:
         raise RunFailed("neither flash_attn_3 nor vLLM is installed")
     if not (builds := [build for build in builds if build.from_vllm or not workload.sinks]):
@@ -128,7 +128,7 @@ def _with_defaults(operator: Any) -> Any:
 
 
 @cache
-def _own_package() -> _Build | None:
+def own_package() -> _Build | None:
     try:
         import_module("flash_attn_3._C")
     except ModuleNotFoundError:
