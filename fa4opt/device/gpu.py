@@ -33,7 +33,7 @@ def _only(index: int) -> dict[str, str]:
 
 def _held_to_budgets(results: Iterable[CaseResult], workload: Workload) -> list[CaseResult]:
     """The budgets come from this process, which runs no patched code."""
-    return [result.but(budgets=family_of(workload).outputs) for result in results]
+    return [result.but(budgets=family_of(workload).budgets(workload)) for result in results]
 
 
 class Gpu:

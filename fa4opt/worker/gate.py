@@ -36,7 +36,8 @@ def run_case(case: Case, problem: Problem, launch: Launcher) -> CaseResult:
     family, inputs = family_of(case.workload), snapshot(problem.inputs)
     poison(problem)
     launch(*problem.arguments)
-    result = CaseResult(case=case.name, errors=problem.errors(), budgets=family.outputs)
+    budgets = family.budgets(case.workload)
+    result = CaseResult(case=case.name, errors=problem.errors(), budgets=budgets)
     if case.mode == "redrawn":
         intact = same_bits(inputs, problem.inputs)
         return _replay_on_new_draws(result.but(inputs_intact=intact), problem, launch)

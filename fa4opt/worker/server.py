@@ -32,6 +32,7 @@ from fa4opt.workloads import (  # noqa: F401 (the problems are sealed with the r
     Workload,
     backward_problem,
     dense_problem,
+    fp8_problem,
     parse_workload,
     ragged_problem,
 )
@@ -189,7 +190,8 @@ class Worker:
         with self._lock.together():
             records, identical = buffer.cpu(), same_bits(expected, problem.outputs)
             if not (family := family_of(workload)).deterministic(workload):
-                result = CaseResult(case="probed", errors=problem.errors(), budgets=family.outputs)
+                budgets = family.budgets(workload)
+                result = CaseResult(case="probed", errors=problem.errors(), budgets=budgets)
                 identical = not result.failure()
         records.numpy().tofile(path)
         return identical

@@ -20,7 +20,9 @@ COLD_BYTES, MAX_CACHE_COPIES = 400 * 10**6, 500  # a timed burst has no more lau
 WIDE_WINDOW = 2**14  # a window of this many keys is tuned like none
 BACKWARD_FLOPS, BACKWARD_BYTES = 2.5, 2  # as multiples of the forward's
 
-_FLAGS = "noncausal|causal|fp16|bf16|fp8|lse|sinks|invariant|bwd|deterministic|rising"
+_FLAGS = (
+    "noncausal|causal|fp16|bf16|fp8kv(?![0-9])|fp8|lse|sinks|invariant|bwd|deterministic|rising"
+)
 _TOKEN = re.compile(
     rf"[-_ ]*(?:({_FLAGS})|softcap([0-9]+(?:\.[0-9]+)?)|(kv|dv|[bsqhdwp])([0-9]+)(k(?!v))?)"
 )
@@ -46,6 +48,7 @@ class Attention(ABC):
     backward: bool
     deterministic: bool
     rising: bool  # of the timed inputs only: scores rise all the way towards the first key
+    wide_queries: bool  # in FP8, only K and V are e4m3, and Q stays bf16
 
     @property
     @abstractmethod
@@ -75,6 +78,14 @@ class Attention(ABC):
     def group(self) -> int:
         """Query heads to a KV head."""
         return self.heads // max(1, self.kv_heads)
+
+    @property
+    def query_dtype(self) -> str:
+        return "bf16" if self.wide_queries else self.dtype
+
+    @property
+    def output_dtype(self) -> str:
+        return "bf16" if self.dtype == "fp8" else self.dtype
 
     @property
     def request_count(self) -> int:
@@ -117,7 +128,7 @@ class Attention(ABC):
     @property
     def bytes(self) -> int:
         """What a call must read and write, once each."""
-        row = self.head_dim * DTYPES[self.dtype].bytes
+        row = self.head_dim * DTYPES[self.query_dtype].bytes
         row += self.head_dim_v * roofline.OUTPUT_BYTES + (4 if self.lse else 0)
         forward = self.cache_bytes + self.total_queries * self.heads * row
         return forward * BACKWARD_BYTES if self.backward else forward
@@ -125,12 +136,16 @@ class Attention(ABC):
     @property
     def floor_us(self) -> float:
         """The least time that an H100 could take."""
-        return max(roofline.memory_us(self.bytes), roofline.tensor_us(self.flops, self.dtype))
+        return max(roofline.memory_us(self.bytes), self._tensor_us)
+
+    @property
+    def _tensor_us(self) -> float:
+        return roofline.tensor_us(self.flops, self.query_dtype)
 
     @property
     def memory_bound(self) -> bool:
         """Whether moving the bytes takes longer than the arithmetic."""
-        return self.bytes / roofline.BYTES_PER_US > roofline.tensor_us(self.flops, self.dtype)
+        return self.bytes / roofline.BYTES_PER_US > self._tensor_us
 
     @property
     def cache_copies(self) -> int:
@@ -160,6 +175,10 @@ class Attention(ABC):
                 raise BadInput(f"{name} must be from 0 to {MAX_SIZE}, not {getattr(self, name)}")
         if self.window and not self.causal:
             raise BadInput("a window ends at the query's own key, so it needs a causal mask")
+        if self.wide_queries and self.dtype != "fp8":
+            raise BadInput(f"wide_queries is for an fp8 cache, not {self.dtype}")
+        if self.rising and self.dtype == "fp8":
+            raise BadInput("e4m3 has too few values for scores that rise all the way")
 
     def _features_key(self, unmasked: str) -> str:
         sizes = {
@@ -168,7 +187,7 @@ class Attention(ABC):
             "p": self.page_size,
         }
         flags = {
-            self.dtype: True,
+            "fp8kv" if self.wide_queries else self.dtype: True,
             "causal" if self.causal else unmasked: self.causal or unmasked,
             "sinks": self.sinks,
             f"softcap{Decimal(str(self.softcap)).normalize():f}"
@@ -190,7 +209,7 @@ class Attention(ABC):
         size_of_v = f" ({self.head_dim_v} for V)" if self.head_dim_v != self.head_dim else ""
         parts = {
             f"{self.heads} heads ({self.kv_heads} KV) of size {self.head_dim}{size_of_v}": True,
-            self.dtype: True,
+            "bf16 queries over an fp8 cache" if self.wide_queries else self.dtype: True,
             "causal" if self.causal else "not causal": True,
             f"a window of {self.window}": self.window,
             f"pages of {self.page_size}": self.page_size,
@@ -212,7 +231,7 @@ class Attention(ABC):
             100 * self.backward,
             20 * (self.backward and self.deterministic),
             5 * (self.backward and self.group > 1),
-            100 * (self.dtype == "fp8"),
+            100 * (self.dtype == "fp8") + 50 * self.wide_queries,
             10 * self.causal,
             3 * self.batch_invariant,
             3 * bool(self.softcap),
@@ -262,9 +281,11 @@ def read_features(rest: str, causal: bool) -> tuple[dict[str, Any], dict[str, in
             least = 0 if letter in "wp" else 1
             if not least <= sizes[letter] <= MAX_SIZE:
                 raise BadInput(f"the {SIZES[letter]} ({letter}) must be from {least} to {MAX_SIZE}")
-    for choices in (("fp16", "bf16", "fp8"), ("causal", "noncausal")):
+    for choices in (("fp16", "bf16", "fp8", "fp8kv"), ("causal", "noncausal")):
         if len(given := [flag for flag in choices if flag in flags]) > 1:
             raise BadInput(f"it is both {given[0]} and {given[1]}")
+    if "fp8kv" in flags:
+        flags.add("fp8")
     heads, window = sizes.pop("h", DEFAULT_HEADS), sizes.pop("w", 0)
     fields = {
         "heads": heads,
@@ -282,5 +303,6 @@ def read_features(rest: str, causal: bool) -> tuple[dict[str, Any], dict[str, in
         "backward": "bwd" in flags,
         "deterministic": "deterministic" in flags,
         "rising": "rising" in flags,
+        "wide_queries": "fp8kv" in flags,
     }
     return fields, sizes

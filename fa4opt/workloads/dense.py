@@ -51,6 +51,7 @@ class Shape(Attention):
     backward: bool = False
     deterministic: bool = False
     rising: bool = False
+    wide_queries: bool = False
 
     def __post_init__(self) -> None:
         if self.head_dim_v in (0, self.head_dim) or isinstance(self.head_dim_v, _SameAsKeys):

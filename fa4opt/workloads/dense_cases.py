@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fa4opt.workloads import Mode, Problem
 from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.fp8_cases import LONG_KEYS, Granularity, with_descales
 
 if TYPE_CHECKING:
     from fa4opt.workloads.saved_inputs import SavedInputs
 
-Values = Literal["normal", "stairs", "sunken"]
+Values = Literal["normal", "stairs", "sunken", "needles", "sharp"]  # the last two in FP8 only
 Layout = Literal["dense", "fenced", "packed", "transposed", "far"]
 
 
@@ -21,11 +22,14 @@ class DenseCase:
     layout: Layout = "dense"
     mode: Mode = "once"
     capture: "SavedInputs | None" = None  # the user's values, in place of drawn ones
+    descales: Granularity = "tensor"
 
     def problem(self, seed: int, device: str) -> Problem:
         from fa4opt.workloads.dense_problem import DenseProblem
+        from fa4opt.workloads.fp8_problem import Fp8DenseProblem
 
-        return DenseProblem(self, seed, device)
+        kind = Fp8DenseProblem if self.workload.dtype == "fp8" else DenseProblem
+        return kind(self, seed, device)
 
 
 def hard_cases(target: Shape, thorough: bool) -> list[DenseCase]:
@@ -68,4 +72,8 @@ def hard_cases(target: Shape, thorough: bool) -> list[DenseCase]:
             case("two streams", crowded, mode="streams"),
             DenseCase("repeated launches", target, mode="repeat"),
         ]
+    if target.dtype == "fp8":
+        long = replace(target, batch=1, seqlen_q=256, seqlen_k=LONG_KEYS, heads=4, kv_heads=2)
+        long = replace(long, window=target.window and LONG_KEYS)
+        return with_descales(cases, case("", (3, 200, 333, 6, 3)), long, target)
     return cases

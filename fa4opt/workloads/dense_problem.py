@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from fa4opt.core.dtypes import SIXTEEN_BIT
+from fa4opt.core.dtypes import FP8, SIXTEEN_BIT
 from fa4opt.workloads.dense_cases import DenseCase
 from fa4opt.workloads.error_measures import BLOCK_ROWS, count_non_finite, error_ratios, lse_error
 from fa4opt.workloads.gate import Errors
+from fa4opt.workloads.ragged_truth import Descales
 from fa4opt.workloads.scores import (
     STAIR_STEPS,
     STAIR_WIDTHS,
@@ -19,7 +20,7 @@ from fa4opt.workloads.scores import (
     stairs,
 )
 
-DTYPES = {dtype.name: getattr(torch, dtype.torch) for dtype in SIXTEEN_BIT}
+DTYPES = {dtype.name: getattr(torch, dtype.torch) for dtype in (*SIXTEEN_BIT, FP8)}
 CANARY = 1234.0
 FENCE = 256  # rows on either side; no tile is larger
 FULL_TRUTH_LIMIT = 2**26  # scores; past this the truth is sampled
@@ -27,6 +28,10 @@ SAMPLED_HEADS = 8
 
 
 class DenseProblem:
+    least_error: float | None = None  # as a share of the truth's norm, if not the output type's
+    large_lse: float = 1  # from this size on, the error of LSE is taken as relative
+    descales = Descales()
+
     def __init__(self, case: DenseCase, seed: int, device: str) -> None:
         self.case, self.shape, self.device = case, case.workload, device
         self.scale = self.shape.head_dim**-0.5
@@ -34,8 +39,7 @@ class DenseProblem:
         self.q, self.k, self.v, self.out = self._allocate()
         self.lse = self._allocate_lse() if self.shape.lse else None
         if case.capture:
-            for tensor, captured in zip(self.inputs, case.capture.load(), strict=True):
-                tensor.copy_(captured)
+            self._store_captured(case.capture.load())
         self.draw(seed)
 
     @property
@@ -51,7 +55,15 @@ class DenseProblem:
         return [self.out] if self.lse is None else [self.out, self.lse]
 
     def draw(self, seed: int) -> None:
-        generator = torch.Generator(self.device).manual_seed(seed)
+        self._draw_values(torch.Generator(self.device).manual_seed(seed))
+        self._sample = self._choose_sample(random.Random(seed))
+        self._truth = self._work_out_truth()
+
+    def _store_captured(self, captured: list[torch.Tensor]) -> None:
+        for tensor, values in zip(self.inputs, captured, strict=True):
+            tensor.copy_(values)
+
+    def _draw_values(self, generator: torch.Generator) -> None:
         if self.case.capture:
             # Negating columns of V gives an output that nobody knows, and changes no score and no
             # rounding error.
@@ -68,17 +80,18 @@ class DenseProblem:
         elif self.shape.rising:
             carry_rise(self.q)
             self.k[..., :2] = rise(torch.arange(self.shape.seqlen_k), self.scale).to(self.k)
-        self._sample = self._choose_sample(random.Random(seed))
-        self._truth = self._work_out_truth()
 
     def errors(self) -> Errors:
         batch, head, rows = self._sample
         truth, truth_lse = self._truth
-        whole, worst_block = error_ratios(self.out[batch[:, None], rows, head[:, None]], truth)
+        sampled = self.out[batch[:, None], rows, head[:, None]]
+        whole, worst_block = error_ratios(sampled, truth, least=self.least_error)
         non_finite, lse = count_non_finite(self.out), None
         if self.lse is not None:
             non_finite += int(self.lse.isnan().sum())
-            lse = lse_error(self.lse[batch[:, None], head[:, None], rows], truth_lse)
+            lse = lse_error(
+                self.lse[batch[:, None], head[:, None], rows], truth_lse, self.large_lse
+            )
         return Errors(
             ratio=whole,
             block_ratio=worst_block,
@@ -93,28 +106,34 @@ class DenseProblem:
         sizes = [(s.batch, *rest, s.head_dim) for rest in (query, key)]
         sizes += [(s.batch, *rest, s.head_dim_v) for rest in (key, query)]
 
-        def new(*size: int) -> torch.Tensor:
-            return torch.empty(size, dtype=DTYPES[s.dtype], device=self.device)
+        typed = list(zip((s.query_dtype, s.dtype, s.dtype, s.output_dtype), sizes, strict=True))
+
+        def new(dtype: str, *size: int) -> torch.Tensor:
+            return torch.empty(size, dtype=DTYPES[dtype], device=self.device)
 
         if layout == "transposed":
-            return [new(b, h, n, d).transpose(1, 2) for b, n, h, d in sizes]
+            return [new(dtype, b, h, n, d).transpose(1, 2) for dtype, (b, n, h, d) in typed]
         if layout == "packed":
             heads = [s.heads, s.kv_heads, s.kv_heads]
-            packed = new(s.batch, s.seqlen_q, sum(heads), s.head_dim)
-            q, k, v = packed.split(heads, dim=2)
-            return [q, k, v if v.shape == sizes[2] else new(*sizes[2]), new(*sizes[3])]
+            q, k, v = new(s.dtype, s.batch, s.seqlen_q, sum(heads), s.head_dim).split(heads, dim=2)
+            q = new(s.query_dtype, *sizes[0]) if s.wide_queries else q
+            v = v if v.shape == sizes[2] else new(s.dtype, *sizes[2])
+            return [q, k, v, new(s.output_dtype, *sizes[3])]
         if layout == "far":
             room = max(math.prod(size[1:]) for size in sizes)
             stride = 2**31 + 4 * room
-            memory = new((s.batch - 1) * stride + 4 * room)
+            length = (s.batch - 1) * stride + 4 * room
+            memory = {dtype: new(dtype, length) for dtype in {s.dtype, s.output_dtype}}
             return [
-                memory.as_strided((b, n, h, d), (stride, h * d, d, 1), index * room)
-                for index, (b, n, h, d) in enumerate(sizes)
+                memory[dtype].as_strided((b, n, h, d), (stride, h * d, d, 1), index * room)
+                for index, (dtype, (b, n, h, d)) in enumerate(typed)
             ]
         if layout == "fenced":
-            *inputs, out = (new(b, n + 2 * FENCE, h, d).fill_(torch.nan) for b, n, h, d in sizes)
+            *inputs, out = (
+                new(dtype, b, n + 2 * FENCE, h, d).fill_(torch.nan) for dtype, (b, n, h, d) in typed
+            )
             return [*(tensor[:, FENCE:-FENCE] for tensor in inputs), self._fence(out, dim=1)]
-        return [new(*size) for size in sizes]
+        return [new(dtype, *size) for dtype, size in typed]
 
     def _allocate_lse(self) -> torch.Tensor:
         s, fenced = self.shape, self.case.layout == "fenced"
@@ -160,12 +179,16 @@ class DenseProblem:
         for batch, head in zip(batches.split(at_once), heads.split(at_once), strict=True):
             kv_head = head // (s.heads // s.kv_heads)
             q = self.q[batch[:, None], rows, head[:, None]].double()
-            scores = q @ self.k[batch, :, kv_head].double().mT * self.scale
+            k, v = self.k[batch, :, kv_head].double(), self.v[batch, :, kv_head].double()
+            for values, descale in zip((q, k, v), self.descales, strict=True):
+                if descale is not None:
+                    values *= descale[batch, kv_head, None, None]
+            scores = q @ k.mT * self.scale
             if s.softcap:
                 scores = s.softcap * torch.tanh(scores / s.softcap)
             if s.causal:
                 scores.masked_fill_(hidden, -torch.inf)
             lses.append(scores.logsumexp(-1))
             weights = scores.softmax(-1).nan_to_num_(0)  # a row with no keys gives zeros
-            outs.append(weights @ self.v[batch, :, kv_head].double())
+            outs.append(weights @ v)
         return torch.cat(outs), torch.cat(lses)

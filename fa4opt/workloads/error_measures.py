@@ -10,12 +10,13 @@ _HUGE = 1e30  # stands for NaN and infinity, which JSON lacks
 
 
 def error_ratios(
-    result: torch.Tensor, truth: torch.Tensor, even: bool = False
+    result: torch.Tensor, truth: torch.Tensor, even: bool = False, least: float | None = None
 ) -> tuple[float, float]:
     """The error's norm over the floor's, for the whole tensor and for its worst block of rows.
 
     The floor is the error of rounding the truth to the result's type, or eps/4 of the truth's norm
-    if that is larger. Rows that do not fill a block join the last one.
+    if that is larger. `least` takes the place of eps/4. Rows that do not fill a block join the last
+    one.
 
     With `even`, each row counts relative to its own size. Otherwise the large outputs of a short
     request would hide the errors of a long one in the same block.
@@ -29,7 +30,7 @@ def error_ratios(
     blocks = rows[:, :cut].reshape(3, whole_blocks - 1, BLOCK_ROWS).sum(2)
     sums = torch.cat([rows.sum(1, keepdim=True), blocks, rows[:, cut:].sum(1, keepdim=True)], 1)
     error, rounding, size = sums.sqrt()
-    floor = torch.maximum(rounding, size * torch.finfo(result.dtype).eps / 4)
+    floor = torch.maximum(rounding, size * (least or torch.finfo(result.dtype).eps / 4))
     ratios = _finite(torch.where(error == 0, 0, error / floor))
     return float(ratios[0]), float(ratios[1:].max())
 
@@ -58,9 +59,10 @@ def sum_error(result: torch.Tensor, terms: torch.Tensor, dtype: torch.dtype) -> 
     return float(_finite((result.double() - terms.sum(-1)).abs() / floor).max())
 
 
-def lse_error(result: torch.Tensor, truth: torch.Tensor) -> float:
-    """Absolute, or relative where the truth's size exceeds 1. Minus infinity must match exactly."""
-    error = (result.double() - truth).abs() / truth.abs().clamp(min=1)
+def lse_error(result: torch.Tensor, truth: torch.Tensor, large: float = 1) -> float:
+    """Absolute, but divided by the truth's size in units of `large` where that is over 1. Minus
+    infinity must match exactly."""
+    error = (result.double() - truth).abs() / (truth.abs() / large).clamp(min=1)
     return float(_finite(torch.where(result == truth, 0, error)).max())
 
 

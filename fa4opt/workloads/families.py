@@ -12,7 +12,7 @@ from typing import Any
 from fa4opt.core.errors import BadInput
 from fa4opt.core.folders import import_from
 from fa4opt.workloads.dense import Shape, parse_shape
-from fa4opt.workloads.gate import ATTENTION_OUTPUTS, GRADIENT_OUTPUTS, Output
+from fa4opt.workloads.gate import ATTENTION_OUTPUTS, FP8_OUTPUTS, GRADIENT_OUTPUTS, Output
 from fa4opt.workloads.ragged import Batch, parse_batch
 from fa4opt.workloads.requests import starts_with_requests
 
@@ -47,6 +47,11 @@ class Family:
     same_by_default: Mapping[str, str] = field(default_factory=dict)  # a field -> the one it copies
     # Fields that choose test values, and mean nothing to a kernel.
     of_inputs_only: tuple[str, ...] = ()
+    # For the workloads whose outputs or budgets are not `outputs`. It gives nothing for the rest.
+    other_outputs: Callable[[Any], tuple[Output, ...]] = lambda _: ()
+
+    def budgets(self, workload: Any) -> tuple[Output, ...]:
+        return self.other_outputs(workload) or self.outputs
 
     def fields_in_use(self, workload: Any) -> list[str]:
         """The fields that a kernel must understand: all that are not at their default."""
@@ -79,6 +84,7 @@ def _attention(name: str, kind: type, parse: Callable[[str], Any], *inputs: str)
         peers=ATTENTION_PEERS,
         same_by_default={"head_dim_v": "head_dim"},
         of_inputs_only=("rising",),
+        other_outputs=lambda workload: FP8_OUTPUTS if workload.dtype == "fp8" else (),
     )
 
 

@@ -6,6 +6,11 @@ from fa4opt.core.records import Record
 
 RATIO_LIMIT = 2.0
 LSE_LIMIT = 2e-4
+# FP8's floor is the root mean square of the relative error of rounding to e4m3, which is what
+# rounding the weights costs the output. docs/fp8.md explains these three.
+FP8_FLOOR = 0.0265
+FP8_RATIO_LIMIT = 1.5
+FP8_LSE_LIMIT = 2**-4
 
 
 class Output(Record):
@@ -29,6 +34,10 @@ ATTENTION_OUTPUTS = (
         optional=True,
         complaint="LSE is off by {error:.2g}; the limit is {budget:g}",
     ),
+)
+FP8_OUTPUTS = (
+    ATTENTION_OUTPUTS[0].but(budget=FP8_RATIO_LIMIT),
+    ATTENTION_OUTPUTS[1].but(budget=FP8_LSE_LIMIT),
 )
 _OF_UPSTREAM = (
     "{name} has {error:.3g}x the error of upstream's arithmetic; the limit is {budget:g}x"

@@ -134,7 +134,7 @@ def _cost(call: Call) -> float:
         return call.cost or call.flops
     if not isinstance(call, Attention):
         return call.flops
-    rate = roofline.FP8_FLOPS_PER_US if call.dtype == "fp8" else roofline.FLOPS_PER_US
+    rate = roofline.FP8_FLOPS_PER_US if call.query_dtype == "fp8" else roofline.FLOPS_PER_US
     arithmetic = call.flops * (roofline.FLOPS_PER_US / rate)
     return max(arithmetic, call.bytes * roofline.FLOPS_PER_US / roofline.BYTES_PER_US)
 

@@ -44,6 +44,7 @@ class Batch(Attention):
     backward: bool = False
     deterministic: bool = False
     rising: bool = False
+    wide_queries: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "requests", tuple((q, k) for q, k in self.requests))

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from fa4opt.workloads import Mode, Problem
+from fa4opt.workloads.fp8_cases import LONG_KEYS, Granularity, with_descales
 from fa4opt.workloads.ragged import Batch, Request
 
 # A batch's class is the first of these that its `max_queries` does not pass, if there is one.
 QUERY_CLASSES = (1, 2, 4, 8, 16)
 
-Values = Literal["normal", "stairs", "sunken"]
+Values = Literal["normal", "stairs", "sunken", "needles", "sharp"]  # the last two in FP8 only
 Layout = Literal["dense", "fenced", "interleaved", "transposed", "far"]
 # What lies where no request looks. With "nan", unused keys and values are NaN and the unused
 # entries of the page table point to them. With "garbage", those entries point to no page at all.
@@ -34,11 +35,14 @@ class RaggedCase:
     shared_pages: bool = False  # every second request begins with the pages of the one before
     kept_keys: int = 0  # before the window, whose pages are not freed
     scale: float = 1.0  # times the usual one
+    descales: Granularity = "tensor"
 
     def problem(self, seed: int, device: str) -> Problem:
+        from fa4opt.workloads.fp8_problem import Fp8RaggedProblem
         from fa4opt.workloads.ragged_problem import RaggedProblem
 
-        return RaggedProblem(self, seed, device)
+        kind = Fp8RaggedProblem if self.workload.dtype == "fp8" else RaggedProblem
+        return kind(self, seed, device)
 
 
 def hard_cases(target: Batch, thorough: bool) -> list[RaggedCase]:
@@ -115,6 +119,10 @@ def hard_cases(target: Batch, thorough: bool) -> list[RaggedCase]:
             keys = 2 * target.page_size + 300
             sharing = [(17, keys), (1, keys + 40), (3, keys), (60, 2 * keys)]
             cases.append(case("shared pages", sharing, shared_pages=True))
+    if target.dtype == "fp8":
+        # There is enough work that, however the keys are split, an SM sums some 16,000 of them.
+        long = case("", [(130, LONG_KEYS)] * 4, kv_heads=4, window=LONG_KEYS).workload
+        return with_descales(cases, case("", mixed * 4, kv_heads=3), long, target)
     return cases
 
 

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -13,34 +14,39 @@ from fa4opt.workloads.dense_problem import CANARY, DTYPES, FENCE
 from fa4opt.workloads.error_measures import count_non_finite, error_ratios, lse_error
 from fa4opt.workloads.gate import Errors
 from fa4opt.workloads.ragged_cases import RaggedCase
-from fa4opt.workloads.ragged_truth import Arguments, work_out_truth
+from fa4opt.workloads.ragged_truth import Arguments, Descales, work_out_truth
 
 SPARE_ROWS = 200  # of Q and O, past the last request
 SPARE_KEYS = 5  # after each request's, where keys are packed
 SPARE_PAGES = 3  # in the cache and in each row of the page table. Page 0 is one of them.
-SPARE_COLUMNS = 8  # after each head, in the fenced layout
+SPARE_BYTES = 16  # after each head, in the fenced layout
 GARBAGE = (2**31 - 1, -(2**31), 2**24, -1)
 SINK_RANGE = (-2, 8)  # from no effect to the weight of thousands of keys
 FAR = 3 * 2**30  # elements over which the far layout spreads the cache
 
 
 class RaggedProblem:
+    least_error: float | None = None  # as a share of the truth's norm, if not the output type's
+    large_lse: float = 1  # from this size on, the error of LSE is taken as relative
+    descales = Descales()
+
     def __init__(self, case: RaggedCase, seed: int, device: str) -> None:
         self.case, self.batch, self.device = case, case.workload, device
         self._hostile = case.unused != "finite"
         self._guarded: list[tuple[torch.Tensor, torch.Tensor]] = []  # memory, and an output in it
-        self.arguments = self._allocate()
+        self.given = self._allocate()
+        self.arguments: tuple[Any, ...] = self.given
         self._fill(seed)
 
     @property
     def inputs(self) -> list[torch.Tensor]:
-        given = self.arguments
+        given = self.given
         tables = given.query_starts, given.key_starts, given.key_lengths, given.page_table
         return [given.q, given.k, given.v, *(t for t in (*tables, given.sinks) if t is not None)]
 
     @property
     def outputs(self) -> list[torch.Tensor]:
-        out, lse, rows = self.arguments.out, self.arguments.lse, self.batch.total_queries
+        out, lse, rows = self.given.out, self.given.lse, self.batch.total_queries
         return [out[:rows]] if lse is None else [out[:rows], lse[:, :rows]]
 
     def draw(self, seed: int) -> None:
@@ -57,11 +63,13 @@ class RaggedProblem:
 
     def errors(self) -> Errors:
         (out, *with_lse), truth = self.outputs, self._truth
-        whole, worst_block = error_ratios(out[truth.rows], truth.out, even=True)
+        whole, worst_block = error_ratios(out[truth.rows], truth.out, True, self.least_error)
         return Errors(
             ratio=whole,
             block_ratio=worst_block,
-            lse=lse_error(with_lse[0].T[truth.rows], truth.lse) if with_lse else None,
+            lse=lse_error(with_lse[0].T[truth.rows], truth.lse, self.large_lse)
+            if with_lse
+            else None,
             non_finite=count_non_finite(out) + sum(int(lse.isnan().sum()) for lse in with_lse),
             stray_writes=sum(
                 int((memory != CANARY).sum() - (output != CANARY).sum())
@@ -82,7 +90,7 @@ class RaggedProblem:
             new_starts = list(accumulate(map(len, spans), initial=0))
             return torch.cat(spans).to(self.device), self._int32(new_starts)
 
-        given = self.arguments
+        given = self.given
         rows, query_starts = gathered(given.query_starts)
         expected = [given.out[rows], *([] if given.lse is None else [given.lse[:, rows]])]
         outputs = [tensor.new_full(tensor.shape, torch.nan) for tensor in expected]
@@ -111,7 +119,8 @@ class RaggedProblem:
         else:
             slots = (batch.total_keys + SPARE_KEYS * count * spare,)
             key_starts = self._int32([0] * (count + 1))
-        q, out = (self._new((rows, batch.heads, d)) for d in (batch.head_dim, batch.head_dim_v))
+        q = self._new((rows, batch.heads, batch.head_dim), batch.query_dtype)
+        out = self._new((rows, batch.heads, batch.head_dim_v), batch.output_dtype)
         if batch.lse:
             fence = FENCE if self.case.layout == "fenced" else 0
             lse = torch.empty((batch.heads, rows + 2 * fence), device=self.device)
@@ -129,15 +138,16 @@ class RaggedProblem:
             sinks=torch.empty(batch.heads, device=self.device) if batch.sinks else None,
         )
 
-    def _new(self, size: tuple[int, ...]) -> torch.Tensor:
+    def _new(self, size: tuple[int, ...], dtype: str) -> torch.Tensor:
         def empty(*size: int) -> torch.Tensor:
-            return torch.empty(size, dtype=DTYPES[self.batch.dtype], device=self.device)
+            return torch.empty(size, dtype=DTYPES[dtype], device=self.device)
 
         if self.case.layout == "transposed":
             return empty(*size[:-3], size[-2], size[-3], size[-1]).transpose(-2, -3)
         if self.case.layout == "fenced":
             fence = FENCE if len(size) == 3 else 1
-            padded = empty(size[0] + 2 * fence, *size[1:-1], size[-1] + SPARE_COLUMNS)
+            columns = size[-1] + SPARE_BYTES // DTYPES[dtype].itemsize
+            padded = empty(size[0] + 2 * fence, *size[1:-1], columns)
             return padded.fill_(torch.nan)[fence:-fence, ..., : size[-1]]
         if self.case.layout == "far" and size[-1] == self.batch.head_dim + self.batch.head_dim_v:
             stride = max(FAR // size[0] // 64 * 64, math.prod(size[1:]))
@@ -145,20 +155,27 @@ class RaggedProblem:
         return empty(*size)
 
     def _new_cache(self, size: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
-        of_k, of_v = self.batch.head_dim, self.batch.head_dim_v
+        of_k, of_v, dtype = self.batch.head_dim, self.batch.head_dim_v, self.batch.dtype
         if self.case.layout in ("interleaved", "far"):
-            both = self._new((*size, of_k + of_v))
+            both = self._new((*size, of_k + of_v), dtype)
             return both[..., :of_k], both[..., of_k:]
-        return self._new((*size, of_k)), self._new((*size, of_v))
+        return self._new((*size, of_k), dtype), self._new((*size, of_v), dtype)
 
     def _fill(self, seed: int) -> None:
-        given, generator = self.arguments, torch.Generator(self.device).manual_seed(seed)
+        given, generator = self.given, torch.Generator(self.device).manual_seed(seed)
         self._lay_out(seed)
-        for tensor in (given.q, given.k, given.v):
-            tensor.normal_(generator=generator)
+        self._draw_values(generator)
         if given.sinks is not None:
             order = torch.randperm(self.batch.heads, generator=generator, device=self.device)
             given.sinks.copy_(torch.linspace(*SINK_RANGE, len(order), device=self.device)[order])
+        if self._hostile:
+            self._spoil_unused()
+        self._truth = work_out_truth(self.batch, given, self.descales, random.Random(seed))
+
+    def _draw_values(self, generator: torch.Generator) -> None:
+        given = self.given
+        for tensor in (given.q, given.k, given.v):
+            tensor.normal_(generator=generator)
         if self.case.values == "sunken":
             for tensor, value in ((given.q, 64), (given.k, -64), (given.v, 1)):
                 tensor.fill_(value)
@@ -169,12 +186,9 @@ class RaggedProblem:
             scores.carry_rise(given.q)
             columns = scores.rise(positions, given.scale).to(given.k)
             given.k[..., :2][given.slots(requests, positions)] = columns
-        if self._hostile:
-            self._spoil_unused()
-        self._truth = work_out_truth(self.batch, given, random.Random(seed))
 
     def _lay_out(self, seed: int) -> None:
-        given, (queries, keys) = self.arguments, zip(*self.batch.requests, strict=True)
+        given, (queries, keys) = self.given, zip(*self.batch.requests, strict=True)
         given.query_starts.copy_(self._int32(list(accumulate(queries, initial=0))))
         given.key_lengths.copy_(self._int32(keys))
         if given.key_starts is not None:
@@ -187,7 +201,7 @@ class RaggedProblem:
         """The page table. Under a window, hostile cases free the pages that no query sees."""
         first, counts = int(self._hostile), self._page_counts()
         free = torch.randperm(
-            len(self.arguments.k) - first, generator=torch.Generator().manual_seed(seed)
+            len(self.given.k) - first, generator=torch.Generator().manual_seed(seed)
         )
         columns = torch.arange(width)
         freed = torch.tensor(self._first_stored()) // self.batch.page_size
@@ -204,7 +218,7 @@ class RaggedProblem:
         return table
 
     def _build_stairs(self, generator: torch.Generator) -> None:
-        given, (requests, positions) = self.arguments, self._stored_keys()
+        given, (requests, positions) = self.given, self._stored_keys()
         widths, steps = self._int32(scores.STAIR_WIDTHS), self._int32(scores.STAIR_STEPS)
         heads = torch.arange(self.batch.kv_heads, device=self.device)
         steps = steps[(requests[:, None] * len(heads) + heads) % len(steps)]
@@ -213,11 +227,11 @@ class RaggedProblem:
         given.k[..., 0][given.slots(requests, positions)] = column.to(given.k)
 
     def _spoil_unused(self) -> None:
-        given = self.arguments
+        given = self.given
         unused = torch.ones(given.k.shape[:-2], dtype=torch.bool, device=self.device)
         unused[given.slots(*self._stored_keys())] = False
         for cache in (given.k, given.v):
-            cache.masked_fill_(unused[..., None, None], torch.nan)
+            cache.view(torch.int8).masked_fill_(unused[..., None, None], -1)  # NaN in every type
         given.q[self.batch.total_queries :] = torch.nan
         self._guarded = [
             (output.new_empty(0).set_(output.untyped_storage()).fill_(CANARY), output)
@@ -226,7 +240,7 @@ class RaggedProblem:
 
     def _stored_keys(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The request and the position of every key that the cache holds."""
-        ends = self.arguments.key_lengths.long()
+        ends = self.given.key_lengths.long()
         counts = ends - self._int32(self._first_stored())
         requests = torch.repeat_interleave(counts)
         index = torch.arange(len(requests), device=self.device)

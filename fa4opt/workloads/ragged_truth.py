@@ -39,6 +39,17 @@ class Arguments(NamedTuple):
         return self.page_table[requests, positions // page_size].long(), positions % page_size
 
 
+class Descales(NamedTuple):
+    """An FP8 call's last three arguments. A value is the stored one times its descale.
+
+    Each is float32 of shape (requests, kv_heads) with any strides, or None for 1.
+    """
+
+    q: torch.Tensor | None = None
+    k: torch.Tensor | None = None
+    v: torch.Tensor | None = None
+
+
 class Truth(NamedTuple):
     rows: torch.Tensor  # of `q`, in rising order
     out: torch.Tensor  # (rows, heads, head_dim_v)
@@ -57,9 +68,12 @@ class _Piece:
     span: int  # the keys from there on
 
 
-def work_out_truth(batch: Batch, given: Arguments, chance: random.Random) -> Truth:
+def work_out_truth(
+    batch: Batch, given: Arguments, descales: Descales, chance: random.Random
+) -> Truth:
     """`batch` has the lengths that `given` holds, and at least one query."""
-    parts = [_attend(batch, given, chunk) for chunk in _chunks(batch, _pieces(batch, chance))]
+    chunks = _chunks(batch, _pieces(batch, chance))
+    parts = [_attend(batch, given, descales, chunk) for chunk in chunks]
     rows, out, lse = (torch.cat(each) for each in zip(*parts, strict=True))
     order = rows.argsort()
     return Truth(rows[order], out[order], lse[order])
@@ -91,7 +105,7 @@ def _chunks(batch: Batch, pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
         yield from (alike[at : at + step] for at in range(0, len(alike), step))
 
 
-def _attend(batch: Batch, given: Arguments, pieces: list[_Piece]) -> Truth:
+def _attend(batch: Batch, given: Arguments, descales: Descales, pieces: list[_Piece]) -> Truth:
     device = given.q.device
     height, span = max(len(p.rows) for p in pieces), max(1, *(p.span for p in pieces))
     numbers = [(p.request, p.start, p.diagonal, p.first, p.span) for p in pieces]
@@ -103,10 +117,13 @@ def _attend(batch: Batch, given: Arguments, pieces: list[_Piece]) -> Truth:
     # Padding reads the first key of the tensor, whatever that holds, and is then set to zero.
     slots = tuple(index * exists for index in given.slots(request, positions * exists))
     k, v = (
-        cache[slots].masked_fill_(~exists[..., None, None], 0).double()
+        cache[slots].double().masked_fill_(~exists[..., None, None], 0)
         for cache in (given.k, given.v)
     )
     q = given.q[start + rows.clamp(min=0)].double().unflatten(2, (batch.kv_heads, batch.group))
+    for values, descale in zip((q, k[:, :, :, None], v[:, :, :, None]), descales, strict=True):
+        if descale is not None:
+            values *= descale[request][..., None, None]
 
     # n is the piece, r the row, h the KV head, g the head in its group, and k the key.
     scores = torch.einsum("nrhgd,nkhd->nhrgk", q * given.scale, k)

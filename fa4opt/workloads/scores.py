@@ -17,12 +17,16 @@ def carry_stairs(q: torch.Tensor, generator: torch.Generator) -> None:
     q[..., 0].uniform_(0.85 * _CARRIER, 1.15 * _CARRIER, generator=generator)
 
 
+def stair_levels(positions: torch.Tensor, widths: torch.Tensor) -> torch.Tensor:
+    """Each run of keys is a step up from the last, four times over, and then a step down."""
+    return 4 - (positions // widths % 8 - 4).abs()
+
+
 def stairs(
     positions: torch.Tensor, widths: torch.Tensor, steps: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    """Column 0 of K, by position and head: it climbs four steps and comes down again."""
-    level = 4 - (positions // widths % 8 - 4).abs()
-    return level[..., None] * steps * math.log(2) / (_CARRIER * scale)
+    """Column 0 of K, by position and head."""
+    return stair_levels(positions, widths)[..., None] * steps * math.log(2) / (_CARRIER * scale)
 
 
 def carry_rise(q: torch.Tensor) -> None:

@@ -30,6 +30,7 @@ class Chosen:
 def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) -> Chosen:
     working: list[tuple[Mode, Callable[[], object], float]] = []
     refused: dict[str, str] = {}
+    budgets = family_of(workload).budgets(workload)
     try:
         modes = modes_of(name, workload, problem)
     except (ImportError, OSError) as error:
@@ -37,7 +38,7 @@ def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) 
     for mode in modes:
         try:
             run = rotation.runner(mode.prepare(problem), problem.inputs)
-            working.append((mode, run, _checked(run, problem, family_of(workload).outputs)))
+            working.append((mode, run, _checked(run, problem, budgets)))
         except Exception as error:  # other people's code refuses with any kind of error
             torch.cuda.synchronize()  # after a fault this raises too, and the worker is replaced
             refused[mode.label] = (str(error).strip() or repr(error)).splitlines()[0][:300]

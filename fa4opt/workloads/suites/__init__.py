@@ -38,15 +38,21 @@ _LISTS = {
     "backward": tuple(f"{shape}-bwd" for shape in CORE_SUITE),
     "backward-deterministic": tuple(f"{shape}-bwd-deterministic" for shape in CORE_SUITE),
     "backward-untuned": BACKWARD_UNTUNED,
+    "fp8-core": tuple(f"{shape}-fp8" for shape in CORE_SUITE),
 }
 _TABLES = ("serving", "model")
-SUITES = ("core", *_TABLES, *(name for name in _LISTS if name != "core"))
+SUITES = ("core", *_TABLES, *(name for name in _LISTS if name != "core"), "fp8")
 
 
 def read_suite(suite: str) -> Mix:
     if suite in _TABLES:
         table = Path(__file__).with_name(f"{suite}.csv")
         return parse_table(table.read_text("utf-8"), f"the {suite} suite")
+    if suite == "fp8":
+        header, *rows = Path(__file__).with_name("model.csv").read_text("utf-8").splitlines()
+        return parse_table(
+            "\n".join([header, *(row for row in rows if ",fp8," in row)]), "the fp8 suite"
+        )
     mix = Mix()
     for shape in _LISTS[suite]:
         mix.add(parse_workload(shape))
