@@ -19,7 +19,7 @@ from fa4opt.workloads.ragged_truth import Arguments, Descales, work_out_truth
 SPARE_ROWS = 200  # of Q and O, past the last request
 SPARE_KEYS = 5  # after each request's, where keys are packed
 SPARE_PAGES = 3  # in the cache and in each row of the page table. Page 0 is one of them.
-SPARE_BYTES = 16  # after each head, in the fenced layout
+SPARE_COLUMNS = 8  # after each head, in the fenced layout; twice as many in FP8, for 16 bytes
 GARBAGE = (2**31 - 1, -(2**31), 2**24, -1)
 SINK_RANGE = (-2, 8)  # from no effect to the weight of thousands of keys
 FAR = 3 * 2**30  # elements over which the far layout spreads the cache
@@ -146,7 +146,7 @@ class RaggedProblem:
             return empty(*size[:-3], size[-2], size[-3], size[-1]).transpose(-2, -3)
         if self.case.layout == "fenced":
             fence = FENCE if len(size) == 3 else 1
-            columns = size[-1] + SPARE_BYTES // DTYPES[dtype].itemsize
+            columns = size[-1] + SPARE_COLUMNS * 2 // DTYPES[dtype].itemsize
             padded = empty(size[0] + 2 * fence, *size[1:-1], columns)
             return padded.fill_(torch.nan)[fence:-fence, ..., : size[-1]]
         if self.case.layout == "far" and size[-1] == self.batch.head_dim + self.batch.head_dim_v:
