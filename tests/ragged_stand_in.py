@@ -27,6 +27,7 @@ def install(monkeypatch, usual):
     for name in ("dense_launcher", "ragged_launcher"):
         monkeypatch.setattr(launchers, name, getattr(launchers, name).__wrapped__)
     monkeypatch.setattr(launch, "_prepared", {})
+    monkeypatch.setattr(launch, "_classes", {})
     monkeypatch.setattr(attention, "_calls", {})
     return bindings
 

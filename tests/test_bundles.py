@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,7 @@ from fa4opt.runtime.bundle import Bundle, Contents
 from fa4opt.runtime.choices import Card, Choice, SizeClass, choose_dense, choose_ragged
 from fa4opt.runtime.reach import reachable
 from fa4opt.workloads import parse_workload
+from fa4opt.workloads.lists import read_mix
 from tests.conftest import ROOT
 
 DECODE = parse_workload("4x1over900-h32kv8p16")
@@ -67,6 +69,20 @@ def test_a_bundle_serves_any_sizes_from_its_own_files(copied, bound, monkeypatch
         launch(1, 1, 1, head_dim=64, head_dim_v=64)
     with pytest.raises(BadInput, match="no binary for this config"):
         launch(1, 1, 1, overrides=(("kv_stages", 3),))
+
+
+def test_dense_lengths_that_round_alike_share_a_choice_that_fits_each(bound, kernel, monkeypatch):
+    card = Card(kernel, "H100", 132, tuned.shipped_file())
+    monkeypatch.setattr(launchers, "card_of", lambda _: card)
+    monkeypatch.setattr(launchers, "_dense_classes", {})
+    monkeypatch.setattr(launchers, "_served", lambda choice, exactly: (choice.config, None))
+    monkeypatch.setattr(launchers, "bind_artifact", lambda *given: given[3])
+    published = read_mix((), [ROOT / "experiments/untuned.csv", Path("core")]).workloads
+    odd = [parse_workload(f"b8s{length}h32d{d}") for length in (385, 500, 512) for d in (64, 128)]
+    for shape in (*published, *odd):
+        config = launchers.dense_launcher.__wrapped__(shape, None, ())
+        assert config == choose_dense(shape, card).config, shape.key
+    assert len(launchers._dense_classes) == len(published) + 2
 
 
 def test_a_host_loads_it_with_no_compiler_and_imports_no_search(made, tmp_path):

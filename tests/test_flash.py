@@ -17,6 +17,7 @@ from fa4opt.flash import (
 from fa4opt.kernel import Kernel
 from fa4opt.runtime import lasting, launchers, tuned
 from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.profiles import read_profile
 from fa4opt.workloads.ragged import Batch
 from tests import ragged_stand_in
 from tests.gpu.test_flash import (  # noqa: F401 (pytest collects these here too)
@@ -270,10 +271,67 @@ def test_sm_margin_config_and_num_splits_reach_the_kernel(bindings):
 def test_only_so_many_index_tensors_are_kept(monkeypatch):
     monkeypatch.setattr(lasting, "lasting_tensor", lambda _, values: int32(list(values)))
     monkeypatch.setattr(lasting, "_progressions", {})
+    monkeypatch.setattr(lasting, "_tables", {})
     monkeypatch.setattr(lasting, "KEPT_PROGRESSIONS", 1)
     made = [lasting.progression(torch.device("cpu"), 2, step, 3) for step in (5, 0, 5, 0)]
     assert [each.tolist() for each in made] == [[2, 7, 12], [2, 2, 2]] * 2
     assert made[0] is made[2] and made[1] is not made[3]
+
+
+def test_a_growing_cache_seldom_waits_for_an_upload(monkeypatch):
+    uploads = []
+    monkeypatch.setattr(lasting, "lasting_tensor", lambda _, v: uploads.append(1) or int32(v))
+    monkeypatch.setattr(lasting, "_progressions", {})
+    monkeypatch.setattr(lasting, "_tables", {})
+    monkeypatch.setattr(lasting, "KEPT_PROGRESSIONS", 10_000)
+    cpu = torch.device("cpu")
+    for keys in (*range(600), 2**29):
+        assert lasting.progression(cpu, keys, 0, 3).tolist() == [keys] * 3
+        assert lasting.progression(cpu, 0, keys, 4).tolist() == [0, keys, 2 * keys, 3 * keys]
+    assert len(uploads) < 12
+
+
+def test_a_new_length_is_still_checked_and_gets_its_own_sizes():
+    for lengths in ([(20, 30), (3, 9)], [(21, 40), (3, 12)]):
+        batch, arguments = paged(lengths)
+        out, lse = flash_attn_varlen_func(**arguments, causal=True, return_lse=True)
+        assert out.shape == batch.q.shape and lse.shape == (HEADS, len(batch.q))
+    flash_attn_varlen_func(**arguments, out=out)
+    with pytest.raises(BadInput, match="out must be"):
+        flash_attn_varlen_func(**arguments, out=out[1:])
+    batch, arguments = paged([(1, 30), (1, 9)])
+    flash_attn_varlen_func(**arguments)
+    with pytest.raises(BadInput, match="max_seqlen_q is 0"):
+        flash_attn_varlen_func(**arguments | {"max_seqlen_q": 0})
+    k, starts = normal(9, *arguments["k"].shape[2:]), int32([0, 4, 8])
+    packed = {"cu_seqlens_q": batch.starts, "cu_seqlens_k": starts}
+    flash_attn_varlen_func(batch.q, k, k, **packed)
+    with pytest.raises(BadInput, match="v must be"):
+        flash_attn_varlen_func(batch.q, k, k[1:], **packed)
+
+
+def test_a_profile_of_eager_calls_gives_their_shapes(tmp_path):
+    _, (q, k, v) = dense()
+    _, arguments = paged([(1, 40)] * 2)
+    changes = {"causal": True, "softcap": 30.0}
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fa4opt.attention(q, k, v, window=4, sinks=torch.ones(HEADS), return_lse=True, **changes)
+        flash_attn_func(q, k, v)
+        flash_attn_with_kvcache(q, k, v, cache_seqlens=7, causal=True)
+        flash_attn_varlen_func(
+            **arguments, max_seqlen_k=40, window_size=(7, 0), batch_invariant=True, **changes
+        )
+    profile.export_chrome_trace(str(tmp_path / "profile.json"))
+    mix = read_profile(tmp_path / "profile.json")
+    heads = f"h{HEADS}kv{k.shape[2]}d{k.shape[3]}"
+    *exact, estimated = mix.calls
+    assert [call.key for call in exact] == [
+        f"b2s9q5{heads}w4-bf16-causal-sinks-softcap30-lse",
+        f"b2s9q5{heads}-bf16",
+        f"2x5over7-{heads}-bf16-causal",
+    ]
+    assert estimated.key.endswith(f"-{heads}w8p16-bf16-causal-softcap30-invariant")
+    assert (estimated.request_count, estimated.max_keys) == (2, 40) and estimated in mix.estimated
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -74,7 +74,8 @@ def bundle(
         names += [""] if len(names) != 1 else []
         cards = [Card(usual, name, 0, draft / bundles.TUNED) for name in names]
         say("finding what these shapes can reach")
-        choices = reachable(workloads, _shapes_of(entries), cards)
+        known = tuned.workloads_in(draft / bundles.TUNED)
+        choices = reachable(workloads, sorted(known, key=lambda each: each.key), cards)
         say(f"building {len(choices)} variants")
         with Builder(usual.arch, jobs) as builder:
             started = [builder.submit(*choice[:3]) for choice in choices]
@@ -90,14 +91,6 @@ def bundle(
         unsupported=coverage.unsupported,
         stale=_stale(entries, built),
     )
-
-
-def _shapes_of(entries: Sequence[tuned.Tuned]) -> list[Workload]:
-    known = []
-    for entry in entries:
-        with suppress(BadInput):  # it may be of a family that is not known here
-            known.append(parse_workload(entry.shape))
-    return known
 
 
 def _stale(

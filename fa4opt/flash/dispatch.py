@@ -1,6 +1,7 @@
 """Runs a call at once, or under `torch.compile` as an operator that it leaves whole."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from fa4opt.core.errors import BadInput
 from fa4opt.flash.checks import Checker
 from fa4opt.flash.launch import Prepared, launch, prepared_for, result_sizes
-from fa4opt.flash.operands import Operands, Options
+from fa4opt.flash.operands import UNBOUNDED, Operands, Options
 from fa4opt.knobs import split_settings
 from fa4opt.runtime.custom_op import settings_text
+from fa4opt.runtime.profiling import is_profiling, recorded
 from fa4opt.runtime.scalars import real_number
 
 Tensor = torch.Tensor
@@ -20,17 +22,37 @@ def attend(
     call: Operands,
     options: Options,
     softmax_scale: Any,
+    max_keys: Any = None,
     prepare: Callable[[Operands, Options], Prepared] = prepared_for,
 ) -> tuple[Tensor, Tensor | None]:
+    """`max_keys` is the caller's bound on a request's keys, which only a profile needs."""
     scale = None if softmax_scale is None else real_number("softmax_scale", softmax_scale)
     if torch.compiler.is_compiling():
         return _traced(call, options, scale)
     try:
         _refuse_gradients(call)
-        return launch(prepare(call, options), call, options, scale)
+        prepared = prepare(call, options)
+        if not is_profiling():
+            return launch(prepared, call, options, scale)
+        with _recorded(call, options, max_keys):
+            return launch(prepared, call, options, scale)
     except (AttributeError, TypeError):  # the types are checked only now, to save host time
         Checker(call, options).check_types()
         raise
+
+
+def _recorded(call: Operands, options: Options, max_keys: Any = None) -> Any:
+    left, right = (-1 if side >= UNBOUNDED else side for side in (options.left, options.right))
+    same_keys = options.same_key_length or 0
+    if same_keys and call.new_k is not None and call.new_starts is None:
+        same_keys += call.new_k.shape[1]
+    return recorded(
+        "fa4opt::ragged",
+        *(call.q, call.k, call.v, call.query_starts, call.key_starts, call.key_lengths),
+        *(call.page_table, call.sinks, options.max_queries % UNBOUNDED),
+        *(max_keys if isinstance(max_keys, int) else 0, same_keys),
+        *(options.causal, left, right, options.softcap, options.lse, options.batch_invariant),
+    )
 
 
 def _refuse_gradients(call: Operands) -> None:
@@ -79,7 +101,8 @@ def _operator(
         overrides=tuple(split_settings(settings.split()).items()),
     )
     call = Operands(q, k, v, out, *other_operands)
-    launch(prepared_for(call, options), call, options, scale, lse)
+    with _recorded(call, options) if is_profiling() else nullcontext():
+        launch(prepared_for(call, options), call, options, scale, lse)
 
 
 # There are two, so that the compiler treats the cache as written only by a call that writes it.

@@ -154,4 +154,4 @@ def flash_attn_varlen_func(
         overrides=knob_overrides(config),
     )
     call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, learnable_sink)
-    return attend(call, options, softmax_scale)
+    return attend(call, options, softmax_scale, max_seqlen_k)

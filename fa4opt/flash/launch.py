@@ -28,11 +28,13 @@ class Prepared(NamedTuple):
 
 
 _prepared: dict[tuple[Any, ...], Prepared] = {}
+_classes: dict[tuple[Any, ...], Prepared] = {}
 
 
 def result_sizes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shapes of the output and of the log-sum-exp."""
-    return (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], q.shape[-2], q.shape[-3])
+    *batch, length, heads, _ = q.shape
+    return (*batch, length, heads, v.shape[-1]), (*batch, heads, length)
 
 
 def layout_of(operands: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -44,8 +46,41 @@ def prepared_for(call: Operands, options: Options) -> Prepared:
     if (prepared := _prepared.get(key)) is None:
         if len(_prepared) >= KEPT_CALLS:
             _prepared.clear()
-        prepared = _prepared[key] = _prepare(call, options)
+            _classes.clear()
+        if (kind := _class_of(call, *key)) is None:
+            prepared = _prepare(call, options)
+        elif alike := _classes.get(kind):
+            prepared = Prepared(*alike[:2], *result_sizes(call.q, call.v), alike.scale)
+        else:
+            prepared = _classes[kind] = _prepare(call, options)
+        _prepared[key] = prepared
     return prepared
+
+
+def _class_of(call: Operands, options: Options, layout: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """What packed calls share if they differ only in lengths that change no check and no choice.
+
+    A server meets new lengths at every step. None means that the call must be checked in full.
+    """
+    q, k, v, out, starts, key_starts, lengths, table, *others = layout
+    if not (starts and q and k and v) or len(q[0]) != 3 or call.new_k is not None:
+        return None
+    rows, longest = q[0][0], min(options.max_queries, q[0][0])
+    if longest <= 0 or len(starts[0]) != 1 or (out and out[0][:1] != (rows,)):
+        return None
+    if key_starts:
+        if len(k[0]) != 3 or not k[0][0] or v[0][:1] != k[0][:1]:
+            return None
+        k, v = _without_rows(k), _without_rows(v)
+    if table and lengths and len(table[0]) == 2 and table[0][1]:
+        table = table[0][0], table[2:]  # its width only bounds the lengths
+    sizes = SizeClass.of(starts[0][0] - 1, rows, longest), longest > options.right + 1
+    tensors = _without_rows(q), k, v, out and _without_rows(out), starts, key_starts, lengths, table
+    return options._replace(max_queries=0), sizes, tensors, *others
+
+
+def _without_rows(layout: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(layout[0])[1:], layout[1:]
 
 
 def launch(
@@ -178,11 +213,8 @@ def _ragged(bound: Launch, requests: int, same_length: int) -> Launch:
         elif table is not None and table.stride(1) != 1:
             table = tensors.contiguous_copy(table)
         sinks = None if call.sinks is None else tensors.kernel_sinks(call.sinks)
-        layout = _contiguous(call.query_starts), _contiguous(starts), lengths.contiguous(), table
-        bound(q, k, v, out, lse, scale, *layout, sinks)
+        query_starts = None if call.query_starts is None else call.query_starts.contiguous()
+        starts = None if starts is None else starts.contiguous()
+        bound(q, k, v, out, lse, scale, query_starts, starts, lengths.contiguous(), table, sinks)
 
     return run
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()

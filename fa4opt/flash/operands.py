@@ -68,7 +68,7 @@ def window_sides(window_size: Any) -> tuple[int, int]:
     """None, or a negative number, means no limit on that side."""
     if window_size is None:
         return UNBOUNDED, UNBOUNDED
-    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise BadInput(f"window_size must be a pair (left, right), not {window_size!r}")
     left = whole_number("each side of window_size", window_size[0], -1)
     right = whole_number("each side of window_size", window_size[1], -1)
@@ -77,6 +77,8 @@ def window_sides(window_size: Any) -> tuple[int, int]:
 
 def query_bound(max_seqlen_q: Any) -> int:
     """A bound that is held in a tensor is not read, since that would wait for the device."""
+    if type(max_seqlen_q) is int:
+        return max_seqlen_q
     if isinstance(max_seqlen_q, Tensor):
         return UNBOUNDED
     return whole_number("max_seqlen_q", max_seqlen_q, UNBOUNDED)

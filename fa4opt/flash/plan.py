@@ -58,7 +58,7 @@ class Plan:
         learnable_sink: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         call = Operands(q, k, v, out, *self._layout, learnable_sink)
-        return attend(call, self._options, softmax_scale, self._prepared_for)
+        return attend(call, self._options, softmax_scale, None, self._prepared_for)
 
     def _prepared_for(self, call: Operands, options: Options) -> Prepared:
         key = layout_of((call.q, call.k, call.v, call.out, call.sinks))

@@ -66,5 +66,5 @@ def flash_attn_varlen_func(
         max_queries=query_bound(max_seqlen_q),
     )
     call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, s_aux)
-    out, lse = attend(call, options, softmax_scale)
+    out, lse = attend(call, options, softmax_scale, max_seqlen_k)
     return (out, lse) if return_softmax_lse else out

@@ -12,6 +12,7 @@ from fa4opt.runtime import launchers, tensors
 from fa4opt.runtime.custom_op import attention_op, settings_text
 from fa4opt.runtime.launchers import KEPT_CALLS
 from fa4opt.runtime.packing import Launch
+from fa4opt.runtime.profiling import is_profiling, recorded
 from fa4opt.runtime.scalars import real_number, whole_number
 from fa4opt.runtime.tensors import addressable
 from fa4opt.workloads.dense import Shape
@@ -71,7 +72,10 @@ def attention(
         settings = settings_text(config)
         out, lse = attention_op(q, k, v, causal, softmax_scale, return_lse, settings, *features)
         return (out, lse) if return_lse else out
-    return launch_attention(q, k, v, causal, softmax_scale, return_lse, config, *features)
+    if not is_profiling():
+        return launch_attention(q, k, v, causal, softmax_scale, return_lse, config, *features)
+    with recorded("fa4opt::attention", q, k, v, bool(causal), 0, bool(return_lse), 0, *features):
+        return launch_attention(q, k, v, causal, softmax_scale, return_lse, config, *features)
 
 
 def needs_gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
@@ -144,8 +148,9 @@ def launch_attention(
 def _prepare(q: Any, k: Any, v: Any, shape: Shape, overrides: launchers.Overrides) -> _Call:
     empty = shape.seqlen_k == 0 or q.numel() == 0
     launch = _fill_empty if empty else launchers.dense_launcher(shape, q.device, overrides)
-    out_size = (*q.shape[:3], v.shape[3])
-    like_q = q.shape == out_size and q.stride() == torch.empty(out_size, device="meta").stride()
+    out_size = (shape.batch, shape.seqlen_q, shape.heads, int(shape.head_dim_v))
+    row = shape.heads * shape.head_dim
+    like_q = q.shape == out_size and q.stride() == (shape.seqlen_q * row, row, shape.head_dim, 1)
     return _Call(
         launch=tensors.on_device(launch, q.device),
         in_place=all(map(tensors.has_tma_strides, (q, k, v))),

@@ -48,6 +48,14 @@ class SizeClass(NamedTuple):
         return replace(features, requests=(longest, *[other] * (self.requests - 1)))
 
 
+def rounded(length: int) -> int:
+    """Up to two or three times a power of two, unless it is as short as a decoding step's."""
+    if length <= EXACT_QUERIES:
+        return length
+    step = 1 << ((length - 1).bit_length() - 2)
+    return -(-length // step) * step
+
+
 def _nearest_power(size: int) -> int:
     return 1 << max(0, (size * 4 // 3).bit_length() - 1)
 

@@ -14,8 +14,10 @@ from fa4opt.runtime.loader import driver_call
 
 KEPT_PROGRESSIONS = 16384
 LONGEST_KEPT = 1025
+TABLE_WORDS = 2048
 
 _progressions: dict[tuple[torch.device, int, int, int], torch.Tensor] = {}
+_tables: dict[tuple[torch.device, range, range, int], torch.Tensor] = {}
 
 
 def progression(device: torch.device, first: int, step: int, count: int) -> torch.Tensor:
@@ -27,11 +29,25 @@ def progression(device: torch.device, first: int, step: int, count: int) -> torc
     if (kept := _progressions.get(key)) is not None:
         return kept
     if len(_progressions) < KEPT_PROGRESSIONS and 0 < count <= LONGEST_KEPT:
-        values = (first + index * step for index in range(count))
-        return _progressions.setdefault(key, lasting_tensor(device.index, values))
+        return _progressions.setdefault(key, _row_of_table(device, first, step, count))
     if not step:
         return torch.full((count,), first, dtype=torch.int32, device=device)
     return torch.arange(first, first + count * step, step, dtype=torch.int32, device=device)
+
+
+def _row_of_table(device: torch.device, first: int, step: int, count: int) -> torch.Tensor:
+    """An upload takes longer than a launch, so one also brings what a growing cache asks for next:
+    the next steps, or for a constant the next values."""
+    rows = max(1, TABLE_WORDS // max(8, count))
+    if first + rows + (step + rows) * count >= 2**31:
+        rows = 1
+    row = (step or first) % rows
+    around = range((step or first) - row, (step or first) - row + rows)
+    firsts, steps = (range(first, first + 1), around) if step else (around, range(1))
+    if (table := _tables.get(key := (device, firsts, steps, count))) is None:
+        values = [a + index * b for a in firsts for b in steps for index in range(count)]
+        table = _tables[key] = lasting_tensor(device.index, values).view(rows, count)
+    return table[row]
 
 
 def lasting_tensor(device: int, values: Iterable[int]) -> torch.Tensor:

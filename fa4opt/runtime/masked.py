@@ -9,6 +9,7 @@ import torch
 from fa4opt.runtime import launchers, packing, tensors
 from fa4opt.runtime.choices import SizeClass, ragged_kernel
 from fa4opt.runtime.masks import Requests, read_mask
+from fa4opt.runtime.profiling import recorded
 from fa4opt.workloads.ragged import Batch
 
 Tensor = torch.Tensor
@@ -54,7 +55,11 @@ def masked_attention(
         given = tensors.contiguous_copy(rows[call.rows])
         result, key_starts = torch.empty_like(given), starts[call.owners] + call.first_keys
         layout = call.query_starts, key_starts, call.key_lengths, None
-        _launcher(features, call, q.device)(given, k, v, result, None, scale, *layout, sinks)
+        launch = _launcher(features, call, q.device)
+        sizes_seen = call.max_queries, mask.shape[3], 0
+        mask_seen = call.causal, call.window - 1, -1, float(softcap)
+        with recorded("fa4opt::ragged", given, k, v, *layout, sinks, *sizes_seen, *mask_seen):
+            launch(given, k, v, result, None, scale, *layout, sinks)
         out.flatten(0, 1)[call.rows] = result
     return out
 

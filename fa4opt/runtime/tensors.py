@@ -1,6 +1,7 @@
 """What every kernel asks of its tensors and its scale."""
 
 from collections.abc import Callable, Mapping
+from math import gcd
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ def _listed(named: Mapping[str, Any]) -> str:
 
 def has_tma_strides(tensor: torch.Tensor) -> bool:
     *outer, column = tensor.stride()
-    return column == 1 and all(stride and not stride % 8 for stride in outer)
+    return column == 1 and all(outer) and not gcd(*outer) % 8
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:

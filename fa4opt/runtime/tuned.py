@@ -119,6 +119,16 @@ def snapshot(path: Path) -> tuple[Tuned, ...]:
     return entries
 
 
+@cache
+def workloads_in(path: Path | None) -> frozenset[Workload]:
+    """Those that a file has entries for. It is read once, so it must not change."""
+    known = set()
+    for entry in entries_in(path) if path else ():
+        with suppress(BadInput):  # it may be of a family that is not known here
+            known.add(parse_workload(entry.shape))
+    return frozenset(known)
+
+
 class _Candidate(NamedTuple):
     entry: Tuned
     workload: Workload
@@ -160,7 +170,7 @@ def _index(
         with suppress(BadInput):  # its shape or its knobs are not known here
             workload = parse_workload(entry.shape)
             if family_of(workload).name == family and (entry.shape, entry.config) not in rejected:
-                candidates.append(_Candidate(entry, workload, _with_todays_knobs(kernel, entry)))
+                candidates.append(_Candidate(entry, workload, with_todays_knobs(kernel, entry)))
     return _Index(candidates) if candidates else None
 
 
@@ -196,10 +206,10 @@ def usable_config(kernel: Kernel, entry: Tuned, workload: Workload) -> Config:
     """With today's knobs, and fitted to this workload if that is not the entry's own.
 
     Raises `BadInput` if the kernel does not take it for this workload."""
-    return _fitted(kernel, _with_todays_knobs(kernel, entry), workload, entry.shape == workload.key)
+    return _fitted(kernel, with_todays_knobs(kernel, entry), workload, entry.shape == workload.key)
 
 
-def _with_todays_knobs(kernel: Kernel, entry: Tuned) -> Config:
+def with_todays_knobs(kernel: Kernel, entry: Tuned) -> Config:
     return kernel.info.plain | read_config(kernel.info.knobs, entry.config)
 
 

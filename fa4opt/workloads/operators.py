@@ -108,6 +108,8 @@ class _Arguments:
 def _describe(call: _Arguments) -> Call:
     work = _lengths(call)
     left, right = int(call.number("left", -1)), int(call.number("right", -1))
+    if call.number("window") > 0:
+        left = int(call.number("window")) - 1
     causal = call.on("causal") or call.on("corner") or call.number("mask_mode") == 1 or right == 0
     # One query at the end of its keys sees the same with a causal mask as without.
     causal = causal or (left >= 0 and work.max_queries == 1)
@@ -130,6 +132,7 @@ def _describe(call: _Arguments) -> Call:
         "sinks": "sinks" in call.sizes,
         "dtype": dtype if dtype in DTYPES else "bf16",
         "lse": call.on("lse"),
+        "batch_invariant": call.on("invariant"),
     }
     work = replace(work, **features)
     if problem := next((text for text, holds in problems.items() if holds), None):
@@ -141,14 +144,17 @@ def _lengths(call: _Arguments) -> Shape | Batch:
     q, k, sizes = call.q, call.k, call.sizes
     heads: dict[str, Any] = {"heads": q["h"], "kv_heads": k["h"], "head_dim": q["d"]}
     heads["head_dim_v"] = call.v["d"]
-    if not sizes.keys() & {"starts_q", "starts_k", "used_k", "pages"}:
+    same_keys = int(call.number("same_k"))
+    if not (same_keys or sizes.keys() & {"starts_q", "starts_k", "used_k", "pages"}):
         return Shape(q["b"], q["s"], k["s"], **heads)
 
     page_size = k["s"] if sizes.keys() & {"pages", "page_list"} else 0
     count = sizes["starts_q"][0] - 1 if "starts_q" in sizes else q.get("b", q["s"])
     total_queries = q["s"] * q.get("b", 1)
     total_keys = None
-    if "page_list" in sizes:  # a request's last page is half full, on average
+    if same_keys:
+        total_keys = count * same_keys
+    elif "page_list" in sizes:  # a request's last page is half full, on average
         total_keys = sizes["page_list"][0] * page_size - count * ((page_size - 1) // 2)
     elif "b" not in k and "used_k" not in sizes:
         total_keys = k["s"]
@@ -157,7 +163,7 @@ def _lengths(call: _Arguments) -> Shape | Batch:
     else:
         room = -(-total_keys // count) if total_keys else k["s"]
     max_queries = int(call.number("max_q")) or -(-total_queries // count)
-    max_keys = max(1, int(call.number("max_k")) or room)
+    max_keys = max(1, same_keys or int(call.number("max_k")) or room)
     if max(max_queries, max_keys) > MAX_SIZE or max_queries < 1:
         raise BadInput("a length is negative, or too large")
     requests = estimates.from_maxima(count, total_queries, max_queries, max_keys, total_keys)

@@ -2,7 +2,8 @@
 
 A signature is the layout of Q, K and V when they have four dimensions, and a role for each
 argument after them. `_` changes nothing about the work. `causal` is aligned bottom-right, and
-`corner` top-left. `left` and `right` bound a window. A `!` says that the list is whole, so a call
+`corner` top-left. `left` and `right` bound a window, and `window` counts its keys.
+`same_k` is the number of keys of every request. A `!` says that the list is whole, so a call
 with more in it is of a version that is not known.
 """
 
@@ -50,7 +51,12 @@ SIGNATURES = {
         "latent starts_q starts_k _ used_k max_q max_k _ gather pages _ causal unseen_window sinks "
         "cap _ _ _ _ _ _ _ _ _ lse _ _ _ _ _ _ _ !",
     ),
-    "fa4opt::attention": ("bshd", "causal _ lse"),
+    "fa4opt::attention": ("bshd", "causal _ lse _ window cap sinks"),
+    "fa4opt::ragged": (
+        "bshd",
+        "starts_q starts_k used_k pages sinks max_q max_k same_k causal left right cap lse "
+        "invariant",
+    ),
 }
 
 # FlashInfer 0.2 makes operators for each variant, and has two workspaces and a plan before Q.
