@@ -13,10 +13,16 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import MODES
+from fa4opt.worker.peers import MODES, fp8
+from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.lists import read_workloads
+
+
+def modes(peer: str, workload: Attention) -> list[Mode]:
+    known = fp8.MODES if workload.dtype == "fp8" else MODES
+    return known[peer](workload) if peer in known else []
 
 
 def compiles(peer: str, workload: Attention) -> Iterator[tuple[object, tuple[str, str, int]]]:
@@ -27,7 +33,7 @@ def compiles(peer: str, workload: Attention) -> Iterator[tuple[object, tuple[str
         features += (type(workload), workload.group, workload.causal, workload.page_size)
         features += (workload.lse, workload.max_queries > MAX_DECODE_QUERIES)
     try:
-        for index, mode in enumerate(MODES[peer](workload)):
+        for index, mode in enumerate(modes(peer, workload)):
             yield (peer, mode.name, features), (peer, workload.key, index)
     except RunFailed:
         return
@@ -37,7 +43,7 @@ def warm(task: tuple[str, str, int]) -> str:
     peer, key, index = task
     workload = parse_workload(key)
     assert isinstance(workload, Attention)
-    mode, problem = MODES[peer](workload)[index], workload.target_case().problem(0, "cuda")
+    mode, problem = modes(peer, workload)[index], workload.target_case().problem(0, "cuda")
     try:
         mode.prepare(problem)(*problem.inputs)
     except Exception as error:
@@ -56,7 +62,7 @@ def main() -> None:
         depends_on: task
         for peer in options.peers.split(",")
         for workload in workloads
-        if isinstance(workload, Attention) and workload.dtype != "fp8"
+        if isinstance(workload, Attention)
         for depends_on, task in compiles(peer, workload)
     }
     with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:

@@ -49,7 +49,7 @@ def bench(
     # Bad input is refused before the GPU is started.
     for workload, each in sources.items():
         config_of(each, workload, start, settings)
-    known = {name.lower(): name for each in workloads for name in family_of(each).peers}
+    known = {name.lower(): name for each in workloads for name in family_of(each).peers_of(each)}
     rivals = [kernel_named(name) for name in peers or () if "/" in name]
     peers = peers and [name for name in peers if "/" not in name]
     names = [OURS, *known, *(each.info.name.lower() for each in rivals)]

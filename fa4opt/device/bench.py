@@ -38,6 +38,10 @@ class Row(Record):
     floor_us: float | None = None  # on an H100
     memory_bound: bool = False
     peers: dict[str, PeerChoice] = {}
+    # The error as a share of the output's norm, by contender: on the timed inputs, and in FP8 on
+    # the same lengths with V of non-zero mean, which shows what an accumulator loses.
+    error: dict[str, float] = {}
+    nonzero_mean_error: dict[str, float] = {}
 
 
 class Bench(Stored):
@@ -112,7 +116,8 @@ def run_bench(
     rows = []
     for workload, config in configs.items():
         say(f"timing {workload.key}")
-        names = [name for name in family_of(workload).peers if peers is None or name in peers]
+        known = family_of(workload).peers_of(workload)
+        names = [name for name in known if peers is None or name in peers]
         count = rounds or ROUNDS[regime]
         rows.append(_row(runners[workload], workload, config, names, regime, count, rivals))
     builds: dict[str, dict[str, None]] = {}
@@ -138,7 +143,11 @@ def _as_peer(runner: GpuRunner, workload: Workload) -> tuple[Variant, PeerChoice
     if report.failure:
         raise KernelFailed("incorrect", f"it fails the gate: {report.failure}")
     choice = PeerChoice(
-        build=runner.kernel.reference, mode=spell_config(config), error_ratio=report.ratio
+        build=runner.kernel.reference,
+        mode=spell_config(config),
+        error_ratio=report.ratio,
+        error=report.target_error,
+        nonzero_mean_error=report.nonzero_mean_error,
     )
     return runner.variant(workload, config), choice
 
@@ -166,6 +175,8 @@ def _row(
     timed = time_beside_peers(runner.gpu, workload, ours, peers, rounds, regime, chosen)
     absent: dict[str, float | None] = dict.fromkeys((OURS, *peers, *(k.info.name for k in rivals)))
     fastest = min(timed.peers, key=timed.ms.__getitem__, default=None)
+    errors = {OURS: (report.target_error, report.nonzero_mean_error)}
+    errors |= {name: (each.error, each.nonzero_mean_error) for name, each in timed.peers.items()}
     return Row(
         shape=workload.key,
         config=config,
@@ -184,4 +195,8 @@ def _row(
         floor_us=round(workload.floor_us, 1) if isinstance(workload, Attention) else None,
         memory_bound=isinstance(workload, Attention) and workload.memory_bound,
         peers=timed.peers,
+        error={name: error for name, (error, _) in errors.items() if error is not None},
+        nonzero_mean_error={
+            name: error for name, (_, error) in errors.items() if error is not None
+        },
     )

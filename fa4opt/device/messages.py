@@ -54,6 +54,8 @@ class PeerChoice(Record):
     error_ratio: float  # on the target, in the family's measure
     tried_us: dict[str, float] = {}  # a brief timing of each right mode, if there were several
     refused: dict[str, str] = {}  # why other modes did not run, or were wrong
+    error: float | None = None  # on the target, as a share of the output's norm
+    nonzero_mean_error: float | None = None  # in FP8: the same, with V of non-zero mean
 
 
 class Timings(Record):

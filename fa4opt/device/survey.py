@@ -48,7 +48,7 @@ def take_survey(
     runner: GpuRunner, workload: Workload, config: Config, baseline: Config, peers: bool
 ) -> Survey:
     ours = {TUNED: runner.variant(workload, config), BASELINE: runner.variant(workload, baseline)}
-    names = family_of(workload).peers if peers else ()
+    names = family_of(workload).peers_of(workload) if peers else ()
     timed = time_beside_peers(runner.gpu, workload, ours, names, ROUNDS)
     joules: dict[str, float | None] = {}
     for name in timed.ms:

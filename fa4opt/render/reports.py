@@ -38,10 +38,22 @@ def draw_bench(bench: Bench) -> Lines:
     ]
     if bench.geomean_speedup and len(bench.rows) > 1:
         lines.append(text(f"geometric mean {bench.geomean_speedup:.3f}x the fastest peer", "bold"))
+    lines += _fp8_errors([row for row in bench.rows if row.nonzero_mean_error], names)
     skipped = dict.fromkeys(
         f"No {peer}: {why}" for row in bench.rows for peer, why in row.skipped.items()
     )
     return [*lines, *map(warning, skipped), text(f"L2 is {bench.l2_policy}.", "dim")]
+
+
+def _fp8_errors(rows: list[Row], names: list[str]) -> Lines:
+    def cell(row: Row, name: str) -> str:
+        if name not in row.nonzero_mean_error:
+            return "-"
+        return f"{row.error[name]:.2%} / {row.nonzero_mean_error[name]:.2%}"
+
+    cells = [[row.name or row.shape, *(cell(row, name) for name in names)] for row in rows]
+    title = heading("Error", "on the timed inputs / with V of non-zero mean")
+    return [title, table(("", *names), cells, "l" + "r" * len(names))] if rows else []
 
 
 def draw_shapes(mix: Mix, coverage: Coverage) -> Lines:

@@ -15,6 +15,7 @@ from fa4opt.workloads.attention import (
     octave,
     read_features,
 )
+from fa4opt.workloads.gate import TARGET
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.requests import MAX_REQUESTS
 
@@ -99,8 +100,8 @@ class Shape(Attention):
         from fa4opt.workloads.dense_cases import DenseCase
 
         if self.backward:
-            return BackwardCase("target", self)
-        return self.as_batch().target_case() if self.runs_as_batch else DenseCase("target", self)
+            return BackwardCase(TARGET, self)
+        return self.as_batch().target_case() if self.runs_as_batch else DenseCase(TARGET, self)
 
     def hard_cases(self, thorough: bool) -> Sequence["Case"]:
         from fa4opt.workloads import backward_cases

@@ -8,7 +8,13 @@ import torch
 
 from fa4opt.core.dtypes import FP8, SIXTEEN_BIT
 from fa4opt.workloads.dense_cases import DenseCase
-from fa4opt.workloads.error_measures import BLOCK_ROWS, count_non_finite, error_ratios, lse_error
+from fa4opt.workloads.error_measures import (
+    BLOCK_ROWS,
+    count_non_finite,
+    error_ratios,
+    error_share,
+    lse_error,
+)
 from fa4opt.workloads.gate import Errors
 from fa4opt.workloads.ragged_truth import Descales
 from fa4opt.workloads.scores import (
@@ -95,6 +101,7 @@ class DenseProblem:
         return Errors(
             ratio=whole,
             block_ratio=worst_block,
+            relative=error_share(sampled, truth),
             lse=lse,
             non_finite=non_finite,
             stray_writes=sum(int((fence != CANARY).sum()) for fence in self._fences),

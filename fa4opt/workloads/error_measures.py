@@ -35,6 +35,15 @@ def error_ratios(
     return float(ratios[0]), float(ratios[1:].max())
 
 
+def error_share(result: torch.Tensor, truth: torch.Tensor, even: bool = False) -> float:
+    """The error's norm as a share of the truth's, to three digits. `even` is as above."""
+    error, size = ((result.double() - truth).square().sum(-1), truth.square().sum(-1))
+    if even:
+        error, size = error / size.clamp(min=_TINY), size / size.clamp(min=_TINY)
+    share = _finite((error.sum() / size.sum().clamp(min=_TINY)).sqrt())
+    return float(f"{share:.3g}")
+
+
 def relative_error(parts: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> float:
     """The error's norm over a yardstick's, in the worst block of rows or in all of them.
 

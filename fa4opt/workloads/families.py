@@ -18,6 +18,7 @@ from fa4opt.workloads.requests import starts_with_requests
 
 ENTRY_POINTS = "fa4opt.families"
 ATTENTION_PEERS = ("upstream", "cudnn", "fa3", "flashinfer")
+FP8_PEERS = ("fa3", "vllm", "flashinfer")
 BACKWARD_PEERS = ("upstream", "cudnn", "fa3")
 FAMILY_FILE = "family.py"
 # Lists the folders whose families are in use. Child processes inherit it, and so know them too.
@@ -49,6 +50,10 @@ class Family:
     of_inputs_only: tuple[str, ...] = ()
     # For the workloads whose outputs or budgets are not `outputs`. It gives nothing for the rest.
     other_outputs: Callable[[Any], tuple[Output, ...]] = lambda _: ()
+    other_peers: Callable[[Any], tuple[str, ...]] = lambda _: ()  # likewise
+
+    def peers_of(self, workload: Any) -> tuple[str, ...]:
+        return self.other_peers(workload) or self.peers
 
     def budgets(self, workload: Any) -> tuple[Output, ...]:
         return self.other_outputs(workload) or self.outputs
@@ -85,6 +90,7 @@ def _attention(name: str, kind: type, parse: Callable[[str], Any], *inputs: str)
         same_by_default={"head_dim_v": "head_dim"},
         of_inputs_only=("rising",),
         other_outputs=lambda workload: FP8_OUTPUTS if workload.dtype == "fp8" else (),
+        other_peers=lambda workload: FP8_PEERS if workload.dtype == "fp8" else (),
     )
 
 

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from fa4opt.workloads.gate import NONZERO_MEAN
+
 if TYPE_CHECKING:
     from fa4opt.workloads.dense_cases import DenseCase
     from fa4opt.workloads.ragged_cases import RaggedCase
@@ -29,5 +31,5 @@ def with_descales(usual: list[Case], small: Case, long: Any, target: Any) -> lis
         replace(small, name="no descales", descales="none"),
         replace(small, name="sharp scores", values="sharp"),
         kind(f"{LONG_KEYS:,} keys with a few that matter", long, values="needles"),
-        kind("the target with V of non-zero mean", target, values="needles"),
+        kind(NONZERO_MEAN, target, values="needles"),
     ]

@@ -12,6 +12,9 @@ FP8_FLOOR = 0.0265
 FP8_RATIO_LIMIT = 1.5
 FP8_LSE_LIMIT = 2**-4
 
+# The names of the cases whose errors a report gives apart.
+TARGET, CAPTURED, NONZERO_MEAN = "target", "captured inputs", "the target with V of non-zero mean"
+
 
 class Output(Record):
     """One result of a call, and the largest error that it may have, in its family's measure."""
@@ -62,6 +65,7 @@ class Errors(Record):
     non_finite: int
     stray_writes: int
     outputs: dict[str, float] = {}  # by the output's name
+    relative: float | None = None  # a forward pass's error in O, as a share of the truth's norm
 
     def by_output(self) -> dict[str, float]:
         if self.outputs:
@@ -108,6 +112,11 @@ class GateReport(Record):
     lse: float | None
     failure: str | None
     outputs: dict[str, float] = {}  # the worst errors of a family other than attention
+    # A forward pass's error in O, as a share of the truth's norm: in the worst case, on the timed
+    # inputs, and in FP8 on their lengths with V of non-zero mean.
+    error: float | None = None
+    target_error: float | None = None
+    nonzero_mean_error: float | None = None
 
 
 def judge_cases(results: Sequence[CaseResult]) -> GateReport:
@@ -117,10 +126,16 @@ def judge_cases(results: Sequence[CaseResult]) -> GateReport:
     for result in results:
         for name, error in result.errors.outputs.items():
             worst[name] = max(error, worst.get(name, error))
+    # Companions come later, and their cases have the same names.
+    relative = {result.case: result.errors.relative for result in reversed(results)}
+    shares = [result.errors.relative for result in results if result.errors.relative is not None]
     return GateReport(
         cases=len(results),
         ratio=round(max(max(r.errors.ratio, r.errors.block_ratio) for r in results), 3),
         lse=max(lse, default=None),
         failure=next(failures, None),
         outputs=worst,
+        error=max(shares, default=None),
+        target_error=relative.get(CAPTURED, relative.get(TARGET)),
+        nonzero_mean_error=relative.get(NONZERO_MEAN),
     )

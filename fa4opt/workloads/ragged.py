@@ -14,6 +14,7 @@ from fa4opt.workloads.attention import (
     Attention,
     read_features,
 )
+from fa4opt.workloads.gate import TARGET
 from fa4opt.workloads.requests import Request, parse_requests, read_requests, write_requests
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Batch(Attention):
         from fa4opt.workloads.backward_cases import BackwardCase
         from fa4opt.workloads.ragged_cases import RaggedCase
 
-        return BackwardCase("target", self) if self.backward else RaggedCase("target", self)
+        return BackwardCase(TARGET, self) if self.backward else RaggedCase(TARGET, self)
 
     def hard_cases(self, thorough: bool) -> Sequence["Case"]:
         from fa4opt.workloads import backward_cases

@@ -11,7 +11,7 @@ import torch
 
 from fa4opt.workloads import Rearrangement, scores
 from fa4opt.workloads.dense_problem import CANARY, DTYPES, FENCE
-from fa4opt.workloads.error_measures import count_non_finite, error_ratios, lse_error
+from fa4opt.workloads.error_measures import count_non_finite, error_ratios, error_share, lse_error
 from fa4opt.workloads.gate import Errors
 from fa4opt.workloads.ragged_cases import RaggedCase
 from fa4opt.workloads.ragged_truth import Arguments, Descales, work_out_truth
@@ -67,6 +67,7 @@ class RaggedProblem:
         return Errors(
             ratio=whole,
             block_ratio=worst_block,
+            relative=error_share(out[truth.rows], truth.out, even=True),
             lse=lse_error(with_lse[0].T[truth.rows], truth.lse, self.large_lse)
             if with_lse
             else None,

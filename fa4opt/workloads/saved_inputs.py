@@ -14,6 +14,7 @@ from fa4opt.workloads import Case, Workload
 from fa4opt.workloads.backward_cases import BackwardCase
 from fa4opt.workloads.dense import Shape, parse_shape
 from fa4opt.workloads.dense_cases import DenseCase
+from fa4opt.workloads.gate import CAPTURED
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +41,7 @@ class SavedInputs(Record):
     def case(self) -> Case:
         shape = parse_shape(self.shape)
         kind = BackwardCase if shape.backward else DenseCase
-        return kind("captured inputs", shape, capture=self)
+        return kind(CAPTURED, shape, capture=self)
 
     def load(self) -> list["torch.Tensor"]:
         """As (batch, length, heads, head size), on the CPU."""

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import backward, fa3, fa4, flashinfer
+from fa4opt.worker.peers import backward, fa3, fa4, flashinfer, fp8
 from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import Problem
 from fa4opt.workloads.attention import Attention
@@ -49,6 +49,10 @@ def modes_of(name: str, workload: Any, problem: Problem) -> list[Mode]:
     """`workload` is that of the problem's case. Raises `RunFailed` if the peer cannot take it."""
     if isinstance(workload, Attention) and workload.backward:
         return backward.MODES[name](workload)
+    if isinstance(workload, Attention) and workload.dtype == "fp8":
+        if name not in fp8.MODES:
+            raise RunFailed("it has no FP8 kernel for Hopper")
+        return fp8.MODES[name](workload)
     own = family_of(workload).own_peers
     if name in MODES and name not in own:
         return MODES[name](workload)

@@ -1,7 +1,7 @@
 """Finds a peer's best: the fastest of its modes that gives the right answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fa4opt.worker.rotation import Rotation
 from fa4opt.worker.timing import time_briefly
 from fa4opt.workloads import Problem, Workload
 from fa4opt.workloads.families import family_of
+from fa4opt.workloads.fp8_problem import Fp8DenseProblem, Fp8RaggedProblem
 from fa4opt.workloads.gate import Output
 
 # Times the gate's budget. Peers that merge splits in 16 bits go past that, and are still right.
@@ -28,7 +29,7 @@ class Chosen:
 
 
 def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) -> Chosen:
-    working: list[tuple[Mode, Callable[[], object], float]] = []
+    working: list[tuple[Mode, Callable[[], object], tuple[float, float | None]]] = []
     refused: dict[str, str] = {}
     budgets = family_of(workload).budgets(workload)
     try:
@@ -45,7 +46,7 @@ def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) 
     if not working:
         raise RunFailed(next(iter(refused.values())))
     ms = time_briefly([run for _, run, _ in working]) if len(working) > 1 else []
-    mode, run, ratio = working[ms.index(min(ms)) if ms else 0]
+    mode, run, (ratio, relative) = working[ms.index(min(ms)) if ms else 0]
     us = {each[0].label: round(1000 * time, 2) for each, time in zip(working, ms, strict=False)}
     report = PeerChoice(
         build=mode.build,
@@ -53,12 +54,17 @@ def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) 
         error_ratio=round(ratio, 3),
         tried_us=us,
         refused=refused,
+        error=relative,
+        nonzero_mean_error=_nonzero_mean_error(mode, problem),
     )
     return Chosen(run, report)
 
 
-def _checked(run: Callable[[], Any], problem: Problem, budgets: Sequence[Output]) -> float:
-    """The worst error of a second call, since the first may leave a plan that is used up."""
+def _checked(
+    run: Callable[[], Any], problem: Problem, budgets: Sequence[Output]
+) -> tuple[float, float | None]:
+    """The worst error in the family's measure, and the relative one. They are those of a second
+    call, since the first may leave a plan that is used up."""
     run()
     poison(problem)
     results = run()
@@ -66,10 +72,22 @@ def _checked(run: Callable[[], Any], problem: Problem, budgets: Sequence[Output]
     results = results if isinstance(results, tuple) else (results,)
     for output, result in zip(problem.outputs, results, strict=False):
         output.copy_(result.reshape(output.shape))
-    measured = problem.errors().by_output()
+    errors = problem.errors()
+    measured = errors.by_output()
     for output, each in zip(problem.outputs[: len(results)], budgets, strict=False):
         error, budget = measured[each.name], LENIENCE * each.budget
         if error > budget or output.isnan().any():
             complaint = each.complaint.format(name=each.name, error=error, budget=budget)
             raise RunFailed(f"its answer is wrong: {complaint}")
-    return max(measured[each.name] for each in budgets[: len(results)])
+    return max(measured[each.name] for each in budgets[: len(results)]), errors.relative
+
+
+def _nonzero_mean_error(mode: Mode, problem: Problem) -> float | None:
+    """However large this is, the peer is still timed: the bench shows it beside the time."""
+    if not isinstance(problem, Fp8DenseProblem | Fp8RaggedProblem):
+        return None
+    case: Any = problem.case.workload.target_case()
+    other = replace(case, values="needles").problem(0, problem.device)
+    output = other.outputs[0]
+    output.copy_(mode.prepare(other)(*other.inputs).reshape(output.shape))
+    return other.errors().relative

@@ -15,8 +15,8 @@ from fa4opt.build.toolchain import installed_version
 from fa4opt.core.errors import RunFailed
 from fa4opt.worker.peers.modes import Call, Mode, ragged_arguments, with_caches_of
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
+from fa4opt.workloads.dense_problem import DenseProblem
 from fa4opt.workloads.ragged import Batch
-from fa4opt.workloads.ragged_truth import Arguments
 
 VLLM_LIBRARY = "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so"
 SPLITS = (4, 8, 16, 32, 64)  # beside its own choice, and none
@@ -25,18 +25,22 @@ MAX_PARTIAL_BYTES = 2**30
 
 
 @dataclass(frozen=True)
-class _Build:
+class Build:
     name: str
     operators: Any
     from_vllm: bool  # that build has sinks, and takes only ragged calls
 
 
 def modes(workload: Attention) -> list[Mode]:
-    builds = [build for build in (own_package(), _in_vllm()) if build]
+    builds = [build for build in (own_package(), in_vllm()) if build]
     if not builds:
         raise RunFailed("neither flash_attn_3 nor vLLM is installed")
     if not (builds := [build for build in builds if build.from_vllm or not workload.sinks]):
         raise RunFailed("only vLLM's build of FA3 has sinks, and vLLM is not installed")
+    return modes_of_builds(workload, builds)
+
+
+def modes_of_builds(workload: Attention, builds: list[Build]) -> list[Mode]:
     found = []
     for build, (splits, pack) in product(builds, _choices(workload)):
         name = f"num_splits={splits}, pack_gqa={pack}"
@@ -64,7 +68,7 @@ def _choices(workload: Attention) -> Iterator[tuple[int, bool | None]]:
 
 
 def _prepare(
-    build: _Build, workload: Attention, splits: int, pack: bool | None, planned: bool, problem: Any
+    build: Build, workload: Attention, splits: int, pack: bool | None, planned: bool, problem: Any
 ) -> Call:
     shared: dict[str, Any] = {
         "is_causal": workload.causal,
@@ -74,9 +78,10 @@ def _prepare(
         "pack_gqa": pack,
         "sm_margin": 0,
     }
-    if not build.from_vllm and not isinstance(problem.arguments, Arguments):
-        dense = shared | {"out": problem.out, "softcap": float(workload.softcap)}
-        return lambda q, k, v: build.operators.fwd(q, k, v, **dense)[0]
+    descales = dict(zip(("q_descale", "k_descale", "v_descale"), problem.descales, strict=True))
+    if not build.from_vllm and isinstance(problem, DenseProblem):
+        dense = shared | descales | {"out": problem.out, "softcap": float(workload.softcap)}
+        return lambda q, k, v, *_: build.operators.fwd(q, k, v, **dense)[0]
 
     given = ragged_arguments(workload, problem)
     paged = given.page_table is not None
@@ -115,6 +120,7 @@ def _prepare(
         softcap=float(workload.softcap),
         is_rotary_interleaved=False,
         scheduler_metadata=plan,
+        **descales,
         **shared,
     )
     return with_caches_of(given, lambda k, v: forward(k=k, v=v)[0])
@@ -128,21 +134,21 @@ def _with_defaults(operator: Any) -> Any:
 
 
 @cache
-def own_package() -> _Build | None:
+def own_package() -> Build | None:
     try:
         import_module("flash_attn_3._C")
     except ModuleNotFoundError:
         return None
     version = getattr(sys.modules["flash_attn_3"], "__version__", installed_version("flash_attn_3"))
-    return _Build(f"flash_attn_3 {version}", torch.ops.flash_attn_3, from_vllm=False)
+    return Build(f"flash_attn_3 {version}", torch.ops.flash_attn_3, from_vllm=False)
 
 
 @cache
-def _in_vllm() -> _Build | None:
+def in_vllm() -> Build | None:
     """Only the library is loaded. Importing vLLM takes long, and needs its own PyTorch."""
     for library in (Path(folder, VLLM_LIBRARY) for folder in sys.path):
         if library.is_file():
             torch.ops.load_library(str(library))
             name = f"vLLM {installed_version('vllm') or ''}".strip()
-            return _Build(f"{name}'s FA3", torch.ops._vllm_fa3_C, from_vllm=True)
+            return Build(f"{name}'s FA3", torch.ops._vllm_fa3_C, from_vllm=True)
     return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.ragged_problem import RaggedProblem
 from fa4opt.workloads.ragged_truth import Arguments
 
 Call = Callable[..., torch.Tensor]  # takes a problem's inputs, and returns its first output
@@ -26,8 +27,8 @@ class Mode:
 
 def ragged_arguments(workload: Attention, problem: Any) -> Arguments:
     """The problem's own, or its dense tensors seen as a packed batch of equal requests."""
-    if isinstance(problem.arguments, Arguments):
-        return problem.arguments
+    if isinstance(problem, RaggedProblem):
+        return problem.given
     q, k, v, out = (tensor.flatten(0, 1) for tensor in problem.arguments[:4])
     requests = torch.arange(workload.request_count + 1, dtype=torch.int32, device=q.device)
     query_starts, key_starts = requests * workload.max_queries, requests * workload.max_keys
