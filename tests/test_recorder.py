@@ -1,12 +1,13 @@
 """A server's batches, recorded as a table that `--shapes` reads."""
 
+import multiprocessing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from fa4opt.core.errors import BadInput
-from fa4opt.engines.recorder import KEPT_STEPS, Recorder
+from fa4opt.engines.recorder import KEPT_STEPS, Recorder, recorder
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import read_mix
 
@@ -48,3 +49,16 @@ def test_an_idle_server_keeps_the_last_recording_and_a_bad_path_is_refused(tmp_p
         recorder.write()
     with pytest.raises(BadInput, match="it is a folder"):
         Recorder(path)
+
+
+def test_a_forked_worker_writes_its_last_steps_as_it_ends(tmp_path, monkeypatch):
+    def serve():
+        recorder.cache_clear()
+        layer = parse_workload("1x1-h32kv8p16")
+        recorder().steps_of([layer]).note(np.array([1]), np.array([900]))
+
+    monkeypatch.setenv("FA4OPT_RECORD", str(tmp_path / "batches.csv"))
+    worker = multiprocessing.get_context("fork").Process(target=serve)
+    worker.start()
+    worker.join()
+    assert "1x1over900-h32kv8" in (tmp_path / "batches.csv").read_text()

@@ -24,7 +24,8 @@ BACKENDS = {"fa4opt": "CUSTOM", "FA3": "FLASH_ATTN"}
 MODES: dict[str, dict[str, Any]] = {
     "eager": {"enforce_eager": True},
     "graphs": {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}},
-    "compiled": {},  # vLLM's default: Inductor, whole graphs for decoding and piecewise for prefill
+    # vLLM's default graphs, whole for decoding and piecewise for the rest, but without Inductor.
+    "piecewise": {"compilation_config": {"backend": "eager"}},
 }
 # A layer has the sizes of Llama 3.2 3B's.
 HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, HEAD_DIM = 3072, 8192, 24, 8, 128

@@ -1,6 +1,5 @@
 """Records the batches that a server runs, as a table of a few dozen that `--shapes` reads."""
 
-import atexit
 import random
 import threading
 import time
@@ -9,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -137,5 +137,5 @@ def recorder() -> Recorder | None:
         return None
     made = Recorder(path)
     threading.Thread(target=made.keep_writing, name="fa4opt-recorder", daemon=True).start()
-    atexit.register(made.write)
+    Finalize(None, made.write, exitpriority=0)  # `atexit` is not run in a worker that was forked
     return made

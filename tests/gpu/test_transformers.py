@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 LENGTH, WINDOW = 300, 100
 # gpt-oss has its experts chosen by rank, which rounding can change, so here it uses them all.
-SIZES = {"head_dim": 64, "max_position_embeddings": 512}
+SIZES = {"head_dim": 64, "max_position_embeddings": 131072}
 MODELS = {
     "llama": SIZES,
     "gemma2": SIZES | {"sliding_window": WINDOW, "query_pre_attn_scalar": 64},
