@@ -17,6 +17,7 @@ _counters = Counters()
 def bind_call(
     function: Any, plan: Plan, workload: Attention, launch: Launch
 ) -> Callable[..., None]:
+    """The result passes on any arguments after `sinks`, for a kernel that is built on this one."""
     ctas, cap = launch.grid[0], float(workload.softcap)
     constants = (workload.window, ctas, *launch.arguments.values())
     # Only a share's first and last item can be a piece of a split tile.
@@ -36,12 +37,13 @@ def bind_call(
         key_lengths: Any,
         page_table: Any,
         sinks: Any,
+        *more: Any,
     ) -> None:
         rows = request_rows * len(key_lengths) if request_rows else share_rows
         scratch = q.new_empty((rows, floats), dtype=torch.float32)
         counters = _counters.get(q.get_device(), COUNTERS)
         scales = (cap * LOG2_E, scale / cap) if cap else (scale * LOG2_E, 0.0)
         indices = (query_starts, key_starts, key_lengths, page_table)
-        function(q, k, v, out, lse, *indices, sinks, scratch, counters, *scales, *constants)
+        function(q, k, v, out, lse, *indices, sinks, scratch, counters, *scales, *constants, *more)
 
     return run

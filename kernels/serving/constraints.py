@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fa4opt.core.errors import BadInput
-from fa4opt.knobs import spell
+from fa4opt.knobs import Config, spell
 
 from ..hopper.constraints import pipeline_problems
 from .knobs import KNOBS
@@ -14,7 +14,7 @@ MAX_GROUP = 128
 WIDEST_FOR_ONE = 192
 
 
-def invariant_settings(head_dim: int, head_dim_v: int) -> dict[str, int | bool]:
+def invariant_settings(head_dim: int, head_dim_v: int) -> Config:
     """The knobs that decide a row's bits. Batch-invariant mode fixes them, so that every config
     gives the same bits, and no row's rescaling depends on the rows beside it."""
     return {
@@ -33,17 +33,24 @@ def _problems(plan: Plan) -> Iterator[str]:
     for size in (plan.head_dim, plan.head_dim_v):
         if size not in HEAD_DIMS:
             yield f"the serving kernel takes head sizes from 32 to 256 in steps of 8, not {size}"
-    if plan.group > MAX_GROUP:
-        yield f"the serving kernel takes up to {MAX_GROUP} heads to a KV head, not {plan.group}"
-    if plan.group > plan.tile_m:
-        yield f"tile_m={plan.tile_m} cannot hold a query's {plan.group} heads. Try tile_m=128."
+    yield from group_problems(plan, "serving")
     if plan.consumers == 1 and plan.head_dim_v > WIDEST_FOR_ONE:
         yield (
             f"tile_m=64 starts with 128 registers a thread, and PV at head size {plan.head_dim_v} "
             "cannot be assembled in those. Try tile_m=128."
         )
-    if plan.batch_invariant:
-        for name, value in invariant_settings(plan.head_dim, plan.head_dim_v).items():
-            if getattr(plan, name) != value:
-                yield f"batch-invariant mode fixes {name}. Try {name}={spell(value)}."
+    yield from invariance_problems(plan, invariant_settings(plan.head_dim, plan.head_dim_v))
     yield from pipeline_problems(plan, KNOBS)
+
+
+def group_problems(plan: Plan, kernel: str) -> Iterator[str]:
+    if plan.group > MAX_GROUP:
+        yield f"the {kernel} kernel takes up to {MAX_GROUP} heads to a KV head, not {plan.group}"
+    if plan.group > plan.tile_m:
+        yield f"tile_m={plan.tile_m} cannot hold a query's {plan.group} heads. Try tile_m=128."
+
+
+def invariance_problems(plan: Plan, fixed: Config) -> Iterator[str]:
+    for name, value in fixed.items():
+        if plan.batch_invariant and getattr(plan, name) != value:
+            yield f"batch-invariant mode fixes {name}. Try {name}={spell(value)}."

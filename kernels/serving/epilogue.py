@@ -60,7 +60,7 @@ class Epilogue:
 
     def store(self, item: Item, values: Sequence[Float32], lse: Sequence[Float32]) -> None:
         plan, lane = self.plan, cute.arch.lane_idx()
-        words = [ptx.pack(*values[i : i + 2], plan.dtype) for i in range(0, len(values), 2)]  # type: ignore[call-arg]
+        words = [ptx.pack(*values[i : i + 2], plan.output_dtype) for i in range(0, len(values), 2)]  # type: ignore[call-arg]
         if plan.store_panels:
             self._store_staged(item, words)
         else:
@@ -74,8 +74,8 @@ class Epilogue:
         rows = [4 * turn + (lane >> 3) for turn in range(WARP_ROWS // 4)]
         present = [self.outputs.has(item, self.warp * WARP_ROWS + row) for row in rows]
         targets = [self.outputs.address(item, self.warp * WARP_ROWS + row) for row in rows]
-        for first in range(0, plan.panels("V"), plan.store_panels):
-            panels = range(first, min(first + plan.store_panels, plan.panels("V")))
+        for first in range(0, plan.panels("O"), plan.store_panels):
+            panels = range(first, min(first + plan.store_panels, plan.panels("O")))
             cute.arch.sync_warp()
             for word in range(first * PANEL_WORDS, min(panels.stop * PANEL_WORDS, len(words)), 4):
                 place = ptx.swizzled(lane & 15, word % PANEL_WORDS // 2 + (lane >> 4))

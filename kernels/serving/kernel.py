@@ -38,13 +38,19 @@ class CopiedChannel(Channel):
         cute.arch.fence_view_async_shared()
 
 
-def _channel(plan: Plan, shared: cute.Pointer, name: str) -> Channel:
+def writers_of(channel: Channel) -> int:
+    return 32 if isinstance(channel, CopiedChannel) else 1
+
+
+def open_channel(plan: Plan, shared: cute.Pointer, name: str) -> Channel:
     stages = {"item": ITEM_STAGES, "demand": 1}.get(name) or plan.stages(name)
     kind = CopiedChannel if name in ("K", "V") and not plan.box_rows else Channel
     return kind(plan, shared, BARRIERS[name], stages, ptx.variable(Uint32(0)), 1, EMPTY_ROW)
 
 
-def _sizes(plan: Plan, mQ: cute.Tensor, mK: cute.Tensor, indices: Indices, window: Int32) -> Sizes:
+def sizes_of(
+    plan: Plan, mQ: cute.Tensor, mK: cute.Tensor, indices: Indices, window: Int32
+) -> Sizes:
     key_rows, kv_heads = mK.shape[-3], mK.shape[-2]
     max_keys = key_rows * indices.page_table.shape[1] if plan.paged else key_rows
     return Sizes(indices.key_lengths.shape[0], kv_heads, mQ.shape[0], key_rows, max_keys, window)
@@ -87,7 +93,7 @@ class Serving:
         plan = self.plan
         maps = tensor_map(plan, "Q", mQ), tensor_map(plan, "K", mK), tensor_map(plan, "V", mV)
         indices = Indices(query_starts, key_starts, key_lengths, page_table)
-        sizes = _sizes(plan, mQ, mK, indices, window)
+        sizes = sizes_of(plan, mQ, mK, indices, window)
         share_cost = Float32(share_percent) * 0.01
         policy = Policy(team, share_keys, share_ctas, share_cost, l2_bytes, scratch.shape[0])
         self.attention(
@@ -136,14 +142,14 @@ class Serving:
         plan = self.plan
         shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        q, k, v, ring, demand = [_channel(plan, shared, name) for name in BARRIERS]
+        q, k, v, ring, demand = [open_channel(plan, shared, name) for name in BARRIERS]
         items, geometry = ItemRing(ring), Geometry(plan, sizes, indices)
         maps = [each.get_ptr().toint() for each in (q_map, k_map, v_map)]
         sources = maps if const_expr(plan.box_rows > 0) else (maps[0], mK, mV)
 
         if warp == 0:
-            self._initialize(q, k, v, ring, demand, maps)
-        self._zero_spare_rows(shared)
+            self.initialize(q, k, v, ring, demand, maps)
+        self.zero_spare_rows(shared)
         cute.arch.sync_threads()
         if const_expr(plan.early_launch):
             # Nothing above reads global memory, so it may run while the previous kernel does.
@@ -176,19 +182,19 @@ class Serving:
                 sinks,
             ).run()
 
-    def _initialize(
+    def initialize(
         self, q: Channel, k: Channel, v: Channel, ring: Channel, demand: Channel, maps: Any
     ) -> None:
         with cute.arch.elect_one():
             for channel in (q, k, v, demand):
-                channel.initialize(writers=32 if isinstance(channel, CopiedChannel) else 1)
+                channel.initialize(writers=writers_of(channel))
             ring.initialize(readers=LOADERS + 4 * self.plan.consumers)
             for address in maps:
                 prefetch_map(address)
         cute.arch.mbarrier_init_fence()
 
     @cute.jit
-    def _zero_spare_rows(self, shared: cute.Pointer) -> None:
+    def zero_spare_rows(self, shared: cute.Pointer) -> None:
         """Where the heads do not fill a tile, Q's last rows are never loaded. A warp decides as one
         when to rescale, so what an earlier kernel left there could change the other rows' bits."""
         plan = self.plan
@@ -201,13 +207,13 @@ class Serving:
             cute.arch.fence_view_async_shared()
 
 
-def compile_serving(plan: Plan, options: str) -> Any:
-    """Compile for any lengths, numbers of requests and KV heads, and 16-byte aligned strides."""
+def fake_arguments(plan: Plan, q_type: Any, kv_type: Any, out_type: Any) -> tuple[Any, ...]:
+    """They stand for any lengths, numbers of requests and KV heads, and 16-byte aligned strides."""
     queries, keys, pages, requests, heads, kv_heads = (cute.sym_int() for _ in range(6))
 
-    def operand(*shape: Any) -> cute.Tensor:
-        strides = (*(cute.sym_int64(divisibility=8) for _ in shape[1:]), 1)
-        return make_fake_tensor(element_type(plan), shape, strides, assumed_align=16)
+    def operand(dtype: Any, *shape: Any) -> cute.Tensor:
+        strides = (*(cute.sym_int64(divisibility=128 // dtype.width) for _ in shape[1:]), 1)
+        return make_fake_tensor(dtype, shape, strides, assumed_align=16)
 
     def words(dtype: Any, *shape: Any) -> cute.Tensor:
         strides = (*(cute.sym_int64() for _ in shape[1:]), 1)
@@ -215,12 +221,11 @@ def compile_serving(plan: Plan, options: str) -> Any:
 
     cache = (pages, keys, kv_heads) if plan.paged else (keys, kv_heads)
     floats = plan.partial_floats
-    return cute.compile(
-        Serving(plan),
-        operand(queries, heads, plan.head_dim),
-        operand(*cache, plan.head_dim),
-        operand(*cache, plan.head_dim_v),
-        operand(queries, heads, plan.head_dim_v),
+    return (
+        operand(q_type, queries, heads, plan.head_dim),
+        operand(kv_type, *cache, plan.head_dim),
+        operand(kv_type, *cache, plan.head_dim_v),
+        operand(out_type, queries, heads, plan.head_dim_v),
         words(Float32, heads, queries) if plan.lse else None,
         words(Int32, cute.sym_int()),
         None if plan.paged else words(Int32, cute.sym_int()),
@@ -231,6 +236,10 @@ def compile_serving(plan: Plan, options: str) -> Any:
         words(Int32, COUNTERS),
         *(Float32(1) for _ in range(2)),
         *(Int32(1) for _ in range(7)),
-        make_fake_stream(use_tvm_ffi_env_stream=True),
-        options=options,
     )
+
+
+def compile_serving(plan: Plan, options: str) -> Any:
+    dtype, stream = element_type(plan), make_fake_stream(use_tvm_ffi_env_stream=True)
+    arguments = fake_arguments(plan, dtype, dtype, dtype)
+    return cute.compile(Serving(plan), *arguments, stream, options=options)

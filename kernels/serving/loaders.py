@@ -16,7 +16,7 @@ from ..hopper.plan import ceil_div
 from .geometry import Geometry, byte_offset
 from .instructions import arrive_after_copies, copy_or_zero
 from .items import Item
-from .plan import DECODE_QUERIES, PANEL_COLUMNS, ROW_BYTES, Plan
+from .plan import DECODE_QUERIES, ROW_BYTES, Plan
 from .tma import EVICT_FIRST, EVICT_NORMAL, OUTSIDE, copy_box
 
 
@@ -78,7 +78,8 @@ class Loader(ABC):
         with cute.arch.elect_one():
             for panel in range(plan.panels(self.name)):
                 target = start + panel * plan.rows(self.name) * ROW_BYTES
-                copy_box(target, self.source, (panel * PANEL_COLUMNS, *place), full, policy)
+                column = panel * plan.panel_columns(self.name)
+                copy_box(target, self.source, (column, *place), full, policy)
 
 
 @dataclass(frozen=True)
@@ -180,18 +181,16 @@ class CopyLoader(Loader):
         own = tensor.iterator.toint() + byte_offset(tensor, place)
         keys = range(0, min(32, plan.tile_n - first), 4)
         sources = [cute.arch.shuffle_sync(own, key + (lane >> 3)) + 16 * (lane & 7) for key in keys]
+        width = plan.panel_columns(self.name)
         for key, source in zip(keys, sources, strict=True):
             place_in_eight = ptx.swizzled(key % 8 + (lane >> 3), lane & 7)
             target = (
                 self._slot_start().toint() + place_in_eight + (first + key // 8 * 8) * ROW_BYTES
             )
             for panel in range(plan.panels(self.name)):
-                wanted, left = (
-                    (found >> key) & 1 == 1,
-                    plan.columns(self.name) - panel * PANEL_COLUMNS,
-                )
-                if left < PANEL_COLUMNS:
-                    wanted &= 8 * (lane & 7) < left
+                wanted, left = (found >> key) & 1 == 1, plan.columns(self.name) - panel * width
+                if left < width:
+                    wanted &= width // 8 * (lane & 7) < left
                 copy_or_zero(
                     target + panel * plan.tile_n * ROW_BYTES, source + panel * ROW_BYTES, wanted
                 )

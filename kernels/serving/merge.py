@@ -121,7 +121,7 @@ class Merge:
         total, always = state[5], cutlass.Boolean(True)
         normalizer = ptx.select(total == 0.0, Float32(0), cute.arch.rcp_approx(total))
         words = [
-            ptx.pack(state[i] * normalizer, state[i + 1] * normalizer, self.plan.dtype)
+            ptx.pack(state[i] * normalizer, state[i + 1] * normalizer, self.plan.output_dtype)
             for i in (0, 2)
         ]
         store_global(self.outputs.address(item, row) + 4 * ELEMENT_BYTES * part, words, always)

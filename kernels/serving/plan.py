@@ -76,6 +76,10 @@ class Plan(Pipeline):
         return max(1, self.box_rows) if self.paged else 1
 
     @property
+    def output_dtype(self) -> str:
+        return self.dtype
+
+    @property
     def output_columns(self) -> int:
         return 16 * ceil_div(self.head_dim_v, 16)
 
@@ -94,11 +98,17 @@ class Plan(Pipeline):
         return 256 - self.producer_registers if self.consumers == 1 else super().consumer_registers
 
     def columns(self, name: str) -> int:
-        """Of "Q", "K" or "V"."""
-        return self.head_dim_v if name == "V" else self.head_dim
+        """Of "Q", "K", "V" or "O"."""
+        return self.head_dim if name in ("Q", "K") else self.head_dim_v
+
+    def element_bytes(self, name: str) -> int:
+        return ELEMENT_BYTES
+
+    def panel_columns(self, name: str) -> int:
+        return ROW_BYTES // self.element_bytes(name)
 
     def panels(self, name: str) -> int:
-        return ceil_div(self.columns(name), PANEL_COLUMNS)
+        return ceil_div(self.columns(name), self.panel_columns(name))
 
     def rows(self, name: str) -> int:
         return self.tile_m if name == "Q" else self.tile_n
@@ -116,7 +126,7 @@ class Plan(Pipeline):
 
     @property
     def store_panels(self) -> int:
-        return min(self.store_columns // PANEL_COLUMNS, self.panels("V"))
+        return min(self.store_columns // PANEL_COLUMNS, self.panels("O"))
 
     @property
     def shared_bytes(self) -> int:

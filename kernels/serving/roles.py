@@ -1,6 +1,7 @@
 """The roles beside the scheduler: a warp each to load Q, K and V, and the consumer warpgroups."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -98,8 +99,11 @@ class Consumer:
             self.first_step(item, last)
         self.zero_tail(item, last)
         for done in cutlass.range(last - first, unroll=1):
-            self.steps.step(partial(self.receive, item, last - done - 1))
+            self.step(item, last - done - 1)
         self.last_step()
+
+    def step(self, item: Item, block: Int32) -> None:
+        self.steps.step(partial(self.receive, item, block))
 
     @cute.jit
     def stand_by(self, item: Item) -> None:
@@ -126,6 +130,9 @@ class Consumer:
     def receive(self, item: Item, block: Int32, scores: cute.Tensor, first: bool = False) -> None:
         """Give Q back after its last product, and cap and mask that product's scores."""
         self.q.release(when=block == 0)
+        self.shape_scores(item, block, scores, first)
+
+    def shape_scores(self, item: Item, block: Int32, scores: cute.Tensor, first: bool) -> None:
         if self.plan.capped:
             soft_cap(scores, self.cap_scale)
         if self.plan.causal or first:
@@ -159,9 +166,11 @@ class Consumer:
         normalizers = [each * factor for each, factor in zip(normalizers, factors, strict=True)]
         products.wait()
         v.release()
-        output = products.output
-        values = [output[i] * normalizers[i // 2 % 2] for i in range(cute.size(output))]
-        self._store(item, piece, values, lse)
+        self._store(item, piece, self.normalized(item, normalizers), lse)
+
+    def normalized(self, item: Item, normalizers: Sequence[Float32]) -> list[Float32]:
+        output = self.steps.products.output
+        return [output[i] * normalizers[i // 2 % 2] for i in range(cute.size(output))]
 
     @cute.jit
     def _store(self, item: Item, piece: Any, values: Any, lse: Any) -> None:

@@ -20,7 +20,6 @@ from cutlass import Boolean, Float32, Int32, const_expr
 from ..hopper import ptx
 from ..hopper.channel import Channel
 from ..hopper.geometry import divide
-from ..hopper.plan import ELEMENT_BYTES
 from .geometry import Geometry, Request, Span, at_least, at_most, divide_up
 from .instructions import warp_max, warp_running_sum, warp_sum
 from .items import Item, ItemRing, Piece
@@ -296,7 +295,8 @@ class Scheduler:
         """Heads whose keys fit in L2 together go together, with their long tiles first."""
         plan, geometry, kv_heads = self.plan, self.geometry, self.geometry.sizes.kv_heads
         row_blocks = geometry.row_blocks(request)
-        keys = divide(self.policy.l2_bytes, (plan.head_dim + plan.head_dim_v) * ELEMENT_BYTES)[0]
+        key_bytes = (plan.head_dim + plan.head_dim_v) * plan.element_bytes("K")
+        keys = divide(self.policy.l2_bytes, key_bytes)[0]
         fitting = at_most(at_least(divide(keys, at_least(request.keys, 1))[0], 1), kv_heads)
         group, within = divide(rank, fitting * row_blocks)
         step, head = divide(within, at_most(fitting, kv_heads - group * fitting))

@@ -1,7 +1,7 @@
 """How fa4opt checks, builds, launches and labels this kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import Any
@@ -36,8 +36,9 @@ LABELS = Labels(
 )
 
 
-def _plan(workload: Attention, config: Config) -> Plan:
-    given: dict[str, Any] = PLAIN | config
+def plan_fields(kind: type[Plan], workload: Attention, config: Config) -> dict[str, Any]:
+    """The fields of a plan, from a config that has every knob."""
+    given: dict[str, Any] = dict(config)
     longest_box = SHORT_BOX_ROWS if given["short_boxes"] else 0
     box_rows = math.gcd(workload.page_size, given["tile_n"], longest_box)
     given |= {
@@ -48,12 +49,9 @@ def _plan(workload: Attention, config: Config) -> Plan:
         "windowed": workload.window > 0,
         "capped": workload.softcap > 0,
         "pingpong": given["pingpong"] and given["tile_m"] > 64,
-        "q_in_registers": False,
     }
-    names = (field.name for field in fields(Plan))
-    return Plan(
-        **{name: given[name] if name in given else getattr(workload, name) for name in names}
-    )
+    names = (field.name for field in fields(kind))
+    return {name: given[name] if name in given else getattr(workload, name) for name in names}
 
 
 class Serving(KernelSpec):
@@ -71,12 +69,19 @@ class Serving(KernelSpec):
         ),
     )
 
+    def plan(self, workload: Attention, config: Config) -> Plan:
+        return Plan(**plan_fields(Plan, workload, PLAIN | config | {"q_in_registers": False}))
+
+    def candidates(self, workload: Attention) -> Iterator[Config]:
+        return defaults.candidates(workload)
+
     def default(self, workload: Attention) -> Config:
-        for config in defaults.candidates(workload):
+        plain = self.info.plain
+        for config in self.candidates(workload):
             with suppress(BadInput):
-                self.check(workload, PLAIN | config)
-                return self.canonical(workload, PLAIN | config)
-        return PLAIN
+                self.check(workload, plain | config)
+                return self.canonical(workload, plain | config)
+        return plain
 
     def transfers(self, tuned_for: Attention, workload: Attention) -> bool:
         return defaults.kind_of(tuned_for) == defaults.kind_of(workload)
@@ -85,10 +90,10 @@ class Serving(KernelSpec):
         return workload.max_queries <= DECODE_QUERIES
 
     def check(self, workload: Attention, config: Config) -> None:
-        constraints.check(_plan(workload, config))
+        constraints.check(self.plan(workload, config))
 
     def canonical(self, workload: Attention, config: Config) -> Config:
-        plan = _plan(workload, config)
+        plan = self.plan(workload, config)
         idle = {
             "pingpong": plan.consumers == 1,
             "exp_emu_degree": not plan.exp_emu_ratio,
@@ -103,7 +108,7 @@ class Serving(KernelSpec):
         return config | {name: PLAIN[name] for name, is_idle in idle.items() if is_idle}
 
     def code_parameters(self, workload: Attention, config: Config) -> dict[str, Value]:
-        return asdict(_plan(workload, config))
+        return asdict(self.plan(workload, config))
 
     def compile(self, parameters: dict[str, Any], options: str) -> Any:
         from .kernel import compile_serving
@@ -114,7 +119,7 @@ class Serving(KernelSpec):
         return int(parameters["code_shift"])
 
     def launch(self, workload: Attention, config: Config, sms: int) -> Launch:
-        plan, given = _plan(workload, config), PLAIN | config
+        plan, given = self.plan(workload, config), PLAIN | config
         return Launch(
             grid=(sms, 1, 1),
             block=(plan.threads, 1, 1),
@@ -131,16 +136,21 @@ class Serving(KernelSpec):
     def bind(
         self, function: Any, workload: Attention, config: Config, sms: int
     ) -> Callable[..., None]:
-        from .call import bind_call
-
-        launch = self.launch(workload, config, sms)
-        run = bind_call(function, _plan(workload, config), workload, launch)
+        run = self.bind_ragged(function, workload, config, sms)
         if isinstance(workload, Batch):
             return run
 
         from fa4opt.runtime.packing import dense_launch
 
         return dense_launch(run)
+
+    def bind_ragged(
+        self, function: Any, workload: Attention, config: Config, sms: int
+    ) -> Callable[..., None]:
+        from .call import bind_call
+
+        launch = self.launch(workload, config, sms)
+        return bind_call(function, self.plan(workload, config), workload, launch)
 
     def hard_cases(self, workload: Attention, thorough: bool) -> Sequence[Any]:
         return workload.as_batch().hard_cases(thorough)

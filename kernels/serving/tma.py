@@ -1,13 +1,12 @@
-"""Tensor maps, and the copies that use them. A box is 64 columns wide, and lands swizzled."""
+"""Tensor maps, and the copies that use them. A box is 128 bytes wide, and lands swizzled."""
 
 from collections.abc import Sequence
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int32, Int64, Uint8
 from cutlass.experimental import cuda
 
-from ..hopper.plan import ELEMENT_BYTES
-from .plan import PANEL_COLUMNS, Plan
+from .plan import Plan
 
 # TMA fills what lies outside a tensor with zeros, and reads nothing for it.
 OUTSIDE = -(2**20)
@@ -27,10 +26,10 @@ def tensor_map(plan: Plan, name: str, tensor: cute.Tensor) -> cuda.TensorMap:
         order, box = [position, head, *page], [max(1, plan.box_rows), 1, *(1 for _ in page)]
     return cuda.create_tensor_map_tiled(
         tensor.iterator.toint(),
-        tensor.element_type,
+        tensor.element_type if plan.element_bytes(name) > 1 else Uint8,
         global_dims=[tensor.shape[mode] for mode in (column, *order)],
-        global_strides=[tensor.stride[mode] // (16 // ELEMENT_BYTES) for mode in order],
-        box_dims=[PANEL_COLUMNS, *box],
+        global_strides=[tensor.stride[mode] // (16 // plan.element_bytes(name)) for mode in order],
+        box_dims=[plan.panel_columns(name), *box],
         swizzle=cuda.TensorMapSwizzle.s128b,
         l2_promotion=cuda.TensorMapL2Promotion((0, 64, 128, 256).index(plan.l2_fetch_bytes)),
     )

@@ -1,0 +1,98 @@
+"""The serving kernel's consumer, with the descales, split queries and flushes that FP8 adds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from ..hopper.lazy_max import lazy_max
+from ..hopper.softmax import Softmax
+from ..hopper.steps import Steps
+from ..serving.items import Item
+from ..serving.roles import Consumer
+from .flush import Flusher
+from .plan import Plan
+from .queries import slot_scales, split_queries
+
+LEAST_SCALE = 2.0**-126  # a scale of zero would turn a masked score, which is -inf, into NaN
+
+
+@dataclass(frozen=True)
+class RaisedSoftmax(Softmax):
+    """Subtracts less than the maximum, which lifts the weights to the top of e4m3's range."""
+
+    plan: Plan
+
+    def tops(self, scores: cute.Tensor) -> list[Float32]:
+        return [top - self.plan.weight_offset for top in super().tops(scores)]
+
+
+@dataclass(frozen=True)
+class Fp8Consumer(Consumer):
+    """Each tile has its own scales, so a `TileConsumer` is made for each."""
+
+    plan: Plan
+    steps: Steps[Any]
+
+    def attend(self, item: Item) -> None:
+        plan, q, warp, products = self.plan, self.q, self.mask.warp, self.steps.products
+        q.wait()
+        qk_descale, v_descale = (slot_scales(q)[index] for index in (0, 1))
+        row_factors = split_queries(plan, q, warp) if plan.wide_queries else None
+        if plan.q_in_registers:
+            products.load_queries()
+        scale, cap_scale = self.steps.softmax.scale, self.cap_scale
+        if plan.capped:
+            cap_scale *= qk_descale
+        else:
+            scale = cute.arch.fmax(scale * qk_descale, LEAST_SCALE)
+        TileConsumer(
+            **vars(self) | {"steps": self._steps_with(scale), "cap_scale": cap_scale},
+            v_descale=v_descale,
+            row_factors=row_factors,
+            flusher=Flusher.create(plan, q.shared, warp, products.output),
+        ).attend(item)
+
+    def _steps_with(self, scale: Float32) -> Steps[Any]:
+        kind = RaisedSoftmax if self.plan.narrow else Softmax
+        softmax = kind(**vars(Softmax.create(self.plan, scale)))
+        lazy = lazy_max(self.plan, softmax, self.steps.products)
+        return Steps(**vars(self.steps) | {"softmax": softmax, "lazy_max": lazy})
+
+
+@dataclass(frozen=True)
+class TileConsumer(Consumer):
+    plan: Plan
+    v_descale: Float32
+    row_factors: Any  # what `split_queries` took out of this thread's rows, or None
+    flusher: Flusher
+
+    def step(self, item: Item, block: Int32) -> None:
+        super().step(item, block)
+        if self.plan.flush_blocks:
+            self.flusher.after(item.blocks - 1 - block, self.steps.softmax.row_max)
+
+    def receive(self, item: Item, block: Int32, scores: cute.Tensor, first: bool = False) -> None:
+        if not self.plan.q_in_registers:
+            self.q.release(when=block == 0)
+        elif first:
+            self.q.release()
+        if self.plan.wide_queries:
+            for i in range(cute.size(scores)):
+                scores[i] *= self.row_factors[i // 2 % 2]
+        self.shape_scores(item, block, scores, first)
+
+    def zero_tail(self, item: Item, block: Int32) -> None:
+        """The converter has done that."""
+
+    def last_step(self) -> None:
+        if self.plan.flush_blocks:
+            self.flusher.follow(self.steps.softmax.row_max)  # before the sinks move it
+        super().last_step()
+
+    def normalized(self, item: Item, normalizers: Sequence[Float32]) -> list[Float32]:
+        if self.plan.flush_blocks:
+            self.flusher.take_back(item.blocks)
+        return super().normalized(item, [each * self.v_descale for each in normalizers])

@@ -1,0 +1,59 @@
+"""The kernel's knobs, and their likely winners. Most are the serving kernel's."""
+
+from fa4opt.knobs import Config, Knob
+
+from ..hopper import knobs as dense
+from ..serving import knobs as serving
+
+_SHARED = {knob.name: knob for knob in serving.KNOBS}
+_CHANGED = (
+    _SHARED["tile_n"].but(values=(64, 96, 128, 160, 192, 256)),
+    _SHARED["producer_registers"].but(plain=32),
+)
+
+KNOBS = (
+    *(_SHARED | {knob.name: knob for knob in _CHANGED}).values(),
+    next(knob for knob in dense.KNOBS if knob.name == "q_in_registers"),
+    Knob(
+        name="pv_type",
+        values=("fp16", "fp8"),
+        plain="fp16",
+        changes_numerics=True,
+        doc="Widen V and keep P in fp16; or transpose V and round P to e4m3, which errs by 2.7%.",
+        needs={
+            "lazy_max": (False,),
+            "rescale_threshold": (0, 1, 2, 3, 4, 5, 6, 7, 8),
+            "flush_blocks": (16, 1, 2, 4, 8, 32, 64),
+        },
+    ),
+    Knob(
+        name="flush_blocks",
+        values=(0, 1, 2, 4, 8, 16, 32, 64),
+        plain=0,
+        changes_numerics=True,
+        doc="With pv_type=fp8, the blocks between two flushes of O's accumulator; 0 never flushes.",
+    ),
+    Knob(
+        name="converted_stages",
+        values=(1, 2, 3, 4),
+        plain=2,
+        doc="Slots for V after it is widened or transposed.",
+    ),
+    Knob(
+        name="converter_registers",
+        values=(24, 32, 40, 56),
+        plain=32,
+        doc="Registers a converter thread keeps. With more, it has more loads under way.",
+    ),
+)
+
+LIKELY: tuple[tuple[Config, ...], ...] = (
+    ({"overlap": True},),
+    (
+        {"tile_m": 128, "tile_n": 128},
+        {"tile_m": 128, "tile_n": 64},
+        {"tile_m": 64, "tile_n": 128},
+    ),
+    *serving.LIKELY[2:],
+    ({"q_in_registers": True}, {"q_in_registers": False}),
+)
