@@ -43,6 +43,7 @@ class Fp8Consumer(Consumer):
         row_factors = split_queries(plan, q, warp) if plan.wide_queries else None
         if plan.q_in_registers:
             products.load_queries()
+            q.release()
         scale, cap_scale = self.steps.softmax.scale, self.cap_scale
         if plan.capped:
             cap_scale *= qk_descale
@@ -53,7 +54,7 @@ class Fp8Consumer(Consumer):
             v_descale=v_descale,
             row_factors=row_factors,
             flusher=Flusher.create(plan, q.shared, warp, products.output),
-        ).attend(item)
+        ).walk(item)
 
     def _steps_with(self, scale: Float32) -> Steps[Any]:
         kind = RaisedSoftmax if self.plan.narrow else Softmax
@@ -77,8 +78,6 @@ class TileConsumer(Consumer):
     def receive(self, item: Item, block: Int32, scores: cute.Tensor, first: bool = False) -> None:
         if not self.plan.q_in_registers:
             self.q.release(when=block == 0)
-        elif first:
-            self.q.release()
         if self.plan.wide_queries:
             for i in range(cute.size(scores)):
                 scores[i] *= self.row_factors[i // 2 % 2]

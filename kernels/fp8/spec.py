@@ -42,7 +42,6 @@ class Fp8(serving.Serving):
     def plan(self, workload: Attention, config: Config) -> Plan:
         given = PLAIN | config
         given["dtype"] = given["pv_type"]
-        given["wide_queries"] = getattr(workload, "wide_queries", False)
         if given["pv_type"] != "fp8":
             given["flush_blocks"] = 0
         return Plan(**serving.plan_fields(Plan, workload, given))

@@ -87,10 +87,14 @@ class Consumer:
                 self.stand_by(item)
             self.items.release()
 
-    @cute.jit
     def attend(self, item: Item) -> None:
-        first, last = item.bounds
         self.q.wait()
+        self.walk(item)
+
+    @cute.jit
+    def walk(self, item: Item) -> None:
+        """Go through the item's blocks, once its queries are there."""
+        first, last = item.bounds
         if const_expr(not self.plan.half_diagonal):
             self.first_step(item, last)
         elif self.mask.sees_only_half(item, last):
