@@ -10,13 +10,22 @@ from cutlass import Float32, Int32
 from ..hopper.lazy_max import lazy_max
 from ..hopper.softmax import Softmax
 from ..hopper.steps import Steps
-from ..serving.items import Item
+from ..serving.items import Item, ItemRing
 from ..serving.roles import Consumer
 from .flush import Flusher
 from .plan import Plan
 from .queries import slot_scales, split_queries
 
 LEAST_SCALE = 2.0**-126  # a scale of zero would turn a masked score, which is -inf, into NaN
+
+
+@dataclass(frozen=True)
+class ConsumerItems(ItemRing):
+    def release(self) -> None:
+        """One lane releases the item. If the loop ended with that, ptxas would let the others run
+        on ahead, and would then use no uniform registers in all of the consumer."""
+        super().release()
+        cute.arch.sync_warp()
 
 
 @dataclass(frozen=True)

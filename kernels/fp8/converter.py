@@ -25,7 +25,6 @@ from .plan import Plan
 
 WARPS = 4
 PATCH_KEYS = 32
-REGISTERS_BESIDE_PATCHES = 20
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Converter(ABC):
     plan: Plan
     items: ItemRing
     v: Channel
-    converted: Channel
+    converted: Channel  # it shares the position of `v`, since they move together
     warp: Int32
 
     @cute.jit
@@ -76,18 +75,18 @@ class Converter(ABC):
             for column in range(0, plan.head_dim_v, 64)
             for key in range(0, plan.tile_n, PATCH_KEYS)
         ]
-        ahead = (plan.converter_registers - REGISTERS_BESIDE_PATCHES) // 4
+        ahead = plan.converter_registers // 8 - 3  # the most patches that fit without spills
         v.wait()
         converted.acquire()
         loaded = [self.load(self._source(*patch)) for patch in patches[:ahead]]
         slot = self._slot_start(converted, "converted")
         for index, patch in enumerate(patches):
-            self.store(slot, *patch, loaded[index])
+            # ptxas moves no load ahead of a store, so the next load goes first.
             loaded += [self.load(self._source(*later)) for later in patches[index + ahead :][:1]]
+            self.store(slot, *patch, loaded[index])
         cute.arch.fence_view_async_shared()
         cute.arch.sync_warp()
         converted.close()  # each warp counts itself in
-        converted.advance()
         v.release()
 
     def _source(self, key: Int32 | int, column: int) -> Int32:

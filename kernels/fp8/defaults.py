@@ -35,7 +35,8 @@ def candidates(workload: Attention) -> Iterator[Config]:
 def _decode(workload: Attention) -> Iterator[Config]:
     fits = workload.max_queries * workload.group <= WARPGROUP_ROWS
     for tile_m, tile_n, q_stages in product((64, 128) if fits else (128,), (128, 64), (2, 1)):
-        yield {"tile_m": tile_m, "tile_n": tile_n, "q_stages": q_stages}
+        sizes: Config = {"tile_m": tile_m, "tile_n": tile_n, "q_stages": q_stages}
+        yield sizes | {"converter_registers": 56 if tile_m == 64 else 24}
 
 
 def _prefill(workload: Attention) -> Iterator[Config]:

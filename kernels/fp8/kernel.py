@@ -5,11 +5,10 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Float8E4M3FN, Float32, GridConstant, Int32, Uint32, const_expr
+from cutlass import BFloat16, Float8E4M3FN, Float32, GridConstant, Int32, const_expr
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from cutlass.experimental.cuda import TensorMap
 
-from ..hopper import ptx
 from ..hopper.channel import Channel, Turn
 from ..hopper.steps import Steps
 from ..serving import kernel as serving
@@ -23,7 +22,7 @@ from ..serving.plan import BARRIERS, EMPTY_ROW
 from ..serving.roles import Producer
 from ..serving.schedule import Policy, Scheduler
 from ..serving.tma import prefetch_map, tensor_map
-from .consumer import Fp8Consumer
+from .consumer import ConsumerItems, Fp8Consumer
 from .converter import WARPS, Transposer, Widener
 from .plan import CONVERTED_BARRIERS, Plan
 from .products import Fp8Products
@@ -120,8 +119,8 @@ class Fp8:
         shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q, k, v, ring, demand = [serving.open_channel(plan, shared, name) for name in BARRIERS]
-        stages, position = plan.converted_stages, ptx.variable(Uint32(0))
-        converted = Channel(plan, shared, CONVERTED_BARRIERS, stages, position, 1, EMPTY_ROW)
+        stages = plan.converted_stages
+        converted = Channel(plan, shared, CONVERTED_BARRIERS, stages, v.position, 1, EMPTY_ROW)
         items, geometry = ItemRing(ring), Geometry(plan, sizes, indices)
         maps = [each.get_ptr().toint() for each in (q_map, k_map, v_map)]
         sources = maps if const_expr(plan.box_rows > 0) else (maps[0], mK, mV)
@@ -156,7 +155,7 @@ class Fp8:
             products = Fp8Products.create(plan, q, warp - 8)
             Fp8Consumer(
                 plan,
-                items,
+                ConsumerItems(ring),
                 q,
                 Steps.create(plan, k, converted, turn, products, scale_log2),
                 Mask(plan, sizes.window, warp - 8),

@@ -6,13 +6,9 @@ from ..hopper import knobs as dense
 from ..serving import knobs as serving
 
 _SHARED = {knob.name: knob for knob in serving.KNOBS}
-_CHANGED = (
-    _SHARED["tile_n"].but(values=(64, 96, 128, 160, 192, 256)),
-    _SHARED["producer_registers"].but(plain=32),
-)
 
 KNOBS = (
-    *(_SHARED | {knob.name: knob for knob in _CHANGED}).values(),
+    *(_SHARED | {"tile_n": _SHARED["tile_n"].but(values=(64, 96, 128, 160, 192, 256))}).values(),
     next(knob for knob in dense.KNOBS if knob.name == "q_in_registers"),
     Knob(
         name="pv_type",
@@ -42,7 +38,7 @@ KNOBS = (
     Knob(
         name="converter_registers",
         values=(24, 32, 40, 56),
-        plain=32,
+        plain=24,
         doc="Registers a converter thread keeps. With more, it has more loads under way.",
     ),
 )
