@@ -39,7 +39,7 @@ def desk(first_entry):
     return at
 
 
-@pytest.mark.parametrize("name", ["hopper", "serving"])
+@pytest.mark.parametrize("name", ["hopper", "serving", "fp8"])
 def test_a_kernels_lists_name_only_its_own_knobs_and_values(name):
     info = Kernel.named(name).info
     needed = [{k: v} for knob in info.knobs for k, values in knob.needs.items() for v in values]

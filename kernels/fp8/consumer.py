@@ -63,7 +63,7 @@ class Fp8Consumer(Consumer):
             v_descale=v_descale,
             row_factors=row_factors,
             flusher=Flusher.create(plan, q.shared, warp, products.output),
-        ).walk(item)
+        ).walk(item, *item.bounds)
 
     def _steps_with(self, scale: Float32) -> Steps[Any]:
         kind = RaisedSoftmax if self.plan.narrow else Softmax

@@ -44,4 +44,8 @@ def _prefill(workload: Attention) -> Iterator[Config]:
         (128, 64), (True, False), (24, 8, 0), (2, 1), (128, 64, 0)
     ):
         sizes: Config = {"tile_n": tile_n, "q_stages": q_stages, "store_columns": store_columns}
-        yield sizes | {"q_in_registers": in_registers, "early_exps": early_exps, "half_diagonal": True}
+        yield sizes | {
+            "q_in_registers": in_registers,
+            "early_exps": early_exps,
+            "half_diagonal": True,
+        }

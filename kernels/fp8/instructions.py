@@ -61,7 +61,8 @@ def store_shared(address: Int32, words: Sequence[Int32]) -> None:
 def zero_shared_if(address: Int32, when: Boolean) -> None:
     """Write 16 bytes of zeros. A branch instead would divide the warp."""
     cute.arch.inline_ptx(
-        "{ .reg .pred go; setp.ne.b32 go, {$r1}, 0; @go st.shared.v4.b32 [{$r0}], { 0, 0, 0, 0 }; }",
+        "{ .reg .pred go; setp.ne.b32 go, {$r1}, 0;"
+        " @go st.shared.v4.b32 [{$r0}], { 0, 0, 0, 0 }; }",
         read_only_args=[address, Int32(when)],
     )
 

@@ -18,8 +18,8 @@ KNOBS = (
         doc="Widen V and keep P in fp16; or transpose V and round P to e4m3, which errs by 2.7%.",
         needs={
             "lazy_max": (False,),
-            "rescale_threshold": (0, 1, 2, 3, 4, 5, 6, 7, 8),
-            "flush_blocks": (16, 1, 2, 4, 8, 32, 64),
+            "rescale_threshold": (2, 1, 0),
+            "flush_blocks": (8, 1, 2, 4, 16),
         },
     ),
     Knob(

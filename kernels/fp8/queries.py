@@ -1,4 +1,4 @@
-"""Brings a tile's queries and descales to the consumers, and splits bf16 queries for the e4m3 QK."""
+"""Brings a tile's queries and descales to the consumers, and splits bf16 queries for e4m3."""
 
 import math
 from dataclasses import dataclass

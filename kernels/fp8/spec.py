@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fa4opt.knobs import Config, plain_config
-from fa4opt.spec import KernelInfo
+from fa4opt.spec import KernelInfo, Labels
 from fa4opt.workloads.attention import Attention
 
 from ..serving import spec as serving
@@ -18,7 +18,7 @@ PLAIN = plain_config(KNOBS)
 
 LABELS = serving.LABELS.but(
     symbol="attention_fp8",
-    warps=serving.LABELS.warps | dict.fromkeys(range(4, 8), "converter"),
+    roles=("converter", "producer", "consumer"),
     mbarriers=serving.LABELS.mbarriers
     | {CONVERTED_BARRIERS: "wait converted", CONVERTED_BARRIERS + EMPTY_ROW: "wait converted slot"},
 )
@@ -63,6 +63,14 @@ class Fp8(serving.Serving):
         from .kernel import compile_fp8
 
         return compile_fp8(Plan(**parameters), options)
+
+    def labels(self, parameters: dict[str, Any]) -> Labels:
+        plan = Plan(**parameters)
+        smaller = plan.converter_registers < plan.producer_registers
+        helpers = ("converter", "producer") if smaller else ("producer", "converter")
+        # Only the transposed operand tells an fp16 PV from QK. In e4m3, nothing does.
+        products = {} if plan.narrow else LABELS.products
+        return LABELS.but(roles=(*helpers, "consumer"), products=products)
 
     def bind_ragged(
         self, function: Any, workload: Attention, config: Config, sms: int

@@ -88,13 +88,13 @@ class Consumer:
             self.items.release()
 
     def attend(self, item: Item) -> None:
+        first, last = item.bounds
         self.q.wait()
-        self.walk(item)
+        self.walk(item, first, last)
 
     @cute.jit
-    def walk(self, item: Item) -> None:
+    def walk(self, item: Item, first: int, last: Int32) -> None:
         """Go through the item's blocks, once its queries are there."""
-        first, last = item.bounds
         if const_expr(not self.plan.half_diagonal):
             self.first_step(item, last)
         elif self.mask.sees_only_half(item, last):
