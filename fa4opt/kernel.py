@@ -85,7 +85,7 @@ class Kernel:
         """As it is on this machine's GPU, if there is one. With no name, the default for that GPU
         and these workloads."""
         arch = local_arch()
-        kernel = cls.named(name or kernel_for(workloads, arch).reference)
+        kernel = cls.named(name or kernel_for(workloads, arch).reference).for_pass(workloads)
         return kernel.for_arch(arch) if arch else kernel
 
     @cached_property
@@ -107,6 +107,11 @@ class Kernel:
         other._arch, other._declared = arch, None
         del other.info
         return other
+
+    def for_pass(self, workloads: Sequence[Workload]) -> Self:
+        """This kernel, or the one that it names for backward passes if these all are such."""
+        backward = workloads and all(getattr(each, "backward", False) for each in workloads)
+        return self.named(self.info.backward) if backward and self.info.backward else self
 
     def for_stage(self, stage: str) -> Self:
         if stage == self.stage:

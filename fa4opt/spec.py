@@ -93,6 +93,7 @@ class KernelInfo(Record):
     supports: tuple[Support, ...] = Field((PLAIN_DENSE,), min_length=1)
     siblings: tuple[str, ...] = ()  # bundled kernels that it imports: `from ..hopper import ptx`
     fallback: bool = True  # if bundled, it is the default for workloads that the usual one refuses
+    backward: str = ""  # a bundled kernel that its name stands for where all workloads are `-bwd`
     compiled: bool = True  # False for a plain Python function, which has no binary of its own
 
     @property

@@ -64,7 +64,7 @@ class Request:
         if self.coverage and not name:
             workloads = [parse_workload(each.shape) for each in self.coverage.covered]
         if self.ray or self.device == "recorded":  # this machine's GPU does not matter
-            return Kernel.named(name or kernel_for(workloads).reference)
+            return Kernel.named(name or kernel_for(workloads).reference).for_pass(workloads)
         return Kernel.here(name, workloads)
 
 

@@ -37,6 +37,7 @@ class Upstream(KernelSpec):
             remedies=self.family.REMEDIES,
             caveat=self.family.CAVEAT,
             supports=self.family.SUPPORTS,
+            backward="upstream_backward",
             fallback=False,  # it needs a package that may not be installed
         )
 
