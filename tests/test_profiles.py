@@ -41,17 +41,20 @@ def test_each_call_of_a_real_profile_counts_once_or_has_its_reason(tmp_path):
         sdpa(q, q, q, attn_mask=torch.ones(32, 32, dtype=torch.bool))
         sdpa(q, q, q, dropout_p=0.1)
         sdpa(*[tensor(dtype=torch.float32, requires_grad=True)] * 3).sum().backward()
+        sdpa(*[tensor(length=16, requires_grad=True)] * 3, is_causal=True).sum().backward()
 
     mix = profile(tmp_path / "trace.json", model)
     assert {each: mix.calls[each] for each in mix.workloads} == {
         parse_shape("b2s32h4kv2d64-causal"): 3,
         parse_shape("b2s48q32h4d64"): 1,
         parse_shape("b2s8h4d64"): 1,
+        parse_shape("b2s16h4d64-causal"): 1,
+        parse_shape("b2s16h4d64-causal-bwd"): 1,
     }
     assert sorted((each.reason, each.calls) for each in mix.coverage().unsupported) == [
         ("it has a mask or bias tensor", 1),
         ("it has dropout", 1),
-        ("it is a backward pass", 1),
+        ("it is float, not bf16 or fp16", 1),
         ("it is float, not bf16 or fp16", 1),
         ("its causal mask is aligned top-left", 1),
     ]

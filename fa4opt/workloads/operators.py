@@ -11,7 +11,12 @@ from fa4opt.workloads.cells import dtype_named
 from fa4opt.workloads.dense import MAX_SIZE, Shape
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.ragged import Batch
-from fa4opt.workloads.signatures import FLASHINFER_LEADING, SIGNATURES, flashinfer_roles
+from fa4opt.workloads.signatures import (
+    D_OUT_FIRST,
+    FLASHINFER_LEADING,
+    SIGNATURES,
+    flashinfer_roles,
+)
 
 ARGUMENTS = ("Input Dims", "Input type", "Concrete Inputs")  # what a profile keeps of a call
 BACKWARD = re.compile(r"backward|bwd|bprop", re.IGNORECASE)
@@ -24,6 +29,7 @@ _TENSORS = {
     "left_pad": "keys that are padded on the left",
     "rotary": "a rotary embedding inside it",
 }
+_KEEP_LSE = ("fa4opt::trainable",)
 _NUMBERS = {"dropout": "dropout", "chunk": "a mask of chunks"}
 _VARIANTS = {"use_logits_cap_True": "soft-capping of a size that is not read"}
 _VARIANTS |= {"posenc_1": _TENSORS["rotary"], "posenc_2": "a bias"}
@@ -38,12 +44,15 @@ def hides_window(name: str) -> bool:
     return name in SIGNATURES and "unseen_window" in SIGNATURES[name][1]
 
 
-def describe_call(name: str, arguments: dict[str, Any]) -> Call:
-    """A `Batch` has estimated lengths: a profile holds the sizes of tensors, not their values."""
+def describe_call(name: str, arguments: dict[str, Any], backward: bool = False) -> Call:
+    """A `Batch` has estimated lengths: a profile holds the sizes of tensors, not their values.
+
+    With `backward`, the result is the backward pass of this forward call.
+    """
     if not arguments.get("Input Dims"):
         return Foreign(name, "no shapes were recorded; profile with record_shapes=True")
     try:
-        return _describe(_Arguments(name, arguments))
+        return _describe(_Arguments(name, arguments), backward or bool(BACKWARD.search(name)))
     except BadInput as error:
         return Foreign(name, str(error))
     except (LookupError, TypeError, ValueError, ArithmeticError):
@@ -59,7 +68,7 @@ class _Arguments:
 
     def __init__(self, name: str, recorded: dict[str, Any]) -> None:
         self.name = name
-        start = 0 if name in SIGNATURES else FLASHINFER_LEADING
+        start = int(name in D_OUT_FIRST) if name in SIGNATURES else FLASHINFER_LEADING
         layout, signature = SIGNATURES.get(name) or ("bshd", flashinfer_roles(name) or "")
         dims, kinds = recorded["Input Dims"][start:], recorded["Input type"][start:]
         if not all(isinstance(n, int) for each in dims[:3] for n in each):
@@ -105,7 +114,7 @@ class _Arguments:
         return float(self.values.get(role, default))
 
 
-def _describe(call: _Arguments) -> Call:
+def _describe(call: _Arguments, backward: bool) -> Call:
     work = _lengths(call)
     left, right = int(call.number("left", -1)), int(call.number("right", -1))
     if call.number("window") > 0:
@@ -131,7 +140,9 @@ def _describe(call: _Arguments) -> Call:
         "softcap": call.number("cap"),
         "sinks": "sinks" in call.sizes,
         "dtype": dtype if dtype in DTYPES else "bf16",
-        "lse": call.on("lse"),
+        "lse": "d_lse" in call.sizes if backward else call.on("lse") or call.name in _KEEP_LSE,
+        "backward": backward,
+        "deterministic": backward and call.on("deterministic"),
         "batch_invariant": call.on("invariant"),
     }
     work = replace(work, **features)
@@ -163,6 +174,8 @@ def _lengths(call: _Arguments) -> Shape | Batch:
     else:
         room = -(-total_keys // count) if total_keys else k["s"]
     max_queries = int(call.number("max_q")) or -(-total_queries // count)
+    if total_keys == total_queries:  # each request then has as many keys as queries, as a rule
+        room = max(room, max_queries)
     max_keys = max(1, same_keys or int(call.number("max_k")) or room)
     if max(max_queries, max_keys) > MAX_SIZE or max_queries < 1:
         raise BadInput("a length is negative, or too large")

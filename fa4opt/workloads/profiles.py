@@ -75,7 +75,7 @@ def _unreadable(name: str, is_kernel: bool) -> Foreign | None:
     plain = kernel_name(name) if is_kernel else name
     short = re.split("[<(]", plain.removeprefix("void "))[0].rpartition(": ")[2][:80]
     if BACKWARD.search(name):
-        return Foreign(short, "it is a backward pass")
+        return Foreign(short, "it is a backward pass whose arguments fa4opt does not know")
     if is_kernel:
         return Foreign(short, "no operator recorded its shapes, as in a CUDA graph")
     return Foreign(short, "fa4opt does not know this operator's arguments")
@@ -91,6 +91,7 @@ class _Profile:
         self._lookalikes: list[tuple[int, float, Foreign]] = []
         self._calls: dict[Call, Call] = {}  # one object for equal calls
         self._recent: dict[str, Call] = {}  # by the text of their arguments
+        self._backward: dict[tuple[object, str, object], Call] = {}  # by process, name and number
         self._steps: defaultdict[object, Steps] = defaultdict(Steps)
         self._budget = RequestBudget(MAX_REQUESTS)
 
@@ -109,7 +110,7 @@ class _Profile:
                 return
             known = is_known(name)
             if call := self._described(name, arguments) if known else _unreadable(name, False):
-                span = _Span(start, end, name, call)
+                span = _Span(start, end, name, self._linked(event, arguments) or call)
                 (self._known if known else self._unknown)[thread].append(span)
         elif "correlation" not in arguments:
             return
@@ -122,11 +123,21 @@ class _Profile:
             if foreign := _unreadable(event["name"], True):
                 self._lookalikes.append((launch, us, foreign))
 
-    def _described(self, name: str, arguments: dict[str, Any]) -> Call:
+    def _linked(self, event: dict[str, Any], arguments: dict[str, Any]) -> Call | None:
+        """FA4's backward records no arguments, but has the sequence number of its forward call."""
+        if (number := arguments.get("Sequence number")) is None:
+            return None
+        name = event["name"].rpartition(": ")[2]
+        if hides_window(name):
+            backward = self._described(name, arguments, backward=True)
+            self._backward[event["pid"], f"{name}Backward", number] = backward
+        return self._backward.get((event["pid"], name, number))
+
+    def _described(self, name: str, arguments: dict[str, Any], backward: bool = False) -> Call:
         """Every layer makes the same call, so the recent ones are remembered."""
-        text = name + repr([*map(arguments.get, ARGUMENTS)])
+        text = name + repr([backward, *map(arguments.get, ARGUMENTS)])
         if not (call := self._recent.get(text)):
-            described = describe_call(name, arguments)
+            described = describe_call(name, arguments, backward)
             if (call := self._calls.setdefault(described, described)) is described:
                 self._budget.spend(call)
             if len(self._recent) >= _REMEMBERED:

@@ -72,7 +72,7 @@ class Reading:
             guesses = (f"unknown column {c.name!r}. Did you mean {c.resembles}?" for c in misspelt)
             raise BadInput(f"{' '.join(guesses)} If not, remove it")
         recorded = is_known(row.verbatim("operator")) and all(each in row for each in ARGUMENTS)
-        if recorded and not self._is_backward():
+        if recorded and self._is_backward() == bool(BACKWARD.search(row.verbatim("operator"))):
             # The operator's arguments also tell of masks and windows, which the columns leave out.
             call = describe_call(row.verbatim("operator"), _arguments(row))
             if isinstance(call, Batch):

@@ -4,7 +4,8 @@ A signature is the layout of Q, K and V when they have four dimensions, and a ro
 argument after them. `_` changes nothing about the work. `causal` is aligned bottom-right, and
 `corner` top-left. `left` and `right` bound a window, and `window` counts its keys.
 `same_k` is the number of keys of every request. A `!` says that the list is whole, so a call
-with more in it is of a version that is not known.
+with more in it is of a version that is not known. Other people's backward operators take dO first,
+and then Q, K and V.
 """
 
 import re
@@ -15,7 +16,31 @@ _FA3 = (
     "new_keys _ latent _ starts_q starts_k _ _ used_k max_q max_k pages _ left_pad rotary _ _ _ _ "
     "_ _ causal left right chunk cap _ _ _ _ _ sinks ranks _ _ !"
 )
+_OURS = "sinks starts_q starts_k used_k _ causal window cap max_q deterministic"
+_FA3_BACKWARD = "starts_q starts_k _ used_k max_q max_k {}_ causal left right cap deterministic"
+D_OUT_FIRST = {
+    f"{_FUSED}flash_attention_backward": ("bhsd", "_ _ _ _ _ _ dropout causal"),
+    f"{_FUSED}flash_attention_for_cpu_backward": ("bhsd", "_ _ dropout corner mask"),
+    f"{_FUSED}efficient_attention_backward": ("bhsd", "mask _ _ _ _ dropout _ corner"),
+    f"{_FUSED}cudnn_attention_backward": ("bhsd", "_ _ _ _ mask _ _ _ _ dropout corner"),
+    "aten::_flash_attention_backward": (
+        "bshd",
+        "_ _ starts_q starts_k max_q max_k dropout causal _ _ _ left right",
+    ),
+    "flash_attn::_flash_attn_backward": (
+        "bshd",
+        "_ _ _ _ _ dropout _ causal left right cap bias deterministic",
+    ),
+    "flash_attn::_flash_attn_varlen_backward": (
+        "bshd",
+        "_ _ _ _ _ starts_q starts_k max_q max_k dropout _ causal left right cap bias "
+        "deterministic",
+    ),
+    "flash_attn_3::bwd": ("bshd", f"_ _ _ _ _ {_FA3_BACKWARD.format('')}"),
+    "flash_attn_3::_flash_attn_backward": ("bshd", f"_ _ {_FA3_BACKWARD.format('_ _ _ ')}"),
+}
 SIGNATURES = {
+    **D_OUT_FIRST,
     "aten::scaled_dot_product_attention": ("bhsd", "mask dropout corner"),
     f"{_FUSED}attention_math": ("bhsd", "mask dropout corner"),
     f"{_FUSED}flash_attention": ("bhsd", "dropout causal"),
@@ -44,14 +69,17 @@ SIGNATURES = {
     # FA4 has no operators, but the profiler records its autograd functions.
     "FlashAttnFunc": (
         "bshd",
-        "latent gather _ causal unseen_window sinks cap _ _ _ _ _ _ _ _ _ _ lse _ _ _ _ !",
+        "latent gather _ causal unseen_window sinks cap _ _ deterministic _ _ _ _ _ _ _ "
+        "lse _ _ _ _ !",
     ),
     "FlashAttnVarlenFunc": (
         "bshd",
         "latent starts_q starts_k _ used_k max_q max_k _ gather pages _ causal unseen_window sinks "
-        "cap _ _ _ _ _ _ _ _ _ lse _ _ _ _ _ _ _ !",
+        "cap _ _ deterministic _ _ _ _ _ _ lse _ _ _ _ _ _ _ !",
     ),
     "fa4opt::attention": ("bshd", "causal _ lse _ window cap sinks"),
+    "fa4opt::trainable": ("bshd", f"{_OURS} invariant"),
+    "fa4opt::trainable_backward": ("bshd", f"{_OURS} _ _ _ d_lse"),
     "fa4opt::ragged": (
         "bshd",
         "starts_q starts_k used_k pages sinks max_q max_k same_k causal left right cap lse "
