@@ -4,8 +4,9 @@ from functools import partial
 
 import torch
 
-from fa4opt.runtime import attention, lasting, launchers, masked
+from fa4opt.runtime import attention, backward, lasting, launchers, masked
 from fa4opt.workloads.ragged import Batch
+from tests import backward_stand_in
 
 
 def install(monkeypatch, usual):
@@ -18,6 +19,8 @@ def install(monkeypatch, usual):
         kernel, workload, config, _ = choice
         kernel.check(workload, config)
         bindings.append((workload, config, sms))
+        if workload.backward:
+            return partial(run_backward, workload)
         return partial(run_ragged if isinstance(workload, Batch) else run_dense, workload)
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda t: t.device.type == "cpu"))
@@ -26,6 +29,7 @@ def install(monkeypatch, usual):
     monkeypatch.setattr(launchers, "_bound", bound)
     for name in ("dense_launcher", "ragged_launcher"):
         monkeypatch.setattr(launchers, name, getattr(launchers, name).__wrapped__)
+    monkeypatch.setattr(backward, "_launcher", backward._launcher.__wrapped__)
     monkeypatch.setattr(launch, "_prepared", {})
     monkeypatch.setattr(launch, "_classes", {})
     monkeypatch.setattr(attention, "_calls", {})
@@ -77,6 +81,16 @@ def run_ragged(batch, q, k, v, out, lse, scale, starts, key_starts, lengths, tab
         out[rows], sums = attend(batch, q[rows], k[place], v[place], scale, sinks)
         if batch.lse:
             lse[:, rows] = sums
+
+
+def run_backward(workload, q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, *rest):
+    require_addressable(q, k, v, out, d_out, dq, dk, dv)
+    assert scale > 0 and all(each is None or each.is_contiguous() for each in (lse, d_lse, *rest))
+    assert all(starts.dtype == torch.int32 and (starts.diff() >= 0).all() for starts in rest[2:])
+    for gradient in (dq, dk, dv):
+        gradient.fill_(torch.nan)
+    tensors = q, k, v, out, lse, d_out, d_lse, dq, dk, dv
+    backward_stand_in.backward(workload, None, *tensors, scale, *rest)
 
 
 def require_addressable(*tensors):

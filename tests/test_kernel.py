@@ -244,7 +244,7 @@ def tensor(*size, **options):
         (tensor(), tensor(2, 8, 4, 64), "batch and head size of q"),
         (tensor(), tensor(1, 8, 3, 64), "4 heads cannot share 3"),
         (tensor(dtype=torch.float32), tensor(), "bfloat16 or all float16"),
-        (tensor(requires_grad=True), tensor(), "forward-only"),
+        (tensor(requires_grad=True), tensor(), "CUDA device; got cpu"),
         (tensor(), tensor(), "CUDA device; got cpu"),
     ],
 )

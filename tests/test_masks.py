@@ -80,7 +80,7 @@ def test_left_padded_and_packed_batches_match_eager_attention(model_type, monkey
         assert (mine - theirs).norm() < 1e-4 * theirs.norm()
 
     monkeypatch.setattr(huggingface, "_warned", [])
-    with pytest.warns(UserWarning, match="gradients"):
+    with pytest.warns(UserWarning, match="float32 tensors on cpu"):
         assert_same(attention_mask=padding)
     assert_same()
 

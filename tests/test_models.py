@@ -118,8 +118,10 @@ def test_a_mask_with_gaps_falls_back_with_one_warning(launches, llamas):
     assert torch.equal(ours, theirs)
 
 
-def test_training_falls_back(launches, llamas):
-    with pytest.warns(UserWarning, match="gradients"):
+def test_dropout_falls_back(launches, llamas):
+    for layer in llamas[0].train().model.layers:
+        layer.self_attn.attention_dropout = 0.1
+    with pytest.warns(UserWarning, match="dropout"):
         llamas[0](tokens(5), labels=tokens(5)).loss.backward()
     assert llamas[0].model.layers[0].self_attn.q_proj.weight.grad.any()
 

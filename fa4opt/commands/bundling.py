@@ -13,7 +13,7 @@ from fa4opt.core.records import Record
 from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.runtime import bundle as bundles
 from fa4opt.runtime import tuned
-from fa4opt.runtime.choices import Card, Choice, ragged_kernel
+from fa4opt.runtime.choices import Card, Choice, backward_kernel, ragged_kernel
 from fa4opt.runtime.reach import reachable
 from fa4opt.spec import DEFAULT_KERNEL
 from fa4opt.workloads import Workload, parse_workload
@@ -51,8 +51,10 @@ def bundle(
     usual = Kernel.named(DEFAULT_KERNEL)
 
     def check(workload: Workload) -> None:
+        if getattr(workload, "backward", False):
+            return backward_kernel(usual.arch).require_supported(workload)
         kernel = kernel_for([workload], usual.arch)
-        # The runtime calls no other kernel than these two.
+        # The runtime calls no other forward kernel than these two.
         is_usual = kernel.reference == usual.reference and kernel.takes(workload)
         (usual if is_usual else ragged_kernel(usual.arch) or usual).require_supported(workload)
 
@@ -65,7 +67,9 @@ def bundle(
     workloads = [parse_workload(each.shape) for each in coverage.covered]
     if invariant:
         attention = [each for each in workloads if isinstance(each, Shape | Batch)]
-        workloads += [replace(each, batch_invariant=True) for each in attention]
+        workloads += [
+            replace(each, batch_invariant=True) for each in attention if not each.backward
+        ]
 
     with bundles.drafting(out) as draft:
         entries = tuned.snapshot(draft / bundles.TUNED)

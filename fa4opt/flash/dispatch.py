@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from fa4opt.core.errors import BadInput
 from fa4opt.flash.checks import Checker
 from fa4opt.flash.launch import Prepared, launch, prepared_for, result_sizes
 from fa4opt.flash.operands import UNBOUNDED, Operands, Options
+from fa4opt.flash.training import attend_with_gradients
 from fa4opt.knobs import split_settings
+from fa4opt.runtime.autograd import autocast
 from fa4opt.runtime.custom_op import settings_text
 from fa4opt.runtime.profiling import is_profiling, recorded
 from fa4opt.runtime.scalars import real_number
@@ -24,13 +25,19 @@ def attend(
     softmax_scale: Any,
     max_keys: Any = None,
     prepare: Callable[[Operands, Options], Prepared] = prepared_for,
+    deterministic: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`max_keys` is the caller's bound on a request's keys, which only a profile needs."""
     scale = None if softmax_scale is None else real_number("softmax_scale", softmax_scale)
+    if torch.is_autocast_enabled() and options.caller == "fa4" and call.page_table is None:
+        call = Operands(*autocast(*call[:3]), *call[3:])
     if torch.compiler.is_compiling():
+        if _needs_gradients(call):
+            return attend_with_gradients(call, options, scale, deterministic)
         return _traced(call, options, scale)
     try:
-        _refuse_gradients(call)
+        if _needs_gradients(call):
+            return attend_with_gradients(call, options, scale, deterministic)
         prepared = prepare(call, options)
         if not is_profiling():
             return launch(prepared, call, options, scale)
@@ -55,16 +62,11 @@ def _recorded(call: Operands, options: Options, max_keys: Any = None) -> Any:
     )
 
 
-def _refuse_gradients(call: Operands) -> None:
-    if torch.is_grad_enabled() and any([t.requires_grad for t in call if t is not None]):  # noqa: C419
-        raise BadInput(
-            "fa4opt.flash is forward-only, but an input requires gradients. "
-            "Call it under torch.no_grad(), or detach the inputs."
-        )
+def _needs_gradients(call: Operands) -> bool:
+    return torch.is_grad_enabled() and any([t.requires_grad for t in call if t is not None])  # noqa: C419
 
 
 def _traced(call: Operands, options: Options, scale: float | None) -> tuple[Tensor, Tensor | None]:
-    _refuse_gradients(call)
     q, k, v, out = call.q, call.k, call.v, call.out
     out_size, lse_size = result_sizes(q, v)
     out = q.new_empty(out_size) if out is None else out

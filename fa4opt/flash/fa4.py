@@ -52,7 +52,7 @@ def flash_attn_func(
 
     Returns the output, and the log-sum-exp as (batch, heads, length) or None. The arguments that
     are typed `None` are refused. `num_splits` and `pack_gqa` are hints that the kernel does not
-    need, and `deterministic` is about a backward pass.
+    need. Gradients flow from both results, with the same bits on every run if `deterministic`.
     """
     refuse(
         qv=qv,
@@ -77,7 +77,12 @@ def flash_attn_func(
         batch_invariant=bool(batch_invariant),
         overrides=knob_overrides(config),
     )
-    return attend(Operands(q, k, v, out, sinks=learnable_sink), options, softmax_scale)
+    return attend(
+        Operands(q, k, v, out, sinks=learnable_sink),
+        options,
+        softmax_scale,
+        deterministic=deterministic,
+    )
 
 
 def flash_attn_varlen_func(
@@ -154,4 +159,4 @@ def flash_attn_varlen_func(
         overrides=knob_overrides(config),
     )
     call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, learnable_sink)
-    return attend(call, options, softmax_scale, max_seqlen_k)
+    return attend(call, options, softmax_scale, max_seqlen_k, deterministic=deterministic)

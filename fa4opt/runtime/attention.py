@@ -1,6 +1,7 @@
 """`fa4opt.attention`: the tuned kernel as a function of tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import torch
 from fa4opt.core.errors import BadInput, Fa4optError
 from fa4opt.knobs import Value
 from fa4opt.runtime import launchers, tensors
+from fa4opt.runtime.autograd import autocast, trainable
+from fa4opt.runtime.choices import backward_kernel
 from fa4opt.runtime.custom_op import attention_op, settings_text
 from fa4opt.runtime.launchers import KEPT_CALLS
 from fa4opt.runtime.packing import Launch
@@ -41,8 +44,11 @@ def attention(
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
     config: Mapping[str, Value] | None = None,
+    deterministic: bool = False,
+    dropout_p: float = 0.0,
+    bias: None = None,
 ) -> Any:
-    """Attention forward on (batch, length, heads, head size) tensors.
+    """Attention on (batch, length, heads, head size) tensors.
 
     Returns the output, or with `return_lse` the output and the natural log-sum-exp of the scaled
     scores, as (batch, heads, length) in float32. The causal mask is aligned bottom-right, and a
@@ -52,6 +58,10 @@ def attention(
     scaled score s into softcap * tanh(s / softcap). `sinks` holds one logit for each head, which
     joins the softmax's denominator and the log-sum-exp.
 
+    Gradients flow from both results to `q`, `k`, `v` and `sinks`. They have the same bits on every
+    run with `deterministic`, or under `torch.use_deterministic_algorithms`. `dropout_p` and `bias`
+    are refused. Under autocast, float32 or mixed operands are cast to its type.
+
     The first call with a new type, head size, mask or config compiles, unless the cache has it.
     So do the first prefill and the first decoding step. After those, no length does.
     """
@@ -60,11 +70,18 @@ def attention(
     except AttributeError:
         tensors.require_tensors(_named(q, k, v, sinks))
         raise
+    if dropout_p or bias is not None:
+        refused = "dropout (`dropout_p`)" if dropout_p else "a `bias`"
+        raise BadInput(f"fa4opt.attention does not support {refused}")
+    if torch.is_autocast_enabled():
+        q, k, v = autocast(q, k, v)
     if needed:
-        raise BadInput(
-            "fa4opt.attention is forward-only, but an input requires gradients. "
-            "Call it under torch.no_grad(), or detach the inputs."
-        )
+        tensors.require_tensors(_named(q, k, v, sinks))
+        scale = None if softmax_scale is None else real_number("softmax_scale", softmax_scale)
+        mask = bool(causal), whole_number("window", window), real_number("softcap", softcap)
+        modes = bool(deterministic), False, settings_text(config)
+        out, lse = trainable(q, k, v, sinks, None, None, None, scale, *mask, 0, *modes)
+        return (out, lse) if return_lse else out
     features: tuple[Any, ...] = ()
     if window is not None or softcap is not None or sinks is not None:
         features = whole_number("window", window), real_number("softcap", softcap), sinks
@@ -82,9 +99,11 @@ def needs_gradients(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     return (q.requires_grad | k.requires_grad | v.requires_grad) and torch.is_grad_enabled()
 
 
-def refusal(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def refusal(
+    device: torch.device, dtype: torch.dtype, head_dim: int, gradients: bool = False
+) -> str | None:
     """Why no kernel can take such tensors, if none can."""
-    return _refusal(device, dtype, head_dim)
+    return _refusal(device, dtype, head_dim, gradients)
 
 
 # This is what `torch.compiler.assume_constant_result` does, less importing Dynamo and Triton.
@@ -92,14 +111,24 @@ refusal._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache
-def _refusal(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+def _refusal(
+    device: torch.device, dtype: torch.dtype, head_dim: int, gradients: bool
+) -> str | None:
     if device.type != "cuda" or dtype not in tensors.DTYPES:
         return f"{dtype} tensors on {device}"
     shape = Shape(1, 1, 1, head_dim=head_dim, dtype=tensors.DTYPES[dtype])
     try:
+        arch = launchers.card_of(device).kernel.arch
+        if gradients and not _has_backward(replace(shape, backward=True), arch):
+            return f"gradients for heads of size {head_dim} on {arch}"
         return None if launchers.takes(shape, device) else f"heads of size {head_dim}"
     except Fa4optError as error:
         return str(error)
+
+
+def _has_backward(shape: Shape, arch: str) -> bool:
+    kernel = backward_kernel(arch)
+    return arch in kernel.info.archs and kernel.takes(shape)
 
 
 def launch_attention(

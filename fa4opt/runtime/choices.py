@@ -47,6 +47,11 @@ class SizeClass(NamedTuple):
         longest, other = ((n, max(n, NOMINAL_KEYS)) for n in self[1:])
         return replace(features, requests=(longest, *[other] * (self.requests - 1)))
 
+    def for_training(self, features: Batch) -> Batch:
+        """A request that is trained on has as many keys as queries, as a rule."""
+        longest, other = ((n, n) for n in self[1:])
+        return replace(features, requests=(longest, *[other] * (self.requests - 1)))
+
 
 def rounded(length: int) -> int:
     """Up to two or three times a power of two, unless it is as short as a decoding step's."""
@@ -101,6 +106,21 @@ def choose_ragged(batch: Batch, card: Card, overrides: Overrides = ()) -> Choice
     kernel.require_supported(batch)
     config, _ = tuned.choose(kernel, batch, card.name, card.tuned_file)
     return Choice(kernel, batch, _overridden(kernel, batch, config, overrides))
+
+
+def choose_backward(workload: Shape | Batch, card: Card) -> Choice:
+    kernel = backward_kernel(card.kernel.arch)
+    kernel.require_arch(card.kernel.arch)
+    kernel.require_supported(workload)
+    return Choice(kernel, workload, *tuned.choose(kernel, workload, card.name, card.tuned_file))
+
+
+@cache
+def backward_kernel(arch: str) -> Kernel:
+    """The one for this architecture. If it has none, another's is left to say so."""
+    plain = Shape(1, NOMINAL_KEYS, NOMINAL_KEYS, backward=True)
+    kernel = kernel_for([plain], arch)
+    return kernel if kernel.takes(plain) else kernel_for([plain])
 
 
 def as_ragged(shape: Shape) -> AsRagged:

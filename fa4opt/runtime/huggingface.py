@@ -9,6 +9,7 @@ import torch
 from fa4opt.core.errors import BadInput
 from fa4opt.runtime import attention as functional
 from fa4opt.runtime import masked
+from fa4opt.runtime.autograd import autocast
 from fa4opt.runtime.model_check import fallback_for, needs_explicit_mask
 
 # Models pass their own arguments on to attention. These do not bear on it, or are already in the
@@ -109,14 +110,17 @@ def _forward(
     """Tensors come as (batch, heads, length, head size), and go back with length before heads."""
     _require_understood(options, attention_mask)
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if torch.is_autocast_enabled():
+        q, k, v = autocast(q, k, v)
+    gradients = functional.needs_gradients(q, k, v)
+    gradients = gradients or (s_aux is not None and functional.needs_gradients(*[s_aux] * 3))
+    deterministic = bool(options.get("deterministic"))
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     causal = causal and q.shape[1] > 1
     unsupported = {
         "an attention mask under torch.compile": attention_mask is not None
         and torch.compiler.is_compiling(),
         "dropout": dropout > 0,
-        "inputs that need gradients": functional.needs_gradients(q, k, v)
-        or (s_aux is not None and functional.needs_gradients(s_aux, s_aux, s_aux)),
         "operands that are not four-dimensional": not q.ndim == k.ndim == v.ndim == 4,
         "operands of mixed types or head sizes": not q.dtype == k.dtype == v.dtype
         or q.shape[-1] != v.shape[-1],
@@ -128,16 +132,23 @@ def _forward(
     }
     reason = next((what for what, applies in unsupported.items() if applies), None)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    if not (reason := reason or functional.refusal(q.device, q.dtype, int(q.shape[3]))):
+    if not (reason := reason or functional.refusal(q.device, q.dtype, int(q.shape[3]), gradients)):
         if attention_mask is None:
             if causal:  # keys past the queries are then the unused end of a static cache
                 k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
             scores: dict[str, Any] = {"softcap": softcap or None, "sinks": s_aux}
             out = functional.attention(
-                q, k, v, causal=bool(causal), softmax_scale=scaling, **scores
+                q,
+                k,
+                v,
+                causal=bool(causal),
+                softmax_scale=scaling,
+                deterministic=deterministic,
+                **scores,
             )
         else:
-            out = masked.masked_attention(q, k, v, attention_mask, scale, softcap or 0.0, s_aux)
+            changes = scale, softcap or 0.0, s_aux
+            out = masked.masked_attention(q, k, v, attention_mask, *changes, deterministic)
         if out is not None:
             return out, None
         reason = "an attention mask that the kernel cannot take"
@@ -152,8 +163,8 @@ def _forward(
             )
         if attention_mask is None and causal:
             attention_mask = q.new_ones((q.shape[1], k.shape[1]), dtype=torch.bool).tril()
-        changes = scale, softcap or 0.0, s_aux, dropout
-        return masked.written_out(q, k, v, attention_mask, *changes), None
+        changes = scale, softcap or 0.0, s_aux
+        return masked.written_out(q, k, v, attention_mask, *changes, dropout), None
 
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fa4opt.runtime import launchers, packing, tensors
+from fa4opt.runtime.autograd import trainable
 from fa4opt.runtime.choices import SizeClass, ragged_kernel
 from fa4opt.runtime.masks import Requests, read_mask
 from fa4opt.runtime.profiling import recorded
@@ -29,6 +30,7 @@ def masked_attention(
     scale: float,
     softcap: float,
     sinks: Tensor | None,
+    deterministic: bool = False,
 ) -> Tensor | None:
     """The result, or None if the kernel cannot take this mask or these tensors."""
     batch, queries, heads, head_dim = q.shape
@@ -47,6 +49,9 @@ def masked_attention(
         readings[state] = read_mask(mask[:, 0].expand(batch, -1, -1))
     if (calls := readings[state]) is None:
         return None
+    operands = (each for each in (q, k, v, sinks) if each is not None)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
+        return _with_gradients(q, k, v, sinks, calls, scale, softcap, deterministic)
 
     k, v, starts = packing.packed_keys(tensors.addressable(k), tensors.addressable(v), batch)
     sinks = None if sinks is None else tensors.kernel_sinks(sinks)
@@ -62,6 +67,34 @@ def masked_attention(
             launch(given, k, v, result, None, scale, *layout, sinks)
         out.flatten(0, 1)[call.rows] = result
     return out
+
+
+def _with_gradients(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    calls: list[Requests],
+    scale: float,
+    softcap: float,
+    deterministic: bool,
+) -> Tensor | None:
+    """The same calls, from operations that autograd follows."""
+    if not calls:
+        return None  # a result of zeros would have no gradient
+    length = k.shape[1]
+    rows, k, v = (each.flatten(0, 1) for each in (q, k, v))
+    out = torch.zeros_like(rows)
+    for call in calls:
+        key_starts = call.owners.int() * length + call.first_keys
+        result, _ = trainable(
+            *(rows.index_select(0, call.rows), k, v, sinks),
+            *(call.query_starts, key_starts, call.key_lengths),
+            *(scale, call.causal, call.window, float(softcap), call.max_queries),
+            *(deterministic, False, ""),
+        )
+        out = out.index_copy(0, call.rows, result)
+    return out.unflatten(0, q.shape[:2])
 
 
 def can_launch(features: Batch, device: torch.device) -> bool:

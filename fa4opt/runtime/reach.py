@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from fa4opt.core.errors import BadInput
 from fa4opt.runtime.binaries import code_of
@@ -13,6 +14,7 @@ from fa4opt.runtime.choices import (
     Choice,
     SizeClass,
     as_ragged,
+    choose_backward,
     choose_dense,
     choose_ragged,
 )
@@ -58,6 +60,9 @@ def _features(workload: Workload) -> Shape | Batch:
 
 
 def _choices(features: Shape | Batch, known: Sequence[Workload], card: Card) -> Iterator[Choice]:
+    if features.backward:
+        yield from _training_choices(features, known, card)
+        return
     calls: dict[AsRagged, None] = {}
     if isinstance(features, Shape):
         for shape in (*(each for each in known if isinstance(each, Shape)), *_shapes(features)):
@@ -71,6 +76,23 @@ def _choices(features: Shape | Batch, known: Sequence[Workload], card: Card) -> 
     for call in calls:
         if choice := choose_ragged(call.sizes.applied_to(call.features), card, call.tuned_config):
             yield choice
+
+
+def _training_choices(
+    features: Shape | Batch, known: Sequence[Workload], card: Card
+) -> Iterator[Choice]:
+    """The backward pass, and the forward one that leaves it LSE."""
+    plain = replace(features, lse=False)
+    if isinstance(plain, Shape):
+        sized = [replace(each, lse=False) for each in known if isinstance(each, Shape)]
+        for shape in (*sized, *_shapes(plain)):
+            yield choose_backward(shape, card)
+    batch = plain.as_batch()  # a padded batch of dense tensors is a packed call
+    for sizes in dict.fromkeys((*_classes_of(known), *_classes())):
+        yield choose_backward(sizes.for_training(batch), card)
+    forward: dict[str, Any] = {"backward": False, "deterministic": False, "lse": True}
+    known = [replace(each, **forward) for each in known if isinstance(each, Shape | Batch)]
+    yield from _choices(replace(features, **forward), known, card)
 
 
 def _shapes(features: Shape) -> Iterator[Shape]:
