@@ -6,7 +6,7 @@ import torch
 
 from fa4opt.runtime import attention, backward, lasting, launchers, masked
 from fa4opt.workloads.ragged import Batch
-from tests import backward_stand_in
+from tests import backward_stand_in, fp8_stand_in
 
 
 def install(monkeypatch, usual):
@@ -21,6 +21,8 @@ def install(monkeypatch, usual):
         bindings.append((workload, config, sms))
         if workload.backward:
             return partial(run_backward, workload)
+        if workload.dtype == "fp8":
+            return partial(run_fp8, workload)
         return partial(run_ragged if isinstance(workload, Batch) else run_dense, workload)
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda t: t.device.type == "cpu"))
@@ -93,10 +95,18 @@ def run_backward(workload, q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, *
     backward_stand_in.backward(workload, None, *tensors, scale, *rest)
 
 
+def run_fp8(batch, *arguments):
+    require_addressable(*arguments[:4])
+    for descale in filter(torch.is_tensor, arguments[11:]):
+        assert descale.shape == (len(arguments[8]), batch.kv_heads)
+        assert descale.dtype == torch.float32 and not descale.requires_grad
+    fp8_stand_in.StandIn().run(batch, *arguments)
+
+
 def require_addressable(*tensors):
     for tensor in tensors:
         *outer, last = tensor.stride()
-        assert last == 1 and all(stride and stride % 8 == 0 for stride in outer)
+        assert last == 1 and all(stride and stride * tensor.itemsize % 16 == 0 for stride in outer)
         assert tensor.data_ptr() % 16 == 0 and not tensor.requires_grad
 
 

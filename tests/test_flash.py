@@ -105,7 +105,7 @@ def test_vllms_other_arguments_are_refused_by_name(name):
         ("k", lambda _: None, "k must be a torch.Tensor, not NoneType"),
         ("seqused_k", torch.Tensor.tolist, "seqused_k must be a torch.Tensor, not list"),
         ("q", torch.Tensor.half, "q, k and v must all be bfloat16 or all float16"),
-        ("k", lambda k: k.to(torch.float8_e4m3fn), "got torch.bfloat16, torch.float8_e4m3fn"),
+        ("k", lambda k: k.to(torch.float8_e4m3fn), "v must be torch.float8_e4m3fn, not"),
         ("page_table", torch.Tensor.long, "page_table must be int32, not torch.int64"),
         ("q", lambda q: q[None], r"q must be \(total length, heads, head size\), not \(1, 4,"),
         ("k", lambda k: k[0], r"k must be \(pages, page size, kv heads, head size = 128\)"),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from fa4opt.core.errors import BadInput
 from fa4opt.runtime import lasting
@@ -11,6 +12,7 @@ from fa4opt.worker import gate
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.fp8_cases import LONG_KEYS
 from fa4opt.workloads.gate import FP8_FLOOR
+from fa4opt.workloads.saved_inputs import read_saved_inputs
 from fa4opt.workloads.suites import read_suite
 
 from .fp8_stand_in import E4M3, StandIn
@@ -86,6 +88,20 @@ def test_inputs_of_zero_mean_hide_the_accumulators_loss():
     never_flushed = StandIn(flush_keys=16384)
     assert judged(case, never_flushed).failure() is None
     assert judged(replace(case, values="needles"), never_flushed).failure()
+
+
+def test_a_users_16_bit_tensors_are_quantized_by_head_for_an_fp8_shape(tmp_path):
+    saved = {
+        name: torch.randn(2, 70, 2, 32).half() * torch.tensor([[0.1], [3]]).half() for name in "qkv"
+    }
+    save_file(saved, tmp_path / "qkv.safetensors")
+    (inputs,) = read_saved_inputs(
+        [tmp_path / "qkv.safetensors"], [parse_workload("b2s70h2d32-fp8")]
+    )
+    problem = inputs.case().problem(0, "cpu")
+    real = problem.k.float() * problem.descales.k[:, None, :, None]
+    torch.testing.assert_close(real, saved["k"].float(), rtol=1 / 16, atol=1e-4)
+    assert judged(inputs.case(), StandIn()).failure() is None
 
 
 def test_wide_queries_have_a_text_form_and_count_as_16_bits():

@@ -33,6 +33,7 @@ def bench(
     model: o.ModelConfig = None,
     tp: o.Tp = None,
     page_size: o.PageSize = None,
+    kv_cache_dtype: o.KvCacheDtype = None,
 ) -> None:
     """Time our kernel beside FA3, FlashInfer, upstream FA4 and cuDNN.
 
@@ -46,7 +47,7 @@ def bench(
         result = benchmarking.bench(
             shape or (),
             shape_file=shapes,
-            model=o.model(model, tp, page_size),
+            model=o.model(model, tp, page_size, kv_cache_dtype),
             settings=settings or (),
             sustained=sustained,
             start=start,
@@ -92,13 +93,14 @@ def shapes(
     model: o.ModelConfig = None,
     tp: o.Tp = None,
     page_size: o.PageSize = None,
+    kv_cache_dtype: o.KvCacheDtype = None,
 ) -> None:
     """Show how shapes, suites, tables, PyTorch profiler traces and models are read."""
     from fa4opt.cli.output import emit
     from fa4opt.commands.shapes import shapes
     from fa4opt.render.reports import draw_shapes
 
-    found = shapes(given or (), kernel=kernel, model=o.model(model, tp, page_size))
+    found = shapes(given or (), kernel=kernel, model=o.model(model, tp, page_size, kv_cache_dtype))
     emit(as_json, found, lambda: draw_shapes(found.mix, found))
 
 

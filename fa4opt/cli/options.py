@@ -56,6 +56,16 @@ PageSize = Annotated[
     int | None,
     Option(min=0, metavar="N", help="Keys in a page of --model's cache; 0 is none [default: 16]."),
 ]
+
+
+class CacheDtype(StrEnum):
+    auto = "auto"
+    fp8 = "fp8"
+
+
+KvCacheDtype = Annotated[
+    CacheDtype | None, Option(help="The type of --model's cache [default: auto, the model's own].")
+]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KNOB=VALUE", help="Repeatable.")]
 Patch = Annotated[
     Path | None, Option("--patch", metavar="FILE", help="A unified diff of the kernel's files.")
@@ -107,14 +117,35 @@ def gpu_indexes(text: str | None) -> list[int] | None:
     return list(dict.fromkeys(indexes))
 
 
-def model(config: Path | None, tp: int | None, page_size: int | None) -> "Model | None":
+def model(
+    config: Path | None, tp: int | None, page_size: int | None, cache: CacheDtype | None = None
+) -> "Model | None":
     from fa4opt.workloads.models import DEFAULT_PAGE_SIZE, Model
 
     if config:
-        return Model(config, tp or 1, DEFAULT_PAGE_SIZE if page_size is None else page_size)
+        page_size = DEFAULT_PAGE_SIZE if page_size is None else page_size
+        return Model(config, tp or 1, page_size, cache == CacheDtype.fp8)
     if tp is not None or page_size is not None:
         raise BadInput("--tp and --page-size describe a model, so they need --model")
+    if cache is not None:
+        raise BadInput("--kv-cache-dtype describes a model, so it needs --model; shapes take -fp8")
     return None
+
+
+def error_share(text: str | None) -> float | None:
+    """0.01 and 1% are the same."""
+    from fa4opt.workloads.cells import number
+    from fa4opt.workloads.gate import FP8_FLOOR, FP8_RATIO_LIMIT
+
+    if text is None:
+        return None
+    share, most = number(text.strip().lower()), round(FP8_FLOOR * FP8_RATIO_LIMIT, 3)
+    if share is None or not 0 < share <= most:
+        raise BadInput(
+            f"--max-error must be like 1% or 0.01, not {text[:40]!r}. It can only tighten the "
+            f"gate's budget, which is {most:.0%} in FP8."
+        )
+    return round(share, 9)
 
 
 def value(choice: StrEnum | None) -> Any:

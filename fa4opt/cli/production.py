@@ -17,6 +17,7 @@ def bundle(
     model: o.ModelConfig = None,
     tp: o.Tp = None,
     page_size: o.PageSize = None,
+    kv_cache_dtype: o.KvCacheDtype = None,
     invariant: Annotated[
         bool, Option("--invariant", help="Build for batch-invariant mode too.")
     ] = False,
@@ -33,7 +34,7 @@ def bundle(
             out,
             shape or (),
             shape_file=shapes,
-            model=o.model(model, tp, page_size),
+            model=o.model(model, tp, page_size, kv_cache_dtype),
             invariant=invariant,
             jobs=jobs,
             say=say,
@@ -51,6 +52,7 @@ def verify(
     model: o.ModelConfig = None,
     tp: o.Tp = None,
     page_size: o.PageSize = None,
+    kv_cache_dtype: o.KvCacheDtype = None,
     tolerance: Annotated[
         float | None, Option(metavar="PERCENT", help="The loss that is let through [default: 1.5].")
     ] = None,
@@ -77,7 +79,7 @@ def verify(
             against,
             shape or (),
             shape_file=shapes,
-            model=o.model(model, tp, page_size),
+            model=o.model(model, tp, page_size, kv_cache_dtype),
             tolerance_pct=verifying.TOLERANCE_PCT if tolerance is None else tolerance,
             kernel=kernel,
             jobs=jobs,

@@ -49,6 +49,10 @@ def search(
         str | None, Option(metavar="ADDRESS", help="Compile and measure on this Ray cluster.")
     ] = None,
     peers: Annotated[bool, Option(help="Time each result beside the installed peers.")] = True,
+    max_error: Annotated[
+        str | None,
+        Option(metavar="1%", help="Also reject an error over this share of the output's norm."),
+    ] = None,
     start: o.From = None,
     kernel: o.KernelName = None,
     device: o.Device = o.DeviceChoice.auto,
@@ -57,6 +61,7 @@ def search(
     model: o.ModelConfig = None,
     tp: o.Tp = None,
     page_size: o.PageSize = None,
+    kv_cache_dtype: o.KvCacheDtype = None,
     url: endpoints.Url = None,
     llm: endpoints.Llm = None,
     tokens: endpoints.Tokens = endpoints.DEFAULT_TOKENS,
@@ -92,6 +97,7 @@ def search(
         inputs=inputs or (),
         gpus=cards,
         ray=ray,
+        max_error=o.error_share(max_error),
     )
     limit = trials if trials is not None else math.inf if time else DEFAULT_TRIALS
     budget = Budget(limit, seconds, patience or math.inf)
@@ -108,7 +114,7 @@ def search(
             budget,
             shapes=shape or (),
             shape_file=shapes,
-            model=o.model(model, tp, page_size),
+            model=o.model(model, tp, page_size, kv_cache_dtype),
             peers=peers,
             watcher=live,
         )

@@ -56,7 +56,8 @@ def bundle(
         kernel = kernel_for([workload], usual.arch)
         # The runtime calls no other forward kernel than these two.
         is_usual = kernel.reference == usual.reference and kernel.takes(workload)
-        (usual if is_usual else ragged_kernel(usual.arch) or usual).require_supported(workload)
+        ragged = ragged_kernel(usual.arch, getattr(workload, "dtype", "bf16"))
+        (usual if is_usual else ragged or usual).require_supported(workload)
 
     for workload in read_mix(shapes).workloads:
         check(workload)

@@ -48,12 +48,12 @@ def export_csv(entries: Sequence[Entry], path: Path) -> None:
     knobs = list(dict.fromkeys(name for entry in entries for name in entry.config))
     with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_inert, [*_FIELDS, *_TIMING, *knobs]))
+        writer.writerow(map(_inert, [*_FIELDS, *_TIMING, *knobs, "error"]))
         for entry in entries:
             cells = [getattr(entry, name) for name in _FIELDS]
             cells += [entry.timing and getattr(entry.timing, name) for name in _TIMING]
             cells += [entry.config.get(name) for name in knobs]
-            writer.writerow(map(_inert, cells))
+            writer.writerow(map(_inert, [*cells, entry.error]))
 
 
 def _inert(cell: Value | None) -> Value | None:

@@ -31,6 +31,7 @@ from fa4opt.ledger.run import (
     read_stored_mix,
 )
 from fa4opt.workloads import Workload, parse_workload
+from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.lists import CORE_SUITE
 from fa4opt.workloads.mix import Coverage, Mix
 from fa4opt.workloads.saved_inputs import SavedInputs, read_saved_inputs
@@ -52,6 +53,7 @@ class Request:
     inputs: Sequence[Path] = ()
     gpus: Sequence[int] | None = (0,)  # None is all that are visible
     ray: str | None = None  # a cluster's address
+    max_error: float | None = None  # as a share of the output's norm
 
     @property
     def kernel_name(self) -> str | None:
@@ -85,6 +87,9 @@ def open_session(
         stack.callback(sources.close)
         labs, *more_labs = _stations(stack, request, sources, workloads, gate_seed, inputs, warn)
         source, environment = labs[0].source, labs[0].environment
+        max_error = request.max_error or (stored.max_error if stored else None)
+        if max_error:
+            _require_error_shares(labs)
         start = request.start or (stored.start if stored else "tuned")
         settings = Settings(
             kernel=kernel.reference,
@@ -96,12 +101,21 @@ def open_session(
             seed=request.seed,
             gate_seed=gate_seed,
             inputs=inputs,
+            max_error=max_error,
         )
         run = stack.enter_context(Run(folder, settings))
         mix = mix or _each_once(labs)
         if mix != kept_mix:
             mix.write(folder / MIX)
         yield Session(run, sources, labs, tell, more_labs, _costs(mix, labs), warn)
+
+
+def _require_error_shares(labs: Sequence[Lab]) -> None:
+    for lab in labs:
+        if lab.source == "recorded":
+            raise BadInput("--max-error needs a GPU: a replay cannot measure errors")
+        if not isinstance(lab.workload, Attention) or lab.workload.backward:
+            raise BadInput(f"--max-error is for attention's forward pass, not {lab.workload.key}")
 
 
 def _workloads(request: Request, folder: Path, mix: StoredMix | None) -> list[Workload]:

@@ -36,9 +36,10 @@ def arch_of(major: int, minor: int) -> str:
     return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
 
-def peak_flops(environment: Environment) -> float:
-    """What the tensor cores can do in 16-bit types, at the highest clock of any such card."""
-    return environment.sms * SM_PEAK_FLOPS.get(environment.arch, math.inf)
+def peak_flops(environment: Environment, dtype: str = "bf16") -> float:
+    """What the tensor cores can do, at the highest clock of any such card. FP8 doubles it."""
+    sixteen_bit = environment.sms * SM_PEAK_FLOPS.get(environment.arch, math.inf)
+    return 2 * sixteen_bit if dtype == "fp8" else sixteen_bit
 
 
 def peak_bytes(environment: Environment) -> float | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
@@ -17,6 +18,7 @@ from fa4opt.runtime.tensors import DTYPES
 from fa4opt.workloads.ragged import Batch
 
 FA3 = 3  # the version under which SGLang looks its kernels up
+FP8_CACHE = torch.float8_e4m3fn, torch.bfloat16  # of the cache and of the model; Q is then e4m3 too
 
 
 class Backend(FlashAttentionBackend):
@@ -29,7 +31,8 @@ class Backend(FlashAttentionBackend):
                 "chunked local attention": runner.attention_chunk_size is not None,
                 "speculative decoding": not runner.spec_algorithm.is_none(),
                 f"a model of {runner.dtype}": runner.dtype not in DTYPES,
-                f"a KV cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype != runner.dtype,
+                f"a KV cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype != runner.dtype
+                and (runner.kv_cache_dtype, runner.dtype) != FP8_CACHE,
                 f"heads of size {model.head_dim}": model.head_dim > 256,
             }
         )
@@ -38,6 +41,7 @@ class Backend(FlashAttentionBackend):
         refuse(
             {
                 f"a GPU of capability {self.device_capability}": self.device_capability != (9, 0),
+                "an MXFP8 cache": self.kv_cache_is_mxfp8,
                 "context parallelism": self.attn_cp_size > 1,
                 "--prefill-only-disable-kv-cache": self.fa_skip_kv_cache,
                 # SGLang turns this off for its FA3 backend, but knows that backend only by name.
@@ -64,7 +68,7 @@ class Backend(FlashAttentionBackend):
                         softcap=float(layer.logit_cap or 0),
                         sinks=getattr(parent, "sinks", None) is not None,
                         page_size=self.page_size,
-                        dtype=DTYPES[self.kv_cache_dtype],
+                        dtype=DTYPES.get(self.kv_cache_dtype, "fp8"),
                         batch_invariant=splits == 1,
                     )
 

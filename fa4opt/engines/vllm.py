@@ -1,7 +1,7 @@
-"""vLLM's attention backend, on the serving kernel. The cache has FlashAttention's layout."""
+"""vLLM's attention backend, on our ragged kernels. The cache has FlashAttention's layout."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm import _custom_ops, envs
@@ -22,12 +22,14 @@ from fa4opt.runtime.tensors import DTYPES
 from fa4opt.workloads.ragged import Batch
 
 Tensor = torch.Tensor
+FP8_CACHES = ("fp8", "fp8_e4m3")
 
 
 class Backend(AttentionBackend):
     """vLLM refuses at start-up, by name, all that a backend does not declare here."""
 
     forward_includes_kv_cache_update = False
+    supported_kv_cache_dtypes: ClassVar = [*AttentionBackend.supported_kv_cache_dtypes, *FP8_CACHES]
 
     @staticmethod
     def get_name() -> str:
@@ -56,6 +58,10 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
         return True
 
     @classmethod
@@ -108,11 +114,14 @@ class StepBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         named = vllm_config.compilation_config.static_forward_context
-        dtype = DTYPES.get(kv_cache_spec.dtype)
+        in_fp8 = named[layer_names[0]].impl.kv_cache_dtype in FP8_CACHES  # it is kept as bytes
+        stored, model = kv_cache_spec.dtype, vllm_config.model_config.dtype
+        dtype = "fp8" if in_fp8 else DTYPES.get(stored)
         refuse(
             {
-                f"a KV cache of {kv_cache_spec.dtype} with a model of another type": not dtype
-                or kv_cache_spec.dtype != vllm_config.model_config.dtype,
+                f"a KV cache of {stored} with a model of another type": not in_fp8
+                and (not dtype or stored != model),
+                f"an FP8 cache with a model of {model}": in_fp8 and model != torch.bfloat16,
                 "a head size for V that differs from K's": kv_cache_spec.head_size_v
                 != kv_cache_spec.head_size,
             }
@@ -150,6 +159,7 @@ class Attention(AttentionImpl):
     """One layer."""
 
     supports_dcp = False
+    supports_quant_query_input = True  # with an FP8 cache, vLLM then rounds Q to e4m3 too
 
     def __init__(
         self,
@@ -213,6 +223,8 @@ class Attention(AttentionImpl):
         if (step := attn_metadata) is None:  # vLLM is measuring its memory, and has no cache yet
             return output.zero_()
         rows = step.num_actual_tokens
+        if self.kv_cache_dtype in FP8_CACHES:
+            kv_cache = kv_cache.view(torch.float8_e4m3fn)
         flash_attn_varlen_func(
             query[:rows],
             *self._keys_and_values(kv_cache),
@@ -226,6 +238,9 @@ class Attention(AttentionImpl):
             window_size=list(self.sliding_window),
             softcap=self.logits_soft_cap,
             s_aux=self.sinks,
+            q_descale=layer._q_scale,
+            k_descale=layer._k_scale,
+            v_descale=layer._v_scale,
             batch_invariant=self.features.batch_invariant,
             out=output[:rows],
         )

@@ -3,5 +3,16 @@
 from fa4opt.flash.fa3 import flash_attn_with_kvcache
 from fa4opt.flash.fa4 import flash_attn_func, flash_attn_varlen_func
 from fa4opt.flash.plan import Plan
+from fa4opt.workloads.quantizing import Quantized, hadamard, quantize
+from fa4opt.workloads.ragged_truth import Descales
 
-__all__ = ["Plan", "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "Descales",
+    "Plan",
+    "Quantized",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "hadamard",
+    "quantize",
+]

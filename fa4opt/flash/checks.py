@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fa4opt.core.errors import BadInput
+from fa4opt.flash import fp8
 from fa4opt.flash.operands import NAMES, UNBOUNDED, Operands, Options
 from fa4opt.runtime import tensors
 
@@ -61,7 +62,10 @@ class Checker:
             raise BadInput(f"sm_margin cannot be negative, as {self.options.idle_sms} is")
 
     def _check_dtypes(self) -> None:
-        tensors.require_one_dtype(self._named(*_FLOATING))
+        if self.given["k"].dtype == fp8.E4M3:
+            fp8.require_dtypes(self.given, self._names)
+        else:
+            tensors.require_one_dtype(self._named(*_FLOATING))
         for name, tensor in self._named(*_PER_REQUEST, *_STARTS, "page_table").items():
             if tensor.dtype != torch.int32:
                 raise BadInput(f"{name} must be int32, not {tensor.dtype}")
@@ -107,6 +111,9 @@ class Checker:
                 self._expect(field, requests_and_one=requests + 1)
             elif field == "page_table":
                 self._expect(field, requests=requests, most_pages=None)
+            elif field in fp8.DESCALES:
+                size = requests, self.given["k"].shape[-2]
+                fp8.require_descale_shape(self._name(field), self.given[field], size)
         if (length := self.options.same_key_length) is not None:
             self._require_room(length)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fa4opt.flash.checks import Checker
+from fa4opt.flash.fp8 import output_dtype
 from fa4opt.flash.launch import Prepared, launch, prepared_for, result_sizes
 from fa4opt.flash.operands import UNBOUNDED, Operands, Options
 from fa4opt.flash.training import attend_with_gradients
@@ -69,7 +70,7 @@ def _needs_gradients(call: Operands) -> bool:
 def _traced(call: Operands, options: Options, scale: float | None) -> tuple[Tensor, Tensor | None]:
     q, k, v, out = call.q, call.k, call.v, call.out
     out_size, lse_size = result_sizes(q, v)
-    out = q.new_empty(out_size) if out is None else out
+    out = q.new_empty(out_size, dtype=output_dtype(q)) if out is None else out
     lse = q.new_empty(lse_size, dtype=torch.float32) if options.lse else None
     operator = _reading if call.new_k is None else _appending
     settings = settings_text(dict(options.overrides))

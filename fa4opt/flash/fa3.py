@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fa4opt.flash.dispatch import attend
+from fa4opt.flash.fp8 import with_descales
 from fa4opt.flash.operands import (
     Operands,
     Options,
@@ -61,9 +62,9 @@ def flash_attn_with_kvcache(
     tensor is not advanced. Returns the output, or with `return_softmax_lse` the output and the
     log-sum-exp.
 
-    The arguments that are typed `None`, and `attention_chunk`, are refused. Descales apply only to
-    8-bit tensors, which are refused too. `num_splits=1` is how FlashAttention-3 is asked for
-    repeatable bits, so it turns on `batch_invariant`; other values, `pack_gqa` and
+    The arguments that are typed `None`, and `attention_chunk`, are refused. A descale applies only
+    to a tensor in e4m3, and the output is then bf16. `num_splits=1` is how FlashAttention-3 is
+    asked for repeatable bits, so it turns on `batch_invariant`; other values, `pack_gqa` and
     `scheduler_metadata` are hints that the kernel does not need.
     """
     refuse(
@@ -94,5 +95,6 @@ def flash_attn_with_kvcache(
         *(q, k_cache, v_cache, out, cu_seqlens_q, None, lengths, page_table, sinks),
         *(cache_batch_idx, cache_leftpad, k, v, cu_seqlens_k_new),
     )
+    call = with_descales(call, q_descale, k_descale, v_descale)
     out, lse = attend(call, options, softmax_scale)
     return (out, lse) if return_softmax_lse else out

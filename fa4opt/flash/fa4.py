@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fa4opt.flash.dispatch import attend
+from fa4opt.flash.fp8 import with_scales
 from fa4opt.flash.operands import (
     Operands,
     Options,
@@ -43,12 +44,14 @@ def flash_attn_func(
     gather_bwd_recompute_p: bool = False,
     gather_bwd_token_chunk: None = None,
     config: Any = None,
-    scales: None = None,
+    scales: Any = None,
     *,
     out: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Attention on (batch, length, heads, head size) tensors.
+
+    With K and V in e4m3, Q is e4m3 or bf16, the output is bf16, and `scales` holds their descales.
 
     Returns the output, and the log-sum-exp as (batch, heads, length) or None. The arguments that
     are typed `None` are refused. `num_splits` and `pack_gqa` are hints that the kernel does not
@@ -66,7 +69,6 @@ def flash_attn_func(
         block_sparse_tensors_bwd=block_sparse_tensors_bwd,
         gather_bwd_recompute_p=gather_bwd_recompute_p or None,
         gather_bwd_token_chunk=gather_bwd_token_chunk,
-        scales=scales,
     )
     options = Options(
         "fa4",
@@ -78,7 +80,7 @@ def flash_attn_func(
         overrides=knob_overrides(config),
     )
     return attend(
-        Operands(q, k, v, out, sinks=learnable_sink),
+        with_scales(Operands(q, k, v, out, sinks=learnable_sink), scales),
         options,
         softmax_scale,
         deterministic=deterministic,
@@ -120,7 +122,7 @@ def flash_attn_varlen_func(
     gather_bwd_recompute_p: bool = False,
     gather_bwd_token_chunk: None = None,
     config: Any = None,
-    scales: None = None,
+    scales: Any = None,
     *,
     out: Tensor | None = None,
     batch_invariant: bool = False,
@@ -146,7 +148,6 @@ def flash_attn_varlen_func(
         aux_scalars=aux_scalars or None,
         gather_bwd_recompute_p=gather_bwd_recompute_p or None,
         gather_bwd_token_chunk=gather_bwd_token_chunk,
-        scales=scales,
     )
     options = Options(
         "fa4",
@@ -159,4 +160,5 @@ def flash_attn_varlen_func(
         overrides=knob_overrides(config),
     )
     call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, learnable_sink)
+    call = with_scales(call, scales)
     return attend(call, options, softmax_scale, max_seqlen_k, deterministic=deterministic)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fa4opt.flash import fp8
 from fa4opt.flash.append import append
 from fa4opt.flash.checks import Checker, capacity, mask_of
 from fa4opt.flash.operands import Operands, Options
@@ -92,7 +93,7 @@ def launch(
 ) -> tuple[Tensor, Tensor | None]:
     run, in_place, out_size, lse_size, scale = prepared
     q, k, v, given_out = call[:4]
-    out = q.new_empty(out_size) if given_out is None else given_out
+    out = q.new_empty(out_size, dtype=fp8.output_dtype(q)) if given_out is None else given_out
     if options.lse and lse is None:
         lse = q.new_empty(lse_size, dtype=torch.float32)
     if softmax_scale is not None and (scale := softmax_scale) <= 0:
@@ -138,17 +139,19 @@ def _prepare(call: Operands, options: Options) -> Prepared:
         "window": window,
         "softcap": options.softcap,
         "sinks": call.sinks is not None,
-        "dtype": tensors.DTYPES[q.dtype],
         "lse": options.lse,
         "batch_invariant": options.batch_invariant,
     }
+    in_fp8 = k.dtype == fp8.E4M3
+    features |= fp8.features_of(q) if in_fp8 else {"dtype": tensors.DTYPES[q.dtype]}
+    descales = (requests, k.shape[-2]) if in_fp8 else None
     paged = call.page_table is not None or call.cache_rows is not None
     batch = Batch(((1, 1),), page_size=k.shape[1] if paged else 0, **features)
     if not (requests and q.numel() and k.numel() and capacity(k, call.page_table)):
         run: Launch = _fill_empty
     elif _is_dense(call, options):
         shape = Shape(requests, q.shape[1], k.shape[1], **features)
-        run = _dense(launchers.dense_launcher(shape, q.device, options.overrides))
+        run = _dense(launchers.dense_launcher(shape, q.device, options.overrides), descales)
     else:
         sizes = SizeClass.of(requests, total_queries, max_queries)
         tuning = options.overrides, options.idle_sms
@@ -157,7 +160,10 @@ def _prepare(call: Operands, options: Options) -> Prepared:
         if same_length is None:
             same_length = capacity(k, call.page_table)
         run = _ragged(
-            bound if q.ndim == 3 else packing.with_dense_queries(bound), requests, same_length
+            bound if q.ndim == 3 else packing.with_dense_queries(bound),
+            requests,
+            same_length,
+            descales,
         )
     return Prepared(
         tensors.on_device(run, q.device),
@@ -169,7 +175,7 @@ def _prepare(call: Operands, options: Options) -> Prepared:
 
 def _is_dense(call: Operands, options: Options) -> bool:
     """Whether all requests have the same lengths, which the host knows."""
-    layout = call._replace(sinks=None)[4:]
+    layout = call._replace(sinks=None)[4 : -len(fp8.DESCALES)]
     return (
         all(tensor is None for tensor in layout)
         and options.same_key_length is None
@@ -184,15 +190,20 @@ def _fill_empty(
     tensors.fill_without_keys(out, lse, call.sinks)
 
 
-def _dense(bound: Launch) -> Launch:
+def _dense(bound: Launch, descales: tuple[int, int] | None) -> Launch:
+    """`descales` is their shape, in FP8."""
+
     def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, _: Any, call: Any) -> None:
         sinks = () if call.sinks is None else (tensors.kernel_sinks(call.sinks),)
-        bound(q, k, v, out, lse, scale, *sinks)
+        last = fp8.kernel_descales(call, descales) if descales else ()
+        bound(q, k, v, out, lse, scale, *sinks, *last)
 
     return run
 
 
-def _ragged(bound: Launch, requests: int, same_length: int) -> Launch:
+def _ragged(
+    bound: Launch, requests: int, same_length: int, descales: tuple[int, int] | None
+) -> Launch:
     """Brings each layout of keys to one of the two that the kernel takes: packed, or paged."""
 
     def run(
@@ -215,6 +226,10 @@ def _ragged(bound: Launch, requests: int, same_length: int) -> Launch:
         sinks = None if call.sinks is None else tensors.kernel_sinks(call.sinks)
         query_starts = None if call.query_starts is None else call.query_starts.contiguous()
         starts = None if starts is None else starts.contiguous()
-        bound(q, k, v, out, lse, scale, query_starts, starts, lengths.contiguous(), table, sinks)
+        lengths, last = (
+            lengths.contiguous(),
+            fp8.kernel_descales(call, descales) if descales else (),
+        )
+        bound(q, k, v, out, lse, scale, query_starts, starts, lengths, table, sinks, *last)
 
     return run

@@ -28,6 +28,9 @@ class Operands(NamedTuple):
     new_k: Tensor | None = None
     new_v: Tensor | None = None
     new_starts: Tensor | None = None
+    q_descale: Tensor | None = None  # these three are given only for tensors in e4m3
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
 
 
 class Options(NamedTuple):
@@ -47,7 +50,9 @@ class Options(NamedTuple):
 _SHARED_NAMES = {"query_starts": "cu_seqlens_q", "key_starts": "cu_seqlens_k"}
 # What each interface calls the operands, so that errors speak the caller's language.
 NAMES = {
-    "fa4": _SHARED_NAMES | {"key_lengths": "seqused_k", "sinks": "learnable_sink"},
+    "fa4": _SHARED_NAMES
+    | {"key_lengths": "seqused_k", "sinks": "learnable_sink"}
+    | {f"{name}_descale": f"scales.{name}" for name in "qkv"},
     "vllm": _SHARED_NAMES
     | {"key_lengths": "seqused_k", "page_table": "block_table", "sinks": "s_aux"},
     "fa3": _SHARED_NAMES

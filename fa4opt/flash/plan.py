@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fa4opt.flash.dispatch import attend
+from fa4opt.flash.fp8 import with_scales
 from fa4opt.flash.launch import Prepared, layout_of, prepared_for
 from fa4opt.flash.operands import Operands, Options, knob_overrides, query_bound, window_sides
 from fa4opt.runtime.scalars import real_number
@@ -56,12 +57,13 @@ class Plan:
         out: Tensor | None = None,
         softmax_scale: float | None = None,
         learnable_sink: Tensor | None = None,
+        scales: Any = None,
     ) -> tuple[Tensor, Tensor | None]:
-        call = Operands(q, k, v, out, *self._layout, learnable_sink)
+        call = with_scales(Operands(q, k, v, out, *self._layout, learnable_sink), scales)
         return attend(call, self._options, softmax_scale, None, self._prepared_for)
 
     def _prepared_for(self, call: Operands, options: Options) -> Prepared:
-        key = layout_of((call.q, call.k, call.v, call.out, call.sinks))
+        key = layout_of((call.q, call.k, call.v, call.out, call.sinks, *call[-3:]))
         if (prepared := self._by_layout.get(key)) is None:
             prepared = self._by_layout[key] = prepared_for(call, options)
         return prepared

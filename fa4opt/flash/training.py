@@ -7,6 +7,7 @@ from fa4opt.flash.checks import Checker, mask_of
 from fa4opt.flash.operands import NAMES, Operands, Options
 from fa4opt.runtime.autograd import trainable
 from fa4opt.runtime.custom_op import settings_text
+from fa4opt.workloads.quantizing import E4M3
 
 Tensor = torch.Tensor
 _WITH_GRADIENTS = ("q", "k", "v", "sinks", "query_starts", "key_starts", "key_lengths")
@@ -44,6 +45,8 @@ def _require_trainable(call: Operands, options: Options) -> None:
     way_out = "Call it under torch.no_grad(), or detach the inputs."
     if options.caller != "fa4":
         raise BadInput(f"this function is forward-only, but an input requires gradients. {way_out}")
+    if call.k.dtype == E4M3:
+        raise BadInput(f"FP8 attention is forward-only, but an input requires gradients. {way_out}")
     for field, given in zip(call._fields, call, strict=True):
         if given is not None and field not in _WITH_GRADIENTS:
             raise BadInput(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fa4opt.flash.dispatch import attend
+from fa4opt.flash.fp8 import with_descales
 from fa4opt.flash.operands import Operands, Options, query_bound, refuse, window_sides
 from fa4opt.runtime.scalars import real_number
 
@@ -66,5 +67,6 @@ def flash_attn_varlen_func(
         max_queries=query_bound(max_seqlen_q),
     )
     call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, s_aux)
+    call = with_descales(call, q_descale, k_descale, v_descale)
     out, lse = attend(call, options, softmax_scale, max_seqlen_k)
     return (out, lse) if return_softmax_lse else out

@@ -16,7 +16,9 @@ class Lean(NamedTuple):
     credits: tuple[Credit, ...]
 
 
-def ablate(lab: Lab, winner: Entry, baseline: Entry, rounds: int) -> Lean:
+def ablate(
+    lab: Lab, winner: Entry, baseline: Entry, rounds: int, max_error: float | None = None
+) -> Lean:
     """Put each turned knob back to the baseline's value in turn. It stays there if that costs less
     than the noise floor. Every comparison is with the whole winner, so small losses cannot add up.
     """
@@ -36,14 +38,15 @@ def ablate(lab: Lab, winner: Entry, baseline: Entry, rounds: int) -> Lean:
                 credit = credit.but(kept=False, note="it does not change the binary or the launch")
             elif needing := _needing(lab, config, knob):
                 credit = credit.but(note=f"{spell_config(needing)} needs it")
-            elif failure := lab.gate(reset, thorough=False).failure:
+            elif failure := lab.gate(reset, thorough=False).held_to(max_error).failure:
                 raise KernelFailed("incorrect", failure)
             else:
                 worth = compare(lab.time(reset, winner, rounds, "burst"), candidate=1, reference=0)
                 # A patch was audited with these knobs only.
                 idle = worth.gain_pct <= floor and not winner.patches
                 credit = credit.but(
-                    worth=worth, kept=not idle or bool(lab.gate(reset, True).failure)
+                    worth=worth,
+                    kept=not idle or bool(lab.gate(reset, True).held_to(max_error).failure),
                 )
         except (BadInput, KernelFailed) as error:
             credit = credit.but(note=_why_kept(knob, config, error))

@@ -57,9 +57,14 @@ class Judge:
     """Judges proposals for one workload. It starts by measuring the baseline, if that is new."""
 
     def __init__(
-        self, lab: Lab, ledger: Ledger, start: Start, tell: Callable[[Entry], None] = lambda _: None
+        self,
+        lab: Lab,
+        ledger: Ledger,
+        start: Start,
+        tell: Callable[[Entry], None] = lambda _: None,
+        max_error: float | None = None,
     ) -> None:
-        self.lab, self._ledger, self._tell = lab, ledger, tell
+        self.lab, self._ledger, self._tell, self._max_error = lab, ledger, tell, max_error
         earlier = [entry for entry in ledger.entries if entry.shape == lab.workload.key]
         history = histories_by_shape(earlier).get(lab.workload.key)
         self.history = history or ShapeHistory([self._measure_baseline(start)])
@@ -137,7 +142,7 @@ class Judge:
         history = self.history
         while not history.final and history.incumbent.verdict == "accepted":
             best = history.incumbent
-            lean = ablate(self.lab, best, history.baseline, DECIDING_ROUNDS)
+            lean = ablate(self.lab, best, history.baseline, DECIDING_ROUNDS, self._max_error)
             again = Proposal(
                 config=lean.config,
                 patches=best.patches,
@@ -221,6 +226,8 @@ class Judge:
 
     def _final(self, lab: Lab, proposal: Proposal, outcome: Outcome) -> None:
         config, baseline = proposal.config, self.history.baseline
+        if baseline.error is not None:  # knobs have been reset, so the error may have changed
+            self._gate(lab, config, outcome, thorough=False)
         outcome.evidence["timing"] = self._compare(lab, config, baseline, DECIDING_ROUNDS)
         self._weigh(outcome.evidence["timing"], outcome)
         if outcome.reason == "faster" and "sustained" in lab.regimes:
@@ -243,7 +250,11 @@ class Judge:
         self, lab: Lab, config: Config, reference: Reference, rounds: int, regime: Regime = "burst"
     ) -> Comparison:
         timing = compare(lab.time(config, reference, rounds, regime))
-        rate, limit = tflops(lab.workload.flops, timing.ms), peak_flops(lab.environment) / 1e12
+        dtype = lab.workload.dtype if isinstance(lab.workload, Attention) else "bf16"
+        rate, limit = (
+            tflops(lab.workload.flops, timing.ms),
+            peak_flops(lab.environment, dtype) / 1e12,
+        )
         if rate > limit:
             raise KernelFailed(
                 "tampered", f"{rate:,.0f} TFLOPS is past the hardware's {limit:,.0f}"
@@ -268,7 +279,7 @@ class Judge:
             outcome.detail = f"the interval does not clear the noise floor of {floor:.2f}%"
 
     def _gate(self, lab: Lab, config: Config, outcome: Outcome, thorough: bool) -> None:
-        report = outcome.evidence["errors"] = lab.gate(config, thorough)
+        report = outcome.evidence["errors"] = lab.gate(config, thorough).held_to(self._max_error)
         if report.failure:
             raise KernelFailed("incorrect", report.failure)
 
@@ -297,8 +308,9 @@ class Judge:
         try:
             self._gate(self.lab, baseline, outcome, thorough)
         except KernelFailed as failure:
+            hint = ". A new run --from plain may meet it" if "--max-error" in str(failure) else ""
             raise RunFailed(
-                f"the baseline fails at {self.lab.workload.key} ({failure.reason}): {failure}"
+                f"the baseline fails at {self.lab.workload.key} ({failure.reason}): {failure}{hint}"
             ) from None
         return outcome
 

@@ -29,4 +29,5 @@ class Session:
         return current_patches(self.run.ledger.entries)
 
     def judge(self, lab: Lab) -> Judge:
-        return Judge(lab, self.run.ledger, self.run.settings.start, self.tell)
+        settings = self.run.settings
+        return Judge(lab, self.run.ledger, settings.start, self.tell, settings.max_error)

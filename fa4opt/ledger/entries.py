@@ -75,6 +75,11 @@ class Entry(Stored):
         return parse_workload(self.shape).flops if self.flops is None else self.flops
 
     @property
+    def error(self) -> float | None:
+        """As a share of the output's norm, in the gate's worst case."""
+        return self.errors.error if self.errors else None
+
+    @property
     def searched(self) -> bool:
         """It came from one of the search's own proposers, and not from somebody's idea."""
         return self.proposer in SEARCHERS

@@ -32,6 +32,8 @@ class Result(Record):
     credits: tuple[Credit, ...] = ()
     warnings: tuple[str, ...] = ()
     stopped: Stop | None = None
+    error: float | None = None  # as a share of the output's norm, in the gate's worst case
+    baseline_error: float | None = None
 
 
 class ShapeHistory:
@@ -129,6 +131,8 @@ class ShapeHistory:
             credits=best.credits,
             warnings=(*_disturbances([self.baseline, *self.trials]), *map(_missing, self._lost)),
             stopped=self.stopped,
+            error=best.error,
+            baseline_error=self.baseline.error,
         )
 
 

@@ -34,6 +34,7 @@ class Settings(Stored):
     seed: int  # for the proposers
     gate_seed: int
     inputs: tuple[SavedInputs, ...] = ()
+    max_error: float | None = None  # as a share of the output's norm, beside the gate's own budget
 
 
 class StoredMix(Stored):
@@ -134,6 +135,10 @@ class Run:
                 )
         if [each.content for each in stored.inputs] != [each.content for each in wanted.inputs]:
             raise BadInput(f"{self.folder} was started with other --inputs. Choose a new --out.")
+        if stored.max_error != wanted.max_error:
+            raise BadInput(
+                f"{self.folder} was started with another --max-error. Choose a new --out."
+            )
         if stored.inputs != wanted.inputs:  # the files have moved
             stored = stored.but(inputs=wanted.inputs)
             stored.write(self.folder / SETTINGS)

@@ -30,6 +30,7 @@ from fa4opt.trace.file import SUFFIX, load_header
 from fa4opt.trace.model import Trace
 from fa4opt.trace.recorded import open_trace
 from fa4opt.trace.summary import summarize
+from fa4opt.workloads.attention import is_fp8
 
 COLUMNS = 110
 DETAILED_SHAPES = 40  # the rest have only their row in the table
@@ -50,6 +51,7 @@ def write_page(
     )
     templates.filters |= {"duration": duration, "energy": energy, "gain": gain, "spell": spell}
     templates.filters |= {"config": spell_config, "credits": ranked_credits}
+    templates.tests["fp8"] = is_fp8
     results = sorted(report.results, key=lambda each: -report.calls[each.shape] * each.ms)
     sections = [
         {

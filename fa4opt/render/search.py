@@ -24,6 +24,7 @@ from fa4opt.render.text import (
     verbatim,
     warning,
 )
+from fa4opt.workloads.attention import is_fp8
 from fa4opt.workloads.suites import title_of
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ def entry_row(entry: Entry, configs: Configs, brief: bool) -> Table:
             f'"{entry.why}"' + (f" Predicted {predicted:+g}%." if predicted is not None else ""),
             entry.detail,
         ]
+    if entry.error is not None and is_fp8(entry.shape):
+        what = f"error {entry.error:.2%}  {what or 'no knob changed'}"
     style = _STYLES[entry.verdict]
     first = text(what or "no knob changed", style)
     if brief and entry.searched:
@@ -121,6 +124,8 @@ def draw_report(report: Report) -> Lines:
     lines: Lines = []
     for result in report.results:
         speed = f"{duration(result.ms)}, {result.tflops:.0f} TFLOPS"
+        if result.error is not None and is_fp8(result.shape):
+            speed += f", error {result.error:.2%}"
         lines += ["", heading(f"{title_of(result.shape)}: {speed}")]
         survey = report.surveys.get(result.shape)
         lines += map(indented, _result(result) + (_survey(survey) if survey else []))
@@ -164,6 +169,8 @@ def _result(result: Result) -> list[Text]:
     lines = [text(outcome, "bold green" if result.interval else "")]
     if result.sustained:
         lines.append(text(f"under sustained load {gain(result.sustained)}"))
+    if is_fp8(result.shape) and result.baseline_error not in (None, result.error):
+        lines.append(text(f"the baseline's error was {result.baseline_error:.2%}"))
     if result.changes:
         lines += [text(f"best: {spell_config(result.changes)}"), *_credits(result)]
     if result.patches:

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fa4opt.core.errors import BadInput
 from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.knobs import Config, Value, read_config
 from fa4opt.runtime import tuned
@@ -81,7 +82,7 @@ class AsRagged(NamedTuple):
 
 
 def choose_dense(shape: Shape, card: Card, overrides: Overrides = ()) -> Choice | AsRagged:
-    kernel, ragged = card.kernel, ragged_kernel(card.kernel.arch)
+    kernel, ragged = card.kernel, ragged_kernel(card.kernel.arch, shape.dtype)
     if kernel.takes(shape):
         config, entry = tuned.choose(kernel, shape, card.name, card.tuned_file)
         asked_for = overrides and all(knob in kernel.info.plain for knob, _ in overrides)
@@ -99,7 +100,9 @@ def choose_dense(shape: Shape, card: Card, overrides: Overrides = ()) -> Choice 
 
 def choose_ragged(batch: Batch, card: Card, overrides: Overrides = ()) -> Choice | None:
     """None means that flash-attn-4 itself takes the ragged calls on this card."""
-    kernel = ragged_kernel(card.kernel.arch)
+    kernel = ragged_kernel(card.kernel.arch, batch.dtype)
+    if kernel is None and batch.dtype == "fp8":
+        raise BadInput(f"there is no FP8 kernel for {card.kernel.arch}; it needs a Hopper GPU")
     if kernel is None and default_kernel(card.kernel.arch) != DEFAULT_KERNEL:
         return None
     kernel = kernel or card.kernel
@@ -130,8 +133,8 @@ def as_ragged(shape: Shape) -> AsRagged:
 
 
 @cache
-def ragged_kernel(arch: str) -> Kernel | None:
-    plain = Batch(((1, NOMINAL_KEYS),))
+def ragged_kernel(arch: str, dtype: str = "bf16") -> Kernel | None:
+    plain = Batch(((1, NOMINAL_KEYS),), dtype=dtype)
     kernel = kernel_for([plain], arch)
     return kernel if kernel.takes(plain) else None
 

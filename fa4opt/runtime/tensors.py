@@ -48,7 +48,7 @@ def _listed(named: Mapping[str, Any]) -> str:
 
 def has_tma_strides(tensor: torch.Tensor) -> bool:
     *outer, column = tensor.stride()
-    return column == 1 and all(outer) and not gcd(*outer) % 8
+    return column == 1 and all(outer) and not gcd(*outer) * tensor.itemsize % 16
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,7 +68,9 @@ def kernel_sinks(sinks: torch.Tensor) -> torch.Tensor:
 
 def with_positive_scale(q: torch.Tensor, scale: float) -> tuple[torch.Tensor, float]:
     """The same scores from a scale of at most 0. Kernels take the maximum before they scale."""
-    return (-q, -scale) if scale else (torch.zeros_like(q), 1.0)
+    if not scale:
+        return torch.zeros_like(q), 1.0
+    return -q if q.itemsize > 1 else (-q.float()).to(q.dtype), -scale  # e4m3 has no negation
 
 
 def on_device(launch: Callable[..., None], device: torch.device) -> Callable[..., None]:

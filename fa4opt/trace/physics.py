@@ -7,6 +7,7 @@ from fa4opt.core.environment import peak_bytes
 from fa4opt.trace.grid import Grid
 from fa4opt.trace.lanes import Lane
 from fa4opt.trace.model import Header
+from fa4opt.workloads.attention import is_fp8
 
 SM_FLOPS = {"sm_90a": 4096}  # a cycle, in 16-bit types
 MANY_ITERATIONS = 16  # fewer say too little: a warpgroup may just have had no long tile
@@ -53,7 +54,7 @@ def least_share(header: Header, grid: Grid) -> float:
 def _flops_share(header: Header, grid: Grid) -> float:
     if not (rate := SM_FLOPS.get(header.environment.arch)):
         return 0
-    rate *= 2 if "-fp8" in header.shape else 1
+    rate *= 2 if is_fp8(header.shape) else 1
     return header.flops / max(1, rate * grid.sms * grid.span_us * 1000 * grid.ghz)
 
 

@@ -251,6 +251,11 @@ class Attention(ABC):
         )
 
 
+def is_fp8(key: str) -> bool:
+    """Whether a workload's key is that of attention with an e4m3 cache."""
+    return "-fp8" in key and ":" not in key
+
+
 def octave(size: int) -> float:
     return math.log2(size or 1)
 

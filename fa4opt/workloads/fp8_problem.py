@@ -11,6 +11,7 @@ from fa4opt.workloads.dense_cases import DenseCase
 from fa4opt.workloads.dense_problem import DenseProblem
 from fa4opt.workloads.fp8_values import DescaleTables, Keys
 from fa4opt.workloads.gate import FP8_FLOOR
+from fa4opt.workloads.quantizing import quantize
 from fa4opt.workloads.ragged_cases import RaggedCase
 from fa4opt.workloads.ragged_problem import RaggedProblem
 from fa4opt.workloads.ragged_truth import Descales
@@ -73,8 +74,21 @@ class Fp8DenseProblem(_Fp8, DenseProblem):
     def inputs(self) -> list[torch.Tensor]:
         return [*super().inputs, self._tables.memory]
 
+    def _store_captured(self, captured: list[torch.Tensor]) -> None:
+        rows = (each.to(self.device).flatten(0, 1) for each in captured)
+        *stored, descales = quantize(*rows, wide_queries=self.shape.wide_queries)
+        for tensor, values in zip((self.q, self.k, self.v), stored, strict=True):
+            tensor.copy_(values.view(tensor.shape))
+        for table, descale in zip(self._tables.memory, descales, strict=True):
+            if descale is not None:
+                table.copy_(descale[:, None])
+
     def _draw_values(self, generator: torch.Generator) -> None:
-        self._draw_into([self.q, self.k, self.v], self.scale, generator)
+        if self.case.capture:  # as in 16 bits, columns of V are negated
+            signs = torch.empty(self.v[:, :1].shape, device=self.device)
+            self.v.copy_(self.v.float() * (2 * signs.bernoulli_(generator=generator) - 1))
+        else:
+            self._draw_into([self.q, self.k, self.v], self.scale, generator)
 
     def _keys(self) -> Keys:
         length = self.shape.seqlen_k

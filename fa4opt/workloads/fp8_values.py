@@ -7,8 +7,8 @@ import torch
 
 from fa4opt.workloads import scores
 from fa4opt.workloads.fp8_cases import Granularity
+from fa4opt.workloads.quantizing import LARGEST
 
-LARGEST = torch.finfo(torch.float8_e4m3fn).max
 # Of Q, K and V: stored values are this many times the real ones, so 448 is six deviations or more.
 GAINS = (48.0, 60.0, 72.0)
 SHARPNESS = 8  # times the usual scores. Rounding a bf16 Q to e4m3 then exceeds the budget.

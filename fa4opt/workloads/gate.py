@@ -118,6 +118,17 @@ class GateReport(Record):
     target_error: float | None = None
     nonzero_mean_error: float | None = None
 
+    def held_to(self, max_error: float | None) -> "GateReport":
+        """The same report under a user's tighter budget, if there is one."""
+        if (
+            self.failure
+            or max_error is None
+            or (self.error is not None and self.error <= max_error)
+        ):
+            return self
+        error = "was not measured" if self.error is None else f"is {self.error:.2%}"
+        return self.but(failure=f"the error {error}, and --max-error is {max_error:.2%}")
+
 
 def judge_cases(results: Sequence[CaseResult]) -> GateReport:
     failures = (f"{result.case}: {why}" for result in results if (why := result.failure()))

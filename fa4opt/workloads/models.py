@@ -113,6 +113,7 @@ class Model:
     config: Path  # the file, or the folder that holds it
     tp: int = 1  # the GPUs that share each layer's heads
     page_size: int = DEFAULT_PAGE_SIZE
+    fp8_cache: bool = False  # the engines then round Q to e4m3 too
 
     def __str__(self) -> str:
         return str(self.config)
@@ -185,7 +186,7 @@ def _layer(config: _Config, family: _Family, model: Model, notes: list[str]) -> 
         softcap=(config.attn_logit_softcapping or 0.0) if family.capped else 0.0,
         sinks=family.sinks,
         page_size=0 if family.latent else model.page_size,
-        dtype=_DTYPES.get(stored or "", "bf16"),
+        dtype="fp8" if model.fp8_cache else _DTYPES.get(stored or "", "bf16"),
     )
 
 

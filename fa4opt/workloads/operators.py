@@ -122,7 +122,8 @@ def _describe(call: _Arguments, backward: bool) -> Call:
     causal = call.on("causal") or call.on("corner") or call.number("mask_mode") == 1 or right == 0
     # One query at the end of its keys sees the same with a causal mask as without.
     causal = causal or (left >= 0 and work.max_queries == 1)
-    dtype = call.dtype
+    wide = (call.dtype, call.cache_dtype) == ("bf16", "fp8")
+    dtype = "fp8" if wide else call.dtype
     problems = {
         f"it is {dtype}, not bf16 or fp16": dtype not in DTYPES,
         f"its cache is {call.cache_dtype} and its queries are {dtype}": call.cache_dtype != dtype,
@@ -140,6 +141,7 @@ def _describe(call: _Arguments, backward: bool) -> Call:
         "softcap": call.number("cap"),
         "sinks": "sinks" in call.sizes,
         "dtype": dtype if dtype in DTYPES else "bf16",
+        "wide_queries": wide,
         "lse": "d_lse" in call.sizes if backward else call.on("lse") or call.name in _KEEP_LSE,
         "backward": backward,
         "deterministic": backward and call.on("deterministic"),

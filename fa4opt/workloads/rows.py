@@ -183,6 +183,9 @@ class Reading:
                 continue
             if not given and meaning == "kv_dtype" and other == "fp16":
                 return replace(work, dtype=other)
+            if (meaning, dtype, other) == ("kv_dtype", "bf16", "fp8"):
+                work, dtype = replace(work, dtype=other, wide_queries=True), other
+                continue
             self._problems.append(f"its {what} is {other} and its queries are {dtype}")
         return replace(work, dtype=dtype)
 

@@ -40,8 +40,9 @@ class SavedInputs(Record):
 
     def case(self) -> Case:
         shape = parse_shape(self.shape)
-        kind = BackwardCase if shape.backward else DenseCase
-        return kind(CAPTURED, shape, capture=self)
+        if shape.backward:
+            return BackwardCase(CAPTURED, shape, capture=self)
+        return DenseCase(CAPTURED, shape, capture=self, descales="head")
 
     def load(self) -> list["torch.Tensor"]:
         """As (batch, length, heads, head size), on the CPU."""
@@ -76,7 +77,7 @@ def read_saved_inputs(
             for each in workloads or [own]
             for reading, heads_first in readings.items()
             if isinstance(each, Shape)
-            and replace(each, **_ANY_VALUES) == reading
+            and _captured_as(each, reading.dtype) == reading
             and causal in (None, each.causal)
         }
         if not fitting:
@@ -88,6 +89,12 @@ def read_saved_inputs(
                 raise BadInput(f"{captures[shape].path} and {path} are both for {shape}; give one")
             captures[shape] = SavedInputs(shape=shape, heads_first=heads_first, **found)
     return tuple(captures[shape] for shape in sorted(captures))
+
+
+def _captured_as(shape: Shape, dtype: str) -> Shape:
+    """What a file of this type must hold. An FP8 shape takes either type, and quantizes it."""
+    dtype = dtype if shape.dtype == "fp8" else shape.dtype
+    return replace(shape, dtype=dtype, wide_queries=False, **_ANY_VALUES)
 
 
 def _digest(path: Path) -> str:

@@ -6,6 +6,7 @@ annotation around the step may give the sums of the requests' lengths.
 
 import re
 from bisect import bisect_right
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fa4opt.core.dtypes import DTYPES
@@ -86,6 +87,8 @@ def _call(layer: _Layer, sums: tuple[int, ...], page_size: int, cache_dtype: str
         batch = Batch(prefill + decode, **layer._asdict(), page_size=page_size)
     except BadInput as error:
         return Foreign(LAYER, str(error))
+    if (layer.dtype, cache_dtype) == ("bf16", "fp8"):
+        return replace(batch, dtype="fp8", wide_queries=True)
     if cache_dtype != layer.dtype:
         return Foreign.like(batch, f"its cache is {cache_dtype} and its queries are {layer.dtype}")
     return batch

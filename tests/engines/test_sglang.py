@@ -110,7 +110,7 @@ def test_what_is_not_supported_is_refused_at_start_up(kit):
     fixture.actual_module.attn.is_cross_attention = True
     with pytest.raises(BadInput, match="does not support cross-attention"):
         restarted(fixture)
-    fixture.runner.kv_cache_dtype = torch.float8_e4m3fn
+    fixture.runner.kv_cache_dtype = torch.float8_e5m2
     fixture.runner.model_config.attention_arch = AttentionArch.MLA
     with pytest.raises(BadInput, match=r"latent attention \(MLA\), a KV cache of torch.float8"):
         restarted(fixture)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fa4opt.core.errors import BadInput
+from fa4opt.workloads.quantizing import E4M3
 from fa4opt.workloads.ragged import Batch
 from tests.engines.conftest import do_without
 from tests.ragged_stand_in import attend
@@ -40,7 +41,10 @@ def config(backend, bindings, monkeypatch):
     declared = inspect.signature(_custom_ops.reshape_and_cache_flash)
 
     def write(*given):
-        key, value, keys, values, slots, *_ = declared.bind(*given).args
+        key, value, keys, values, slots, kind, *scales = declared.bind(*given).args
+        if kind == "fp8":
+            pairs = zip((key, value), scales, strict=True)
+            key, value = ((x.float() / scale).to(E4M3).view(torch.uint8) for x, scale in pairs)
         place = slots // PAGE, slots % PAGE
         keys[place], values[place] = key[: len(slots)], value[: len(slots)]
 
@@ -59,13 +63,13 @@ def layer_of(backend, config, kv_heads=2, **features):
     return Attention(HEADS, SIZE, 0.2, kv_heads, **shared, **features)
 
 
-def builder_of(backend, config, layer):
+def builder_of(backend, config, layer, dtype=torch.bfloat16):
     from vllm.v1 import kv_cache_interface
 
     sizes = {"block_size": PAGE, "num_kv_heads": layer.num_kv_heads, "head_size": SIZE}
-    spec = kv_cache_interface.AttentionSpec(**sizes, dtype=torch.bfloat16)
+    spec = kv_cache_interface.AttentionSpec(**sizes, dtype=dtype)
     if not hasattr(spec, "head_size_v"):  # in vLLM 0.26, only its subclasses have that
-        spec = kv_cache_interface.FullAttentionSpec(**sizes, dtype=torch.bfloat16)
+        spec = kv_cache_interface.FullAttentionSpec(**sizes, dtype=dtype)
     return backend.get_builder_cls()(spec, [LAYER], config, torch.device("cpu"))
 
 
@@ -135,6 +139,32 @@ def test_a_layer_writes_its_cache_and_attends_over_it(
     assert f"1x19over19+1x7over70+1x1over40-{features_text},1" in recorded()
 
 
+def test_an_fp8_cache_is_read_with_the_layers_scales(backend, config, bindings):
+    from vllm.forward_context import ForwardContext, override_forward_context
+
+    config.cache_config.cache_dtype = "fp8"
+    layer = layer_of(backend, config)
+    builder = builder_of(backend, config, layer, torch.uint8)
+    for scale, value in ((layer._q_scale, 0.02), (layer._k_scale, 0.03), (layer._v_scale, 0.05)):
+        scale.fill_(value)
+    layer.kv_cache = torch.full((3, PAGE, 2, 2 * SIZE), 255, dtype=torch.uint8).transpose(1, 2)
+    q, k, v = (torch.randn(40, n, SIZE).bfloat16() for n in (HEADS, 2, 2))
+    step = builder.build(0, metadata_of([(40, 40)], torch.tensor([[2, 0, 1]], dtype=torch.int32)))
+    layers = config.compilation_config.static_forward_context
+    with override_forward_context(
+        ForwardContext(layers, {LAYER: step}, {LAYER: step.slot_mapping})
+    ):
+        out = layer(*(each.flatten(1) for each in (q, k, v))).view(q.shape)
+    truth, _ = attend(Batch(((1, 1),), HEADS, 2, SIZE), q, k, v, 0.2, None)
+    assert (out - truth).norm() < 0.07 * truth.norm()
+    assert {workload.key.partition("-")[2] for workload, *_ in bindings} == {
+        "h8kv2d64p16-fp8-causal"
+    }
+    config.model_config.dtype = torch.float16
+    with pytest.raises(BadInput, match=r"an FP8 cache with a model of torch\.float16"):
+        builder_of(backend, config, layer, torch.uint8)
+
+
 def test_batch_invariance_follows_vllms_setting(backend, config, bindings, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     builder_of(backend, config, layer_of(backend, config))
@@ -152,7 +182,7 @@ def test_vllm_refuses_what_the_backend_does_not_declare(backend):
     assert backend.validate_configuration(**fine) == []
     for change, word in (
         ({"head_size": 512}, "head_size"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"use_mla": True}, "MLA"),
         ({"use_non_causal": True}, "non-causal"),
         ({"attn_type": "encoder"}, "encoder"),
