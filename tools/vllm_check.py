@@ -21,6 +21,8 @@ from fa4opt.worker.energy import Reading, mean_watts
 from tools.vllm_engine import VOCABULARY, Engine
 
 BACKENDS = {"fa4opt": "CUSTOM", "FA3": "FLASH_ATTN"}
+# With an FP8 cache, a third engine shows what quantizing has changed.
+BF16_RUN, UNQUANTIZED = "bf16", {"attention_backend": "FLASH_ATTN", "kv_cache_dtype": "auto"}
 MODES: dict[str, dict[str, Any]] = {
     "eager": {"enforce_eager": True},
     "graphs": {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}},
@@ -98,7 +100,8 @@ def settings_of(options: argparse.Namespace, model: Path) -> dict[str, Any]:
 def start(engines: Engines, settings: dict[str, Any]) -> dict[str, Scored]:
     """Starts the engines side by side, and returns what they make of the mixed prompts."""
     for name, engine in engines.items():
-        engine.send("start", settings | {"attention_backend": BACKENDS[name]})
+        own = UNQUANTIZED if name == BF16_RUN else {"attention_backend": BACKENDS[name]}
+        engine.send("start", settings | own)
         engine.send("logprobs", MIXED, MIXED_NEW)
     for engine in engines.values():
         engine.answer()
@@ -143,13 +146,23 @@ def accuracy(model: Any, scored: dict[str, Scored]) -> dict[str, Any]:
     errors["wrong_mask"] = errors_of(model, scored["FA3"], ahead=1)
     model.to("meta")
     torch.cuda.empty_cache()
+    found: dict[str, Any] = {name: judged(each, errors["FA3"]) for name, each in errors.items()}
+    found["prompt_gap_to_FA3"] = prompt_gap(scored["fa4opt"], scored["FA3"])
+    if BF16_RUN in scored:
+        found["prompt_gap_to_bf16"] = {
+            name: prompt_gap(scored[name], scored[BF16_RUN]) for name in BACKENDS
+        }
+    return found
+
+
+def prompt_gap(these: Scored, those: Scored) -> dict[str, float]:
+    """Between two runs' log-probabilities of the prompts' tokens."""
     gaps = [
         abs(a - b)
-        for (_, ours), (_, theirs) in zip(*scored.values(), strict=True)
+        for (_, ours), (_, theirs) in zip(these, those, strict=True)
         for a, b in zip(ours[:-MIXED_NEW], theirs, strict=False)
     ]
-    found: dict[str, Any] = {name: judged(each, errors["FA3"]) for name, each in errors.items()}
-    return found | {"prompt_gap_to_FA3": {"mean": fmean(gaps), "most": max(gaps)}}
+    return {"mean": fmean(gaps), "most": max(gaps)}
 
 
 def warm_up(engines: Engines) -> None:
@@ -213,10 +226,12 @@ def check(options: argparse.Namespace, engines: Engines, work: Path) -> bool:
     model = write_model(work / "model", options.layers)
     if not options.bundle:
         command = ["fa4opt", "bundle", "--model", str(work / "model"), "-o", str(work / "bundle")]
+        command += ["--kv-cache-dtype", options.kv_cache_dtype]
         subprocess.run([sys.executable, "-m", *command], check=True)
     (version,) = {engine.answer() for engine in engines.values()}
     scored = start(engines, settings_of(options, work / "model"))
     keep(vllm=version, accuracy=accuracy(model, scored))
+    engines = {name: engines[name] for name in BACKENDS}
     if options.rounds:
         warm_up(engines)
     rounds = []
@@ -234,14 +249,15 @@ def main() -> None:
     parser.add_argument("--mode", choices=MODES, default="graphs")
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=6, help="of timing; 0 only checks")
-    parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
     parser.add_argument("--bundle", type=Path, help="by default, one is built for the model")
     parser.add_argument("--out", type=Path, default=Path("runs/vllm"), help="for results and logs")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as work:
         variables = {"FA4OPT_BUNDLE": str(options.bundle or Path(work, "bundle"))}
-        logs = {name: options.out / f"{options.mode}-{name}.log" for name in BACKENDS}
+        names = [*BACKENDS, *([BF16_RUN] if options.kv_cache_dtype == "fp8" else [])]
+        logs = {name: options.out / f"{options.mode}-{name}.log" for name in names}
         engines = {name: Engine(log, variables) for name, log in logs.items()}
         try:
             passed = check(options, engines, Path(work))

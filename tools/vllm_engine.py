@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import time
 import traceback
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from statistics import median
 from typing import Any
 
 VOCABULARY = 4096
-KERNEL_NAMES = {"fa4opt": "attention_serving", "FA3": "FlashAttnFwdSm90"}
+KERNEL_NAMES = {"fa4opt": "attention_serving|attention_fp8", "FA3": "FlashAttnFwdSm90"}
 _PRIVATE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -62,7 +63,7 @@ class Served:
             torch.cuda.synchronize()
         events = profile.key_averages()
         return {
-            backend: sum(event.count for event in events if name in event.key)
+            backend: sum(event.count for event in events if re.search(name, event.key))
             for backend, name in KERNEL_NAMES.items()
         }
 

@@ -49,10 +49,6 @@ def search(
         str | None, Option(metavar="ADDRESS", help="Compile and measure on this Ray cluster.")
     ] = None,
     peers: Annotated[bool, Option(help="Time each result beside the installed peers.")] = True,
-    max_error: Annotated[
-        str | None,
-        Option(metavar="1%", help="Also reject an error over this share of the output's norm."),
-    ] = None,
     start: o.From = None,
     kernel: o.KernelName = None,
     device: o.Device = o.DeviceChoice.auto,
@@ -68,6 +64,10 @@ def search(
     reply_tokens: endpoints.ReplyTokens = endpoints.DEFAULT_REPLY_TOKENS,
     steps: endpoints.Steps = endpoints.DEFAULT_STEPS,
     step_time: endpoints.StepTime = endpoints.DEFAULT_STEP_TIME,
+    max_error: Annotated[
+        str | None,
+        Option(metavar="1%", help="Also reject an error over this share of the output's norm."),
+    ] = None,
 ) -> None:
     """Tune the knobs, behind the correctness gate.
 

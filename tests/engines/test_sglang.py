@@ -74,6 +74,24 @@ def test_it_matches_sglangs_reference(kit, bindings, recorded, mode, page_size, 
     assert recorded() == [f"{decode if mode == 'DECODE' else extend}-{features},1"]
 
 
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
+def test_an_fp8_cache_is_read_with_the_layers_scales(kit, bindings, mode):
+    fixture = fixture_of(kit, mode, dtype=torch.bfloat16)
+    runner, layer = fixture.runner, fixture.actual_module.attn
+    pool, fp8 = runner.token_to_kv_pool, torch.float8_e4m3fn
+    layer.k_scale, layer.v_scale = torch.tensor(0.25), torch.tensor(0.0625)
+    for buffers, scale in ((pool.k_buffer, layer.k_scale), (pool.v_buffer, layer.v_scale)):
+        buffers[0] = (buffers[0] / scale).to(fp8).view(torch.uint8)
+    pool.dtype, pool.store_dtype = fp8, torch.uint8
+    runner.kv_cache_dtype, runner.kv_cache_dtype_str = fp8, "fp8_e4m3"
+    out = kit.run_dense_fixture_eager(restarted(fixture)).float()
+    truth = kit.expected_dense_fixture_output(fixture).float()
+    assert (out - truth).norm() < 0.07 * truth.norm()
+    assert {workload.key.partition("-")[2] for workload, *_ in bindings} == {
+        "h8kv2d64p1-fp8-causal"
+    }
+
+
 def test_a_graph_reads_buffers_that_sglang_refills(kit, recorded):
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
