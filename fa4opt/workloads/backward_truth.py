@@ -23,6 +23,7 @@ MAX_ROWS = 2048  # at once, so that most of what a causal mask hides is never co
 # A kernel's float32 sums and exponents are off by about this share of their operands. That only
 # shows where 16 bits lose nothing, as with a single key, or where scores are huge.
 FLOAT32_ERROR = 2.0**-22
+TANH_ERROR = 2.0**-20  # of the instruction that upstream caps scores with
 
 
 class Arguments(NamedTuple):
@@ -127,6 +128,8 @@ def _gradients(work: Attention, given: Arguments, part: Part) -> Truth:
         p = _weights(scores, _log_sum(given, part, scores))
         delta = torch.linalg.vecdot(p, dp) - d_lse[..., rows]
         add(exact, p, (dp - delta[..., None]).mul_(p).mul_(slope), rows, keys)
+        if work.softcap:
+            slope = 1 - (1 - slope) * (1 - TANH_ERROR) ** 2
         p = _weights(scores, given_lse[..., rows])
         ds = dp.sub_(given_delta[..., rows, None]).mul_(p).mul_(slope)
         add(yardstick, rounded(p), rounded(ds), rows, keys)

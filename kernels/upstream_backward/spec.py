@@ -20,6 +20,7 @@ from fa4opt.spec import (
     Support,
 )
 from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.ragged import Batch
 
 from ..upstream import package
 from ..upstream.plan import ceil_div
@@ -149,12 +150,17 @@ class UpstreamBackward(KernelSpec):
         return bind_stages(workload, Plan.of(workload, config), function, **stages)
 
     def hard_cases(self, workload: Any, thorough: bool) -> Sequence[Any]:
-        """Upstream compiles in the grouping of heads, the cap, and whether LSE has a gradient."""
+        """Upstream compiles in the grouping of heads, the cap, and whether LSE has a gradient.
+
+        It loads whole blocks of packed queries, so it cannot have NaN in the rows that follow them.
+        """
 
         def fitted(case: Any) -> Any:
             heads = case.workload.kv_heads * workload.group
             shape = replace(case.workload, heads=heads, softcap=workload.softcap)
-            return replace(case, workload=shape, d_lse=False)
+            unfenced = isinstance(shape, Batch) and case.layout == "fenced"
+            layout = "dense" if unfenced else case.layout
+            return replace(case, workload=shape, d_lse=False, layout=layout)
 
         return [*map(fitted, workload.hard_cases(thorough))]
 
