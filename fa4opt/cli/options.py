@@ -27,7 +27,7 @@ class StartChoice(StrEnum):
 
 
 _SHAPE = "Such as b8s8192, b4s2kh32kv8d64-causal-fp16 or decode-small."
-_SHAPES = "A list, a CSV, a PyTorch profiler trace, or a suite: core, serving or model."
+_SHAPES = "A list, a CSV, a PyTorch profiler trace, or a suite: core, serving, model or backward."
 _START = "Start from what fa4opt.attention would use (the default), or from the textbook values."
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]

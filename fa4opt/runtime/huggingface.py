@@ -87,10 +87,26 @@ def _mask(*given: Any, **named: Any) -> torch.Tensor | None:
     config = named.get("config")
     if config is not None and needs_explicit_mask(config, named["q_length"]):
         named["allow_is_causal_skip"] = False
+    if _is_only_causal(named):
+        return None
     mask = sdpa_mask(*given, **named)
     if mask is not None and not torch.compiler.is_compiling():
         masked.share_reading(mask)
     return mask
+
+
+def _is_only_causal(named: dict[str, Any]) -> bool:
+    """Some versions of Transformers write out even this mask when it is compiled or captured."""
+    from transformers.masking_utils import causal_mask_function
+
+    return bool(
+        named.get("mask_function") is causal_mask_function
+        and named.get("allow_is_causal_skip")
+        and named.get("attention_mask") is None
+        and isinstance(named.get("q_offset"), int)
+        and named["q_offset"] == named.get("kv_offset")
+        and named["q_length"] == named["kv_length"]
+    )
 
 
 def _forward(

@@ -188,36 +188,59 @@ def test_second_derivatives_dropout_and_bias_are_refused_by_name(device):
         flash_attn_func(*inputs, out=torch.empty_like(inputs[0]))
 
 
-@pytest.mark.parametrize("batch", ["full", "padded", "packed"])
-def test_a_transformers_model_trains_on_the_kernel(device, batch, monkeypatch):
+def llama(implementation, dtype=torch.bfloat16):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    tokens, given = torch.randint(99, (2, 40)), {"use_cache": False}
-    labels = tokens.clone()
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 99, "head_dim": SIZE}
+    heads = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
+    config = LlamaConfig(**sizes, **heads, num_hidden_layers=1, attn_implementation=implementation)
+    return LlamaForCausalLM(config).to(dtype).train()
+
+
+def assert_trains_like_float32(model, tokens, **given):
+    """`model` holds the gradients of these inputs."""
+    exact = llama("sdpa", torch.float32)
+    exact(tokens, **given).loss.backward()
+    for mine, theirs in zip(model.parameters(), exact.parameters(), strict=True):
+        assert (mine.grad - theirs.grad).norm() < 0.03 * theirs.grad.norm()
+
+
+@pytest.mark.parametrize("batch", ["full", "padded", "packed"])
+def test_a_transformers_model_trains_on_the_kernel(device, batch, monkeypatch):
+    tokens = torch.randint(99, (2, 40))
+    given = {"use_cache": False, "labels": tokens.clone()}
     if batch == "padded":
         given["attention_mask"] = torch.ones_like(tokens)
         given["attention_mask"][0, :8] = 0
-        labels[0, :9] = -100
+        given["labels"][0, :9] = -100
     elif batch == "packed":
         given["position_ids"] = torch.arange(40).expand(2, -1) % 23
-
-    def gradients(implementation, dtype):
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 99, "head_dim": SIZE}
-        heads = {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS}
-        config = LlamaConfig(
-            **sizes, **heads, num_hidden_layers=1, attn_implementation=implementation
-        )
-        model = LlamaForCausalLM(config).to(dtype).train()
-        model.gradient_checkpointing_enable()
-        model(tokens, labels=labels, **given).loss.backward()
-        return [each.grad.float() for each in model.model.layers[0].self_attn.parameters()]
-
     monkeypatch.setattr(huggingface, "_warned", [])
-    ours = gradients(fa4opt.register_transformers(), torch.bfloat16)
+    model = llama(fa4opt.register_transformers())
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        model.gradient_checkpointing_enable()
+    model(tokens, **given).loss.backward()
     assert not huggingface._warned
-    for mine, exact in zip(ours, gradients("sdpa", torch.float32), strict=True):
-        assert (mine - exact).norm() < 0.03 * exact.norm()
+    assert_trains_like_float32(model, tokens, **given)
+
+
+def test_a_compiled_transformers_model_trains_on_the_kernel(device):
+    def backend(graph, inputs):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend("inductor" if device == "cuda" else "eager")(
+            graph, inputs
+        )
+
+    targets, tokens = [], torch.randint(99, (2, 40))
+    weights = torch.float32 if device == "cuda" else torch.bfloat16
+    model = llama(fa4opt.register_transformers(), weights)
+    torch.compiler.reset()
+    with autocast():
+        loss = torch.compile(model, fullgraph=True, backend=backend)(tokens, labels=tokens).loss
+    loss.backward()
+    assert torch.ops.fa4opt.trainable.default in targets
+    assert_trains_like_float32(model, tokens, labels=tokens)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -260,6 +283,21 @@ def test_a_graph_of_both_passes_is_replayed_with_other_values_and_lengths():
             d_out.normal_()
             graph.replay()
             assert_near(replayed, step(inputs, d_out, starts))
+
+
+@pytest.mark.usefixtures("device")
+def test_a_transformers_model_trains_in_a_graph(monkeypatch):
+    monkeypatch.setattr(huggingface, "_warned", [])
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        model, tokens = llama(fa4opt.register_transformers()), torch.randint(99, (2, 40))
+        model(tokens, labels=tokens).loss.backward()
+        model.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            model(tokens, labels=tokens).loss.backward()
+        tokens.random_(99)
+        graph.replay()
+        assert not huggingface._warned
+        assert_trains_like_float32(model, tokens, labels=tokens)
 
 
 @pytest.mark.usefixtures("device")
