@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-SHAPES = ("1x1over900-h32kv8p16", "b1s1024h32kv8-causal")
+SHAPES = ("1x1over900-h24kv8p16", "b1s1024h24kv8-causal")
 LONGEST, LENGTHS, REPEATS = 4096, 400, 4
 
 Call = Callable[[], Any]
@@ -29,7 +29,7 @@ class Calls:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        sizes = (32, 32, 8, 8)
+        sizes = (24, 24, 8, 8)
         self._q, self._out, self._k, self._v = (
             torch.randn(LONGEST, heads, 128, dtype=torch.bfloat16, device=device) for heads in sizes
         )
