@@ -187,7 +187,8 @@ def _exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
         (q[:1, :, head], k[:1, :, head // group], v[:1, :, head // group])
         for head in range(q.shape[2])
     )
-    return torch.stack([attend(*(x.double() for x in qkv), is_causal=True) for qkv in heads], 2)
+    parts = [attend(a.double(), b.double(), c.double(), is_causal=True) for a, b, c in heads]
+    return torch.stack(parts, 2)
 
 
 def _panel(ours: dict[str, Ours], original: list[torch.Tensor], rotate: bool, rounds: int) -> Row:

@@ -18,7 +18,8 @@ def with_descales(call: Operands, of_q: Any, of_k: Any, of_v: Any) -> Operands:
     if getattr(call.k, "dtype", None) != E4M3:
         return call
     of_q = of_q if getattr(call.q, "dtype", None) == E4M3 else None
-    return Operands(*call[: -len(DESCALES)], of_q, of_k, of_v)
+    operands: tuple[Any, ...] = (*call[: -len(DESCALES)], of_q, of_k, of_v)
+    return Operands(*operands)
 
 
 def with_scales(call: Operands, scales: Any) -> Operands:

@@ -25,7 +25,8 @@ def with_descales(usual: list[Case], small: Case, long: Any, target: Any) -> lis
     """
     kind = type(small)
     return [
-        *(each if each.workload == target else replace(each, descales="request") for each in usual),
+        each if each.workload == target else replace(each, descales="request") for each in usual
+    ] + [
         replace(small, name="descales by tensor, with zero strides", descales="tensor"),
         replace(small, name="descales by head", descales="head"),
         replace(small, name="no descales", descales="none"),

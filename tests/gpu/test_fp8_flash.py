@@ -6,7 +6,9 @@ Those that take `device` also run on the CPU, from tests/test_fp8_flash.py.
 import pytest
 import torch
 
-from fa4opt.flash import Descales, flash_attn_func, quantize, vllm
+from fa4opt.flash import Descales, flash_attn_func, flash_attn_varlen_func, quantize, vllm
+from fa4opt.worker.gate import run_case
+from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import FP8_FLOOR, FP8_LSE_LIMIT, FP8_RATIO_LIMIT
 from fa4opt.workloads.quantizing import E4M3
 from tests.gpu.test_flash import (  # noqa: F401 (`device` is a fixture)
@@ -129,6 +131,26 @@ def test_quantized_dense_tensors_give_nearly_the_16_bit_result(device, rotate): 
     out, _ = flash_attn_func(*operands, causal=True, scales=scales)
     for row in range(2):
         assert error(out[row], written_out(q[row], k[row], v[row])[0]) < 0.06
+
+
+@pytest.mark.parametrize("requests", ["4x1over900", "4x150over900"])
+@pytest.mark.parametrize(
+    "name", ["131,072 keys with a few that matter", "scores that rise and fall"]
+)
+def test_no_key_is_lost_to_the_accumulator_or_to_a_weight_past_448(requests, name):
+    cases = parse_workload(f"{requests}-h{HEADS}kv{KV_HEADS}p16-fp8-lse").hard_cases(False)
+    case = next(each for each in cases if each.name == name)
+
+    def launch(q, k, v, out, lse, scale, starts, _, lengths, table, sinks, *descales):
+        layout = {"cu_seqlens_q": starts, "seqused_k": lengths, "page_table": table}
+        options = {"max_seqlen_q": case.workload.max_queries, "causal": True, "return_lse": True}
+        _, sums = flash_attn_varlen_func(
+            q, k, v, out=out, scales=Descales(*descales), **layout, **options
+        )
+        rows = case.workload.total_queries
+        lse[:, :rows] = sums[:, :rows]
+
+    assert run_case(case, case.problem(1, "cuda"), launch).failure() is None
 
 
 def test_a_graph_reads_descales_on_the_device(device):  # noqa: F811
