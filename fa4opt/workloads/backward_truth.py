@@ -23,7 +23,8 @@ MAX_ROWS = 2048  # at once, so that most of what a causal mask hides is never co
 # A kernel's float32 sums and exponents are off by about this share of their operands. That only
 # shows where 16 bits lose nothing, as with a single key, or where scores are huge.
 FLOAT32_ERROR = 2.0**-22
-TANH_ERROR = 2.0**-20  # of the instruction that upstream caps scores with
+# Upstream caps scores with an approximate tanh. It has about this many good bits, and more near 1.
+TANH_BITS, TANH_ERROR_NEAR_ONE = 16, 2.0**-20
 
 
 class Arguments(NamedTuple):
@@ -129,7 +130,9 @@ def _gradients(work: Attention, given: Arguments, part: Part) -> Truth:
         delta = torch.linalg.vecdot(p, dp) - d_lse[..., rows]
         add(exact, p, (dp - delta[..., None]).mul_(p).mul_(slope), rows, keys)
         if work.softcap:
-            slope = 1 - (1 - slope) * (1 - TANH_ERROR) ** 2
+            mantissa, exponent = (scores / work.softcap).frexp()
+            scores = work.softcap * (mantissa * 2**TANH_BITS).round().ldexp(exponent - TANH_BITS)
+            slope = 1 - (1 - slope) * (1 - TANH_ERROR_NEAR_ONE) ** 2
         p = _weights(scores, given_lse[..., rows])
         ds = dp.sub_(given_delta[..., rows, None]).mul_(p).mul_(slope)
         add(yardstick, rounded(p), rounded(ds), rows, keys)
