@@ -1,0 +1,1 @@
+"""The backward pass of attention for Hopper, on dense and packed batches."""

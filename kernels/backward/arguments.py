@@ -1,0 +1,82 @@
+"""The launches' arguments: stand-ins for them while compiling, and the sizes that they give."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+
+from ..hopper.geometry import divide
+from ..hopper.products import element_type
+from .geometry import Sizes
+from .plan import FLOAT_BYTES, Chunks
+
+
+def measure(
+    mQ: cute.Tensor,
+    mK: cute.Tensor,
+    statistics: cute.Tensor,
+    window: Int32,
+    query_starts: Any,
+    key_starts: Any,
+) -> Sizes:
+    requests = mQ.shape[0] if query_starts is None else query_starts.shape[0] - 1
+    heads, head_chunks, _ = statistics.shape
+    kv_heads = mK.shape[-2]
+    group = divide(heads, kv_heads)[0]
+    grouping = (kv_heads, group, Uint32(2**32 - 1) // Uint32(group) + Uint32(1))
+    rows = (mQ.shape[-3], mK.shape[-3])
+    return Sizes(requests, heads, *grouping, *rows, head_chunks, window, query_starts, key_starts)
+
+
+@dataclass(frozen=True)
+class Fakes:
+    """Tensors of any lengths, head counts and 16-byte aligned strides. A call whose tensors
+    disagree about a size is refused."""
+
+    plan: Chunks
+    requests: Any
+    query_rows: Any
+    key_rows: Any
+    heads: Any
+    kv_heads: Any
+
+    @staticmethod
+    def create(plan: Chunks) -> "Fakes":
+        return Fakes(plan, *(cute.sym_int() for _ in range(5)))
+
+    def queries(self, name: str) -> cute.Tensor:
+        return self._operand(self.query_rows, self.heads, self.plan.size(name))
+
+    def keys(self, name: str) -> cute.Tensor:
+        return self._operand(self.key_rows, self.kv_heads, self.plan.size(name))
+
+    def lse(self) -> cute.Tensor:
+        return self.words(Float32, *self._batch, self.heads, self.query_rows)
+
+    def starts(self) -> cute.Tensor | None:
+        return self.words(Int32, self.requests) if self.plan.packed else None
+
+    def scratch(self) -> tuple[cute.Tensor, ...]:
+        """The statistics, the sums and the counters."""
+        chunks = cute.sym_int()
+        sizes = (self.plan.statistics_bytes, self.plan.sums_bytes)
+        floats = (self.words(Float32, self.heads, chunks, size // FLOAT_BYTES) for size in sizes)
+        return *floats, self.words(Int32, cute.sym_int())
+
+    def words(self, dtype: Any, *shape: Any) -> cute.Tensor:
+        strides = (*(cute.sym_int64() for _ in shape[1:]), 1)
+        return make_fake_tensor(dtype, shape, strides, assumed_align=4)
+
+    def stream(self) -> Any:
+        return make_fake_stream(use_tvm_ffi_env_stream=True)
+
+    @property
+    def _batch(self) -> tuple[Any, ...]:
+        return () if self.plan.packed else (self.requests,)
+
+    def _operand(self, *sizes: Any) -> cute.Tensor:
+        shape = (*self._batch, *sizes)
+        strides = (*(cute.sym_int64(divisibility=8) for _ in shape[1:]), 1)
+        return make_fake_tensor(element_type(self.plan), shape, strides, assumed_align=16)

@@ -1,0 +1,61 @@
+"""What the host does for each call: it finds scratch memory, and starts each launch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fa4opt.core.errors import BadInput
+from fa4opt.spec import Launch
+from fa4opt.workloads.attention import Attention
+
+from .plan import FIRST_CHUNK, FLOAT_BYTES, LOG2_E, PREPARE_WARPS, Chunks
+
+COUNTED = 8  # a chunk has two tickets, which are signed and need room to step past the end
+
+
+def bind_call(
+    prepare: Any, passes: Sequence[Any], plan: Chunks, workload: Attention, launch: Launch
+) -> Callable[..., None]:
+    cap, group = float(workload.softcap), workload.group
+    constants = (workload.window, launch.grid[0], launch.arguments["team_tiles"])
+
+    def run(
+        q: Any,
+        k: Any,
+        v: Any,
+        out: Any,
+        lse: Any,
+        d_out: Any,
+        d_lse: Any,
+        dq: Any,
+        dk: Any,
+        dv: Any,
+        scale: float,
+        sinks: Any,
+        d_sinks: Any,
+        query_starts: Any = None,
+        key_starts: Any = None,
+    ) -> None:
+        if not scale > 0:
+            raise BadInput(f"the backward kernel takes a positive softmax scale, not {scale}")
+        *_, rows, heads, _ = q.shape
+        head_chunks = plan.head_chunks(len(query_starts) - 1 if plan.packed else len(q), rows)
+        if head_chunks * max(heads * COUNTED, group**2) >= 2**32:
+            raise BadInput(f"the backward kernel cannot count {rows} queries of {heads} heads")
+        scratch = (
+            lse.new_empty((heads, head_chunks, plan.statistics_bytes // FLOAT_BYTES)),
+            lse.new_empty((heads, head_chunks, plan.sums_bytes // FLOAT_BYTES)),
+            lse.new_empty(FIRST_CHUNK + heads * head_chunks, dtype=torch.int32),
+        )
+        terms = None if sinks is None else lse.new_empty(heads * head_chunks * PREPARE_WARPS)
+        lses = (lse, lse if d_lse is None else d_lse)
+        prepare(out, d_out, *lses, sinks, terms, query_starts, *scratch, int(d_lse is not None))
+        scales = (scale, cap * LOG2_E, scale / cap) if cap else (scale, scale * LOG2_E, 0.0)
+        tensors = (q, k, v, d_out, dq, dk, dv, query_starts, key_starts)
+        for function in passes:
+            function(*tensors, *scratch, *scales, *constants)
+        if terms is not None:
+            torch.sum(terms.view(heads, -1), dim=1, out=d_sinks)
+
+    return run

@@ -1,0 +1,178 @@
+"""Where things lie: a request in the tensors, a chunk in the scratch memory, and who meets whom.
+
+A tile is 128 keys of one KV head. It visits every chunk of queries that sees any of them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint32
+
+from ..hopper import ptx
+from ..hopper.geometry import divide
+from ..serving.geometry import byte_offset
+from .plan import FIRST_CHUNK, TILE_KEYS, Chunks, Plan
+
+
+class Sizes(NamedTuple):
+    """The run-time part of the workload."""
+
+    requests: Int32
+    heads: Int32
+    kv_heads: Int32
+    group: Int32  # query heads to a KV head
+    inverse_group: Uint32  # 2^32 / group, rounded up
+    query_rows: Int32  # of the tensors: one request's if dense, and all requests' if packed
+    key_rows: Int32
+    head_chunks: Int32  # that the scratch memory holds for each head
+    window: Int32
+    query_starts: Any  # None if dense
+    key_starts: Any
+
+
+class Scratch(NamedTuple):
+    """Addresses of what passes between the launches, and between the CTAs."""
+
+    statistics: Int64
+    sums: Int64
+    counters: Int64
+
+    def counter(self, word: Int32 | int) -> Int64:
+        return self.counters + 4 * Int64(word)
+
+    def visits(self, chunk: Int32) -> Int64:
+        """The count of the tiles that have added to this chunk's dQ."""
+        return self.counter(FIRST_CHUNK + chunk)
+
+
+class Request(NamedTuple):
+    number: Int32
+    query_start: Int32
+    queries: Int32
+    key_start: Int32
+    keys: Int32
+
+    @property
+    def shift(self) -> Int32:
+        """Under the causal mask, query `i` sees the keys up to `i + shift`."""
+        return self.keys - self.queries
+
+
+class Place(NamedTuple):
+    """A block of keys of a KV head, or a block of queries of a query head."""
+
+    request: Request
+    head: Int32
+    block: Int32
+
+
+def blocks_of(rows: Int32, block_rows: int) -> Int32:
+    return divide(rows + (block_rows - 1), block_rows)[0]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A packed request's blocks begin at slot `start // block_rows + number`.
+
+    That leaves at most one slot spare for each request, and takes no sum over the requests.
+    """
+
+    plan: Chunks
+    sizes: Sizes
+
+    def request(self, number: Int32) -> Request:
+        sizes = self.sizes
+        if not self.plan.packed:
+            return Request(number, Int32(0), sizes.query_rows, Int32(0), sizes.key_rows)
+        fields = []
+        for starts in (sizes.query_starts, sizes.key_starts):
+            start, end = (cute.arch.make_warp_uniform(starts[number + i]) for i in (0, 1))
+            fields += [start, end - start]
+        return Request(number, *fields)
+
+    def first_slot(self, starts: cute.Tensor, block_rows: int, number: Int32) -> Int32:
+        return divide(cute.arch.make_warp_uniform(starts[number]), block_rows)[0] + number
+
+    @cute.jit
+    def owner(self, starts: cute.Tensor, block_rows: Any, slot: Int32) -> Int32:
+        """The packed request that has this slot. The warp tries 32 requests at a time."""
+        low, span, lane = Int32(0), self.sizes.requests, cute.arch.lane_idx()
+        while span > 1:
+            span = blocks_of(span, 32)
+            number = low + lane * span
+            start = starts[cute.min(number, self.sizes.requests)]
+            before = (number < self.sizes.requests) & (
+                divide(start, block_rows)[0] + number <= slot
+            )
+            low += cute.arch.popc(cute.arch.vote_ballot_sync(before & (lane > 0))) * span
+        return low
+
+    def chunk(self, request: Request, head: Int32, block: Int32) -> Int32:
+        tile_m = self.plan.tile_m
+        if self.plan.packed:
+            first = divide(request.query_start, tile_m)[0] + request.number
+        else:
+            first = request.number * blocks_of(request.queries, tile_m)
+        return head * self.sizes.head_chunks + first + block
+
+    def row_address(self, tensor: cute.Tensor, request: Request, row: Int32, head: Int32) -> Int64:
+        """`row` counts from the tensor's first if it is packed, and else from the request's."""
+        place = (row, head) if self.plan.packed else (request.number, row, head)
+        return tensor.iterator.toint() + byte_offset(tensor, place)
+
+
+class Visit(NamedTuple):
+    """One step of a tile."""
+
+    head: Int32
+    block: Int32
+
+
+@dataclass(frozen=True)
+class Geometry(Layout):
+    plan: Plan
+
+    @property
+    def group(self) -> Int32 | int:
+        return self.sizes.group if self.plan.grouped else 1
+
+    def steps(self, tile: Place) -> Int32:
+        first, end = self._query_blocks(tile)
+        return cute.max(end - first, Int32(0)) * self.group
+
+    def visit(self, tile: Place, step: Int32) -> Visit:
+        """Queries run from last to first. Each tile then follows the one before it, in step."""
+        done = step
+        if self.plan.grouped:
+            done = ptx.pure(
+                "mul.hi.u32 {$w0}, {$r0}, {$r1};", Int32, step, self.sizes.inverse_group
+            )
+        head = (tile.head - done) * self.group + step
+        return Visit(head, self._query_blocks(tile)[1] - 1 - done)
+
+    def first_visitor(self, request: Request, block: Int32) -> Int32:
+        """The first block of keys that a block of queries sees, if it sees any."""
+        if not self.plan.windowed:
+            return Int32(0)
+        key = block * self.plan.tile_m + request.shift - (self.sizes.window - 1)
+        return divide(cute.max(key, Int32(0)), TILE_KEYS)[0]
+
+    def visitors(self, request: Request, block: Int32) -> Int32:
+        keys = request.keys
+        if self.plan.causal:
+            keys = cute.min((block + 1) * self.plan.tile_m, request.queries) + request.shift
+        return blocks_of(cute.max(keys, Int32(0)), TILE_KEYS) - self.first_visitor(request, block)
+
+    def _query_blocks(self, tile: Place) -> tuple[Int32, Int32]:
+        """The first block of queries that sees the tile, and the one after the last."""
+        plan, request, key = self.plan, tile.request, tile.block * TILE_KEYS
+        first, end = Int32(0), request.queries
+        if plan.causal:
+            first = cute.max(key - request.shift, first)
+        if plan.windowed:
+            past = key + (TILE_KEYS - 1) - request.shift
+            # The window may be 2^30 keys long, so the sum is kept from overflowing.
+            end = ptx.select(past < end - self.sizes.window, past + self.sizes.window, end)
+            end = cute.max(end, Int32(0))
+        return divide(first, plan.tile_m)[0], blocks_of(end, plan.tile_m)

@@ -1,0 +1,129 @@
+"""The kernel's knobs, their likely winners, and which knob answers which finding."""
+
+from fa4opt.knobs import Config, Knob
+from fa4opt.spec import Remedy
+
+from ..hopper import knobs as dense
+
+_DENSE = {knob.name: knob for knob in dense.KNOBS}
+OFF_ON = dense.OFF_ON
+
+KNOBS = (
+    Knob(
+        name="tile_m",
+        values=(32, 48, 64, 80, 96, 112, 128),
+        plain=32,
+        doc="Queries in a chunk, which is what a tile of 128 keys takes in one step.",
+    ),
+    _DENSE["pingpong"],
+    Knob(
+        name="early_turn",
+        values=("never", "scores", "gradients", "always"),
+        plain="never",
+        doc="Which of a step's two turns to pass on before its last product has been issued.",
+        needs={"pingpong": (True,)},
+    ),
+    Knob(
+        name="k_stages",
+        values=(1, 2),
+        plain=1,
+        doc="Slots for K. With two, the next tile's keys load while this tile ends.",
+    ),
+    Knob(
+        name="q_stages",
+        values=(1, 2, 3, 4),
+        plain=2,
+        doc="Slots for Q and its statistics.",
+    ),
+    Knob(
+        name="do_stages",
+        values=(1, 2, 3, 4),
+        plain=1,
+        doc="Slots for dO.",
+    ),
+    Knob(
+        name="ds_stages",
+        values=(1, 2),
+        plain=1,
+        doc="Slots for dS, which the consumers share for dQ.",
+    ),
+    Knob(
+        name="stage_dq",
+        values=OFF_ON,
+        plain=False,
+        doc="Add dQ to its sums by TMA from shared memory, and not by atomics from registers.",
+    ),
+    Knob(
+        name="finish_early",
+        values=OFF_ON,
+        plain=False,
+        doc="Let a spare warp turn complete sums into dQ while the tiles still run.",
+    ),
+    Knob(
+        name="stage_sums",
+        values=OFF_ON,
+        plain=False,
+        doc="Let that warp fetch the sums by TMA, which keeps far more bytes on their way.",
+        needs={"finish_early": (True,)},
+    ),
+    Knob(
+        name="discard_sums",
+        values=OFF_ON,
+        plain=False,
+        doc="Tell L2 to drop the sums once they are read, and not write them to memory.",
+    ),
+    Knob(
+        name="team_tiles",
+        values=(16, 32, 48, 64, 96, 128, 192, 256),
+        plain=128,
+        doc="Tiles in the heads that run together. More balance better, and fewer fit L2 better.",
+    ),
+    Knob(
+        name="dp_first",
+        values=OFF_ON,
+        plain=False,
+        doc="Issue dP before S, which gives Q longer to arrive.",
+    ),
+    Knob(
+        name="prefetch_steps",
+        values=(0, 1, 2, 4),
+        plain=0,
+        doc="How many steps ahead a head's first tile brings Q and dO into L2.",
+    ),
+    Knob(
+        name="late_dq",
+        values=OFF_ON,
+        plain=False,
+        doc="Make dQ one step late, so that neither consumer waits for the other's dS.",
+        needs={"ds_stages": (2,)},
+    ),
+    Knob(
+        name="dv_apart",
+        values=OFF_ON,
+        plain=True,
+        doc="Make dV in a launch of its own. That works out S twice, but needs fewer registers.",
+    ),
+    Knob(
+        name="early_launch",
+        values=OFF_ON,
+        plain=False,
+        doc="Start each launch up while the one before it ends.",
+    ),
+    _DENSE["producer_registers"].but(values=(24, 40), plain=24),
+    _DENSE["code_shift"],
+    _DENSE["bounded_waits"],
+)
+
+LIKELY: tuple[tuple[Config, ...], ...] = (
+    ({"dv_apart": False},),
+    ({"tile_m": 128}, {"tile_m": 80}, {"tile_m": 64}, {"tile_m": 48}),
+    ({"do_stages": 2},),
+    ({"stage_dq": True},),
+    ({"pingpong": True},),
+    ({"finish_early": True},),
+    ({"discard_sums": True},),
+    ({"ds_stages": 2},),
+    ({"early_launch": True},),
+)
+
+REMEDIES: tuple[Remedy, ...] = ()

@@ -1,0 +1,182 @@
+"""The first launch. A CTA works out one chunk's statistics, and zeroes its counter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64, const_expr
+
+from ..hopper import ptx
+from ..hopper.geometry import divide
+from ..hopper.products import element_type
+from ..serving.geometry import byte_offset
+from ..serving.instructions import store_global
+from .arguments import Fakes, measure
+from .geometry import Layout, Place, Scratch, Sizes, blocks_of
+from .instructions import load_float_or_zero, load_or_zero
+from .plan import FIRST_CHUNK, FLOAT_BYTES, LOG2_E, PREPARE_THREADS, PREPARE_WARPS, Preparation
+from .scores import statistic_index
+
+ROW_LANES = 8  # each reads 16 bytes of a row at a time
+ROWS_AT_ONCE = PREPARE_THREADS // ROW_LANES
+
+
+def _across(value: Float32, *distances: int) -> Float32:
+    for distance in distances:
+        value += cute.arch.shuffle_sync_bfly(value, distance)
+    return value
+
+
+@dataclass(frozen=True)
+class Prepare:
+    plan: Preparation
+
+    def __repr__(self) -> str:
+        # The DSL puts this in the kernel's symbol. Equal code should get equal names.
+        return "backward"
+
+    @cute.jit
+    def __call__(
+        self,
+        mO: cute.Tensor,
+        mDO: cute.Tensor,
+        mLSE: cute.Tensor,
+        mDLSE: cute.Tensor,
+        sinks: cute.Tensor | None,
+        sink_terms: cute.Tensor | None,
+        query_starts: cute.Tensor | None,
+        statistics: cute.Tensor,
+        sums: cute.Tensor,
+        counters: cute.Tensor,
+        has_dlse: Int32,
+        stream: Any,
+    ) -> None:
+        sizes = measure(mO, mO, statistics, Int32(0), query_starts, query_starts)
+        scratch = Scratch(*(each.iterator.toint() for each in (statistics, sums, counters)))
+        self.prepare(mO, mDO, mLSE, mDLSE, sinks, sink_terms, sizes, scratch, has_dlse).launch(
+            grid=(sizes.heads * sizes.head_chunks, 1, 1),
+            block=(PREPARE_THREADS, 1, 1),
+            stream=stream,
+        )
+
+    @cute.kernel
+    def prepare(
+        self,
+        mO: cute.Tensor,
+        mDO: cute.Tensor,
+        mLSE: cute.Tensor,
+        mDLSE: cute.Tensor,
+        sinks: cute.Tensor | None,
+        sink_terms: cute.Tensor | None,
+        sizes: Sizes,
+        scratch: Scratch,
+        has_dlse: Int32,
+    ) -> None:
+        if const_expr(self.plan.early_launch):
+            cute.arch.griddepcontrol_launch_dependents()
+        layout = Layout(self.plan, sizes)
+        # The first requests go last, so that the next launch finds their dO in L2.
+        slot, head = divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], sizes.heads)
+        chunk, place = head * sizes.head_chunks + slot, self._place(layout, slot, head)
+        rows = self._statistics(layout, place, (mO, mDO), (mLSE, mDLSE), has_dlse)
+        self._write(scratch, chunk, rows)
+        if const_expr(self.plan.sinks):
+            self._write_sink_terms(sink_terms, chunk, sinks[head], rows)
+
+    def _place(self, layout: Layout, slot: Int32, head: Int32) -> Place:
+        sizes, tile_m = layout.sizes, self.plan.tile_m
+        if self.plan.packed:
+            number = layout.owner(sizes.query_starts, tile_m, slot)
+            block = slot - layout.first_slot(sizes.query_starts, tile_m, number)
+        else:
+            number, block = divide(slot, blocks_of(sizes.query_rows, tile_m))
+        return Place(layout.request(number), head, block)
+
+    def _rows(self) -> list[Int32]:
+        own = cute.arch.thread_idx()[0] >> 3
+        return [own + first for first in range(0, self.plan.tile_m, ROWS_AT_ONCE)]
+
+    def _statistics(
+        self, layout: Layout, place: Place, outputs: Any, lses: Any, has_dlse: Int32
+    ) -> list[tuple[Float32, Float32]]:
+        """For each of the thread's rows: -LSE in log2 units, and delta, which is dO.O less dLSE.
+
+        A row that is past the end, or that sees nothing, gets -inf and 0.
+        """
+        request, head, loaded = place.request, place.head, []
+        for row in self._rows():
+            query = place.block * self.plan.tile_m + row
+            there, position = (query >= 0) & (query < request.queries), request.query_start + query
+            at = (head, position) if self.plan.packed else (request.number, head, position)
+            lse, dlse = (
+                load_float_or_zero(tensor.iterator.toint() + byte_offset(tensor, at), when)
+                for tensor, when in zip(lses, (there, there & (has_dlse != 0)), strict=True)
+            )
+            starts = (layout.row_address(tensor, request, position, head) for tensor in outputs)
+            loaded.append((there, lse, dlse, *(self._load(start, there) for start in starts)))
+        rows = []
+        for there, lse, dlse, o, do in loaded:
+            terms = (a * b for a, b in zip(self._floats(o), self._floats(do), strict=True))
+            delta = _across(reduce(add, terms), 1, 2, 4) - dlse
+            blank = ~there | (lse == Float32.inf) | (lse == -Float32.inf)
+            offset = ptx.select(blank, Float32(-Float32.inf), lse * -LOG2_E)
+            rows.append((offset, ptx.select(blank, Float32(0), delta)))
+        return rows
+
+    def _load(self, start: Int64, there: Any) -> list[Int32]:
+        column, size = 8 * (cute.arch.lane_idx() & 7), self.plan.head_dim_v
+        return [
+            word
+            for first in range(0, size, 8 * ROW_LANES)
+            for word in load_or_zero(
+                start + Int64(2 * column), 2 * first, there & (column < size - first), "nc"
+            )
+        ]
+
+    def _floats(self, words: Sequence[Int32]) -> list[Float32]:
+        held = cute.make_rmem_tensor(len(words), Int32)
+        for index, word in enumerate(words):
+            held[index] = word
+        halves = cute.recast_tensor(held, element_type(self.plan))
+        return [halves[index].to(Float32) for index in range(2 * len(words))]
+
+    def _write(
+        self, scratch: Scratch, chunk: Int32, rows: Sequence[tuple[Float32, Float32]]
+    ) -> None:
+        plan, thread = self.plan, cute.arch.thread_idx()[0]
+        start, which = scratch.statistics + Int64(chunk) * plan.statistics_bytes, thread & 7
+        for row, (offset, delta) in zip(self._rows(), rows, strict=True):
+            index = which * plan.tile_m + statistic_index(row)
+            value = ptx.select(which == 0, offset, delta)
+            store_global(start + Int64(index * FLOAT_BYTES), [value], which < 2)
+        zero = Int32(0)
+        store_global(scratch.visits(chunk), [zero], thread == 0)
+        store_global(scratch.counter(thread), [zero], (chunk == 0) & (thread < FIRST_CHUNK))
+
+    def _write_sink_terms(
+        self, terms: cute.Tensor, chunk: Int32, sink: Float32, rows: Sequence[Any]
+    ) -> None:
+        """A sink is a key whose value is zero. The host adds up each warp's term."""
+        total = reduce(add, (-ptx.exp2(sink * LOG2_E + offset) * delta for offset, delta in rows))
+        index = Int64(chunk) * PREPARE_WARPS + Int64(cute.arch.warp_idx())
+        target = terms.iterator.toint() + index * FLOAT_BYTES
+        store_global(target, [_across(total, 8, 16)], cute.arch.lane_idx() == 0)
+
+
+def compile_prepare(plan: Preparation, options: str) -> Any:
+    fakes = Fakes.create(plan)
+    return cute.compile(
+        Prepare(plan),
+        *(fakes.queries("dO") for _ in range(2)),
+        *(fakes.lse() for _ in range(2)),
+        fakes.words(Float32, fakes.heads) if plan.sinks else None,
+        fakes.words(Float32, cute.sym_int()) if plan.sinks else None,
+        fakes.starts(),
+        *fakes.scratch(),
+        Int32(1),
+        fakes.stream(),
+        options=options,
+    )

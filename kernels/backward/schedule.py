@@ -1,0 +1,133 @@
+"""The order of the tiles and of the chunks to finish, and the ring that announces each tile.
+
+Tiles go out by ticket, and a tile only ever waits for tiles with earlier tickets. So the kernel
+cannot deadlock, however few of its CTAs are running.
+"""
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from ..hopper import ptx
+from ..hopper.channel import Channel
+from ..hopper.geometry import divide
+from .geometry import Geometry, Place, Request, blocks_of
+from .plan import MAIL_BYTES, MAILBOX, TILE_KEYS
+
+
+@dataclass(frozen=True)
+class Order:
+    """Heads run in teams, whose queries and sums stay in L2 together.
+
+    A team takes the first block of all its heads, then the second, and so on. Under a causal mask
+    that starts the long tiles first. It also spaces out the tiles that add to the same sums.
+    """
+
+    geometry: Geometry
+    team_tiles: Int32
+    of_keys: bool  # whether the blocks are tiles of keys, or chunks of queries
+
+    @property
+    def count(self) -> Int32:
+        """Of the tickets. In a packed batch, some lie past the end of their request."""
+        geometry, sizes = self.geometry, self.geometry.sizes
+        if geometry.plan.packed:
+            return self._heads * geometry.first_slot(self._starts, self._rows, sizes.requests)
+        rows = sizes.key_rows if self.of_keys else sizes.query_rows
+        return self._heads * sizes.requests * blocks_of(rows, self._rows)
+
+    def place(self, ticket: Int32) -> Place:
+        geometry, sizes, heads = self.geometry, self.geometry.sizes, self._heads
+        if geometry.plan.packed:
+            number = geometry.owner(self._starts, self._rows, divide(ticket, heads)[0])
+            first, end = (geometry.first_slot(self._starts, self._rows, number + i) for i in (0, 1))
+            request = geometry.request(number)
+            team = self._team(sizes.kv_heads, request.keys)
+            return Place(request, *_in_teams(ticket - first * heads, heads, team, end - first))
+        blocks = blocks_of(sizes.key_rows if self.of_keys else sizes.query_rows, self._rows)
+        team = self._team(sizes.requests * sizes.kv_heads, sizes.key_rows)
+        flat_head, block = _in_teams(ticket, sizes.requests * heads, team, blocks)
+        number, head = divide(flat_head, heads)
+        return Place(geometry.request(number), head, block)
+
+    def exists(self, place: Place) -> Boolean:
+        rows = place.request.keys if self.of_keys else place.request.queries
+        return (place.head >= 0) & (place.block < blocks_of(rows, self._rows))
+
+    def _team(self, kv_heads: Int32, keys: Int32) -> Int32:
+        """How many heads a team has, evened out so that no team is a stub."""
+        one = Int32(1)
+        fit = cute.max(divide(self.team_tiles, cute.max(blocks_of(keys, TILE_KEYS), one))[0], one)
+        teams = divide(kv_heads + fit - 1, fit)[0]
+        size = divide(kv_heads + teams - 1, teams)[0]
+        return size if self.of_keys else size * self.geometry.group
+
+    @property
+    def _heads(self) -> Int32:
+        return self.geometry.sizes.kv_heads if self.of_keys else self.geometry.sizes.heads
+
+    @property
+    def _rows(self) -> int:
+        return TILE_KEYS if self.of_keys else self.geometry.plan.tile_m
+
+    @property
+    def _starts(self) -> cute.Tensor:
+        sizes = self.geometry.sizes
+        return sizes.key_starts if self.of_keys else sizes.query_starts
+
+
+def _in_teams(rank: Int32, heads: Int32, team: Int32, blocks: Int32) -> tuple[Int32, Int32]:
+    """The head and block of a rank. The short team goes first, since a full one ends more evenly.
+
+    Rows before the first request's start have negative ranks, and get a negative head.
+    """
+    missing = team - 1 - divide(heads - 1, team)[1]
+    number = divide(rank + missing * blocks, team * blocks)[0]
+    first = cute.max(number * team - missing, Int32(0))
+    block, member = divide(rank - first * blocks, ptx.select(number == 0, team - missing, team))
+    return ptx.select(rank < 0, Int32(-1), first + member), block
+
+
+@dataclass(frozen=True)
+class TileRing:
+    """The loader posts each tile here, for the consumers and the adders."""
+
+    channel: Channel
+    geometry: Geometry
+
+    def post(self, tile: Place) -> None:
+        self._post(tile.head, tile.block, *tile.request)
+
+    def post_end(self) -> None:
+        self._post(Int32(-1))
+
+    def wait(self) -> Boolean:
+        """Whether there is another tile."""
+        self.channel.wait()
+        return self._read(0) >= 0
+
+    def read(self) -> Place:
+        if self.geometry.plan.packed:
+            request = Request(*(self._read(2 + field) for field in range(len(Request._fields))))
+        else:
+            request = self.geometry.request(self._read(2))
+        return Place(request, self._read(0), self._read(1))
+
+    def release(self) -> None:
+        self.channel.release()
+
+    def _post(self, *values: Int32) -> None:
+        self.channel.acquire()
+        with cute.arch.elect_one():
+            for index, value in enumerate(values):
+                self._words()[index] = value
+            cute.arch.mbarrier_arrive(self.channel.full)
+        self.channel.advance()
+
+    def _read(self, index: int) -> Int32:
+        return cute.arch.make_warp_uniform(self._words()[index])
+
+    def _words(self) -> cute.Tensor:
+        start = self.channel.shared + (MAILBOX + self.channel.slot * MAIL_BYTES)
+        return cute.make_tensor(ptx.aligned(start, Int32, 16), cute.make_layout(MAIL_BYTES // 4))
