@@ -51,8 +51,8 @@ RANDOM = parse_shape("b8s4096-causal")
 COPIES = 16  # of the captured request, so that it fills the GPU
 # Our other points in the chart: whether Q stays bf16, and the knobs to set.
 TRADES: dict[str, tuple[bool, str]] = {
-    "PV in fp16": (False, "pv_type=fp16"),
-    "PV in fp16, Q in bf16": (True, "pv_type=fp16"),
+    "Q in bf16": (True, ""),
+    "PV in e4m3": (False, "pv_type=fp8 lazy_max=off rescale_threshold=2 flush_blocks=8"),
 }
 
 Row = dict[str, Any]
