@@ -7,6 +7,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from fa4opt.binary.sass import Instruction
+from fa4opt.binary.targets import target_named
+from fa4opt.binary.work import count_work
 from fa4opt.trace.critical_path import critical_path
 from fa4opt.trace.model import take
 from fa4opt.trace.recorded import open_trace
@@ -99,3 +102,13 @@ def test_the_expected_gains_fit_the_planted_faults_that_they_were_set_on():
         assert 0 < top.suggestions[0].expected_pct < top.bound_pct
         close += 1 / 1.5 <= top.suggestions[0].expected_pct / row["timing"]["gain_pct"] <= 1.5
     assert close >= 7
+
+
+def test_an_e4m3_product_does_twice_the_work_in_the_same_cycles():
+    def work(opcode):
+        product = Instruction(0, 0, "", opcode, "R24, gdesc[UR4], R24", None, None)
+        return count_work([product], target_named("sm_90a", ""))
+
+    narrow, wide = work("QGMMA.64x128x32.F32.E4M3.E4M3"), work("HGMMA.64x128x16.F32.BF16")
+    assert narrow.tensor == 64 * 128 * 32 / 4096 == wide.tensor
+    assert narrow.shared == (64 + 128) * 32 / 128 == wide.shared

@@ -11,6 +11,7 @@ from fa4opt.spec import Labels
 
 # Cycles that one warp's instruction holds a pipe of its quarter of a Hopper SM: 32 / lanes.
 _FMA = {"FFMA": 1, "FMUL": 1, "FADD": 1, "HFMA2": 1, "IMAD": 2}
+# On an H100, F2FP takes two cycles to or from e4m3, as it does to bf16, and does not hold up exp2.
 _ALU_OPCODES = "F2FP FMNMX FSEL FSETP IADD3 ISETP LEA LOP3 MOV PRMT SEL SHF VIADD VIADDMNMX VIMNMX"
 _ALU = dict.fromkeys(_ALU_OPCODES.split(), 2)
 _SPECIAL_CYCLES = 8

@@ -1,6 +1,7 @@
 """The peers in FP8. FA3's two builds are timed apart, since one is faster and the other keeps long
 contexts."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -89,11 +90,14 @@ def _xqa(workload: Attention, problem: Any) -> Call:
 
 
 def _widened(given: Arguments, descales: Descales) -> tuple[Arguments, float]:
-    """The arguments with Q in bf16 and the descales of Q and K in the scale, and V's descale."""
+    """The arguments with Q in bf16 and the descales of Q and K folded in, and V's descale."""
     if any(each is not None and len(each.unique()) > 1 for each in descales):
         raise RunFailed("it takes descales by head only with Q in FP8")
     q, k, v = (1.0 if each is None else float(each[0, 0]) for each in descales)
-    return given._replace(q=given.q.bfloat16(), scale=given.scale * q * k), v
+    # FlashInfer masks with a finite score, which a tiny scale would bring into range. So a power of
+    # two goes into Q, where it rounds nothing.
+    fraction, exponent = math.frexp(q * k)
+    return given._replace(q=given.q.bfloat16() * 2.0**exponent, scale=given.scale * fraction), v
 
 
 MODES: dict[str, Callable[[Attention], list[Mode]]] = {
