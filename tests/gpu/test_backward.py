@@ -22,7 +22,7 @@ SHAPES = (
     f"{PACKED}-h4kv2d256-noncausal-fp16-bwd-deterministic",
     f"{PACKED}-h4d192dv128-bwd",
     f"{DENSE}h4kv1d72-bwd",
-    f"{PACKED}-h4d8dv40-bwd",
+    f"{PACKED}-h4d32dv40-bwd",
     f"{DENSE}h4d200-causal-bwd-deterministic",
 )
 

@@ -1,0 +1,119 @@
+"""What autograd does on the host, with stand-ins for the kernels."""
+
+import pytest
+import torch
+
+import fa4opt
+from fa4opt.core.errors import BadInput
+from fa4opt.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from fa4opt.kernel import Kernel
+from fa4opt.runtime import attention, masked, tensors
+from fa4opt.runtime.choices import Card
+from fa4opt.runtime.reach import reachable
+from fa4opt.workloads import parse_workload
+from tests import ragged_stand_in
+from tests.gpu.test_training import (  # noqa: F401 (pytest collects these here too)
+    causal_attention,
+    leaves,
+    starts_of,
+    test_a_transformers_model_trains_on_the_kernel,
+    test_an_expanded_or_transposed_d_out_and_packed_qkv_are_honoured,
+    test_autocast_casts_float32_operands,
+    test_checkpointing_gives_the_same_gradients,
+    test_dense_gradients,
+    test_dense_tensors_with_a_number_of_keys_for_each_request,
+    test_empty_tensors_have_zero_gradients,
+    test_lse_and_sinks_have_gradients_under_a_window_and_a_cap,
+    test_packed_gradients_are_zero_where_no_request_looks,
+    test_rows_that_see_no_key_have_zero_gradients,
+    test_second_derivatives_dropout_and_bias_are_refused_by_name,
+    test_the_operators_pass_opcheck,
+    test_training_compiles_into_one_graph,
+)
+from tests.test_profiles import profile
+
+
+@pytest.fixture(autouse=True)
+def bindings(monkeypatch, kernel):
+    torch.manual_seed(0)
+    monkeypatch.setattr(attention, "_refusal", lambda *_: None)
+    monkeypatch.setattr(masked, "can_launch", lambda *_: True)
+    monkeypatch.setattr(tensors, "require_one_gpu", lambda _: None)  # Dynamo sees the true device
+    return ragged_stand_in.install(monkeypatch, kernel)
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+def test_each_way_to_ask_selects_the_deterministic_kernel(bindings):
+    def is_deterministic(out):
+        out.sum().backward()
+        return bindings[-1][0].backward and bindings[-1][0].deterministic
+
+    inputs = leaves((1, 8), (1, 8))
+    assert not is_deterministic(causal_attention(*inputs))
+    assert is_deterministic(causal_attention(*inputs, deterministic=True))
+    assert is_deterministic(flash_attn_func(*inputs, deterministic=True)[0])
+    out = causal_attention(*inputs)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert is_deterministic(out)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_cache_has_no_gradient():
+    with pytest.raises(BadInput, match="forward-only"):
+        flash_attn_with_kvcache(*leaves())
+
+
+def test_a_profile_counts_both_passes(tmp_path):
+    def model():
+        for _ in range(2):
+            fa4opt.attention(*leaves((1, 8), (1, 9)), causal=True, window=4).sum().backward()
+        starts = starts_of([6, 6])
+        inputs = leaves((12,), (12,))
+        out, _ = flash_attn_varlen_func(*inputs, None, starts, starts, 6, deterministic=True)
+        out.sum().backward()
+
+    mix = profile(tmp_path / "trace.json", model)
+    calls = {"b1s9q8h8kv2w4-lse": 2, "b1s9q8h8kv2w4-bwd": 2, "2x6-h8kv2-noncausal-lse": 1}
+    calls["2x6-h8kv2-noncausal-bwd-deterministic"] = 1
+    assert dict(mix.calls) == {parse_workload(key): count for key, count in calls.items()}
+
+
+def test_a_profile_counts_upstreams_backward_by_its_forward_call(tmp_path):
+    class FlashAttnFunc(torch.autograd.Function):
+        forward = staticmethod(lambda _, q, *rest: q * 2)
+        backward = staticmethod(lambda _, d_out: (d_out, *[None] * 24))
+
+    def model():
+        mask, modes = (True, (None, None), None, 0.0), (1, None, True)
+        rest = (*[None] * 7, False, False, None, None, None)
+        FlashAttnFunc.apply(*leaves(), None, None, None, *mask, *modes, *rest).sum().backward()
+
+    keys = "b2s133q70h8kv2-causal", "b2s133q70h8kv2-causal-bwd-deterministic"
+    assert [*profile(tmp_path / "trace.json", model).calls] == [*map(parse_workload, keys)]
+
+
+def test_a_bundle_for_training_holds_both_passes_dense_and_packed(kernel, monkeypatch):
+    monkeypatch.setattr("fa4opt.runtime.reach.REQUESTS", [4])
+    monkeypatch.setattr("fa4opt.runtime.reach.DENSE_LENGTHS", [1024])
+    choices = reachable([parse_workload("b4s2048-causal-bwd")], [], [Card(kernel, "H100", 0)])
+    kinds = {(each.kernel.reference, type(each.workload).__name__) for each in choices}
+    assert kinds >= {("backward", "Shape"), ("backward", "Batch"), ("hopper", "Shape")}
+    assert all(each.workload.lse != each.workload.backward for each in choices)
+
+
+def test_upstream_stands_for_its_backward_on_backward_shapes():
+    shape = parse_workload("b4s2048h32kv8-causal-bwd")
+    upstream = Kernel.here("upstream", [shape])
+    config = upstream.default(shape)
+    assert upstream.stages(shape, config) == ("prepare", "main", "round_dq", "round_dkv")
+    assert "tile_n=128" in upstream.recipe(shape, config)
+    with pytest.raises(BadInput, match="upstream refuses this config"):
+        upstream.check(shape, config | {"tile_n": 80})
+    with pytest.raises(BadInput, match="--kernel backward"):
+        Kernel.here("hopper", [shape]).require_supported(shape)
