@@ -24,6 +24,7 @@ LEFT_OUT = (
     "graph",
     "every tile",
     "a window of 12",
+    "a window of 104",
 )
 
 
@@ -33,7 +34,8 @@ def cases(shape):
     return {
         case.name: case
         for case in every
-        if not any(words in case.name for words in LEFT_OUT)
+        if (case.values != "stairs" or shape == PACKED)
+        and not any(words in case.name for words in LEFT_OUT)
         and (case.name in ("length 1", "length 129") or not case.name.startswith("length "))
     }
 

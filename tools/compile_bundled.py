@@ -13,7 +13,11 @@ from fa4opt.spec import bundled_kernels
 from fa4opt.workloads import parse_workload
 
 # Each kernel builds those that it takes. Between them they reach most of the device code.
-SHAPES = ("b8s8192-causal-lse", "1x512over2048+8x1over4096-h32kv8w1024p16-sinks-softcap50")
+SHAPES = (
+    "b8s8192-causal-lse",
+    "1x512over2048+8x1over4096-h32kv8w1024p16-sinks-softcap50",
+    "4x256..2048-h8kv2w1024-sinks-softcap50-bwd-deterministic",
+)
 
 
 def main(version: str) -> None:

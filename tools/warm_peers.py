@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import MODES, fp8
+from fa4opt.worker.peers import MODES, backward, fp8
 from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
@@ -22,13 +22,14 @@ from fa4opt.workloads.lists import read_workloads
 
 def modes(peer: str, workload: Attention) -> list[Mode]:
     known = fp8.MODES if workload.dtype == "fp8" else MODES
+    known = backward.MODES if workload.backward else known
     return known[peer](workload) if peer in known else []
 
 
 def compiles(peer: str, workload: Attention) -> Iterator[tuple[object, tuple[str, str, int]]]:
     """What each mode's compile depends on, and the task that makes it."""
     features: tuple[object, ...] = workload.dtype, workload.head_dim, workload.head_dim_v
-    features += (workload.softcap, workload.sinks, bool(workload.window))
+    features += (workload.softcap, workload.sinks, bool(workload.window), workload.backward)
     if peer == "upstream":
         features += (type(workload), workload.group, workload.causal, workload.page_size)
         features += (workload.lse, workload.max_queries > MAX_DECODE_QUERIES)

@@ -206,7 +206,7 @@ def _sample(work: Attention, units: list[_Unit], chance: random.Random) -> list[
     """All if that is cheap. Otherwise the last, one at random, the first, and more if they fit."""
     if not is_sampled(work):
         return units
-    chosen, scores = set(), 0
+    chosen, scores = set[_Unit](), 0
     for unit in (units[-1], chance.choice(units), units[0], *chance.sample(units, len(units))):
         scores += unit.queries * unit.keys * work.group
         if scores > FULL_TRUTH_LIMIT and len(chosen) > 1:

@@ -8,14 +8,13 @@ from typing import Any
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64
+from cutlass.cute import Tensor
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from ..upstream import package
 from ..upstream.forward import ELEMENT_TYPES
 from ..upstream.plan import TENSOR_MAP_WORDS
 from .plan import Plan
-
-Tensor = cute.Tensor
 
 
 class Prepare:
