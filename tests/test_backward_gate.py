@@ -117,6 +117,11 @@ def test_a_sampled_truth_covers_the_last_head_and_follows_new_draws(shape, monke
     assert not gate.run_case(case, mine, launch).failure()
 
 
+def test_the_lse_that_a_kernel_gets_is_correctly_rounded_even_for_huge_scores():
+    case = cases("2x64-h8kv2-bwd")["one key far below zero"]
+    assert (problem(case).given.lse == torch.tensor(-(64**2) * 128**0.5)).all()
+
+
 def test_a_packed_problem_can_draw_other_lengths():
     batch = parse_workload("5x70over90-h2d32-sinks-bwd")
     case = BackwardCase("redrawn", batch, mode="redrawn")

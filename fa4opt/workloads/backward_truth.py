@@ -69,17 +69,19 @@ class Truth(NamedTuple):
 
 
 def run_forward(work: Attention, given: Arguments, empty_lse: float) -> None:
-    """Fill in O and LSE. They are only inputs here, so float32 is enough."""
+    """Fill in O and LSE, correctly rounded. Only where that is too dear is float32 used: at huge
+    scores its LSE is a few ulps off, which no kernel could make up for."""
+    dtype = torch.float32 if is_sampled(work) else torch.float64
     for part in _parts(work, given, _units(work)):
-        q = given.q[part.queries].float()
-        k, v = given.k[part.keys].float(), given.v[part.keys].float()
+        q = given.q[part.queries].to(dtype)
+        k, v = given.k[part.keys].to(dtype), given.v[part.keys].to(dtype)
         out, lse = q.new_zeros(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1])
         for rows, keys, hidden in _blocks(work, q, k):
             scores, _ = _scores(work, given, q[..., rows, :], k[..., keys, :], hidden)
             lse[..., rows] = _log_sum(given, part, scores)
             out[..., rows, :] = _weights(scores, lse[..., rows]) @ v[..., keys, :]
         given.out[part.queries] = out.to(given.out)
-        given.lse.mT[part.queries] = lse.nan_to_num(neginf=empty_lse)
+        given.lse.mT[part.queries] = lse.float().nan_to_num(neginf=empty_lse)
 
 
 def work_out_truth(work: Attention, given: Arguments, chance: random.Random) -> list[Truth]:
