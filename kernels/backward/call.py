@@ -9,7 +9,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.spec import Launch
 from fa4opt.workloads.attention import Attention
 
-from .plan import FIRST_CHUNK, FLOAT_BYTES, LOG2_E, PREPARE_WARPS, Chunks
+from .plan import FIRST_CHUNK, FLOAT_BYTES, LOG2_E, PREPARE_WARPS, TEAM_KNOBS, Chunks
 
 COUNTED = 8  # a chunk has two tickets, which are signed and need room to step past the end
 
@@ -18,7 +18,7 @@ def bind_call(
     prepare: Any, passes: Sequence[Any], plan: Chunks, workload: Attention, launch: Launch
 ) -> Callable[..., None]:
     cap, group = float(workload.softcap), workload.group
-    constants = (workload.window, launch.grid[0], launch.arguments["team_tiles"])
+    constants = (workload.window, launch.grid[0], *(launch.arguments[name] for name in TEAM_KNOBS))
 
     def run(
         q: Any,

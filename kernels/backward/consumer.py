@@ -1,9 +1,8 @@
 """A consumer warpgroup. It owns 64 of the tile's keys, and keeps their dK and dV in registers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -79,7 +78,7 @@ class Consumer:
         block = self.geometry.visit(tile, step).block
         if not plan.makes_dk:
             return self.step_for_dv(tile, block, last)
-        s, dp = self.issue_s_and_dp()
+        s, dp = self.issue_scores("V", "K")[::-1] if plan.dp_first else self.issue_scores("K", "V")
 
         warpgroup.wait_group(0 if plan.dp_first else 1)
         p = scores.exponentiate(s, tile, block, q.slot)
@@ -93,52 +92,43 @@ class Consumer:
         weights, ds = p(), scores.pack(exact_ds)
         self.share_ds(ds)
 
-        gradients = [partial(self.issue_dv, weights)] if plan.makes_dv else []
-        gradients.append(partial(self.issue_dk, ds))
-        if not plan.late_dq:
-            gradients.append(partial(self.issue_dq, tile, step, last))
-        elif makes_dq:
-            gradients.insert(0, partial(self.issue_dq, tile, step - 1, Boolean(False)))
-        return _settle([then for each in self.in_turn("gradients", gradients) for then in each])
-
-    def in_turn(self, name: str, products: Sequence[Callable[[], Any]]) -> list[Any]:
-        """Issue the products in this consumer's turn, and return what each gives."""
-        early = self.plan.early_turn in (name, "always")
         self.turn.take()
-        results = [issue() for issue in products[: -1 if early else None]]
+        pending = []
+        if plan.late_dq and makes_dq:
+            pending += self.issue_dq(tile, step - 1, Boolean(False))
+        if plan.makes_dv:
+            pending += self.issue_dv(weights)
+        pending += self.issue_dk(ds)
+        if not plan.late_dq:
+            pending += self.issue_dq(tile, step, last)
         self.turn.give()
-        return [*results, products[-1]()] if early else results
+        return _settle(pending)
 
     def step_for_dv(self, tile: Place, block: Int32, last: Boolean) -> None:
         """The two products that dV takes, where it has a launch of its own."""
         q, k = self.channels.Q, self.channels.K
-        q.wait()
-        (s,) = self.in_turn("scores", [partial(self.issue_scores, "K")])
+        (s,) = self.issue_scores("K")
         warpgroup.wait_group(0)
         k.release(when=last)
         weights = self.scores.exponentiate(s, tile, block, q.slot)()
         self.channels.dO.wait()
-        (pending,) = self.in_turn("gradients", [partial(self.issue_dv, weights)])
+        self.turn.take()
+        pending = self.issue_dv(weights)
+        self.turn.give()
         q.release()
         _settle(pending)
 
-    def issue_s_and_dp(self) -> list[cute.Tensor]:
-        direction = -1 if self.plan.dp_first else 1
-        first, second = ("K", "V")[::direction]
-
-        def issue_second() -> cute.Tensor:
-            getattr(self.channels, STREAMED[second]).wait()
-            return self.issue_scores(second)
-
-        getattr(self.channels, STREAMED[first]).wait()
-        return self.in_turn("scores", [partial(self.issue_scores, first), issue_second])[
-            ::direction
-        ]
-
-    def issue_scores(self, name: str) -> cute.Tensor:
-        """S from "K", or dP from "V"."""
-        own, streamed = (getattr(self.channels, each) for each in (name, STREAMED[name]))
-        return self.products.issue_scores(name, own.slot, streamed.slot)
+    def issue_scores(self, *names: str) -> list[cute.Tensor]:
+        """In one turn: S from "K", and dP from "V"."""
+        issued: list[cute.Tensor] = []
+        for name in names:
+            own, streamed = (getattr(self.channels, each) for each in (name, STREAMED[name]))
+            streamed.wait()
+            if not issued:
+                self.turn.take()
+            issued.append(self.products.issue_scores(name, own.slot, streamed.slot))
+        self.turn.give()
+        return issued
 
     def issue_dk(self, ds: list[Int32]) -> Pending:
         self.products.issue_gradient("K", ds, self.channels.Q.slot)

@@ -6,29 +6,29 @@ from itertools import product
 from fa4opt.knobs import Config
 from fa4opt.workloads.attention import Attention
 
-_ALWAYS: Config = {
-    "pingpong": True,
-    "finish_early": True,
-    "discard_sums": True,
-    "early_launch": True,
-    "team_tiles": 64,
-}
+_ALWAYS: Config = {"pingpong": True, "finish_early": True, "early_launch": True}
+# At head size 256, K and V leave room for one slot of Q and one of dO.
+_WIDEST: Config = {"tile_m": 64, "q_stages": 1, "dp_first": True, "prefetch_steps": 2}
 
 
 def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     widest = max(workload.head_dim, workload.head_dim_v)
-    tallest = 128 if widest <= 64 else 64 if workload.causal or workload.softcap else 80
-    if workload.softcap:
-        tallest = min(tallest, 96)
-    for tile_m in range(tallest, 16, -16):
-        for apart, staged, do_stages, ds_stages in product(
-            (False, True), (True, False), (2, 1), (2, 1)
-        ):
-            yield _ALWAYS | {
-                "tile_m": tile_m,
-                "dv_apart": apart,
-                "stage_dq": staged,
-                "do_stages": do_stages,
-                "ds_stages": ds_stages,
-            }
+    teams: Config = {
+        "team_tiles": 128 if workload.deterministic else 64,
+        "last_tiles": 256 if workload.causal else 0,
+    }
+    for apart, tile_m, stage_sums in product((False, True), _heights(workload), (True, False)):
+        if apart and widest > 192:
+            break
+        sizes: Config = {"dv_apart": apart, "tile_m": tile_m, "stage_sums": stage_sums}
+        yield _ALWAYS | teams | sizes | {"stage_dq": True, "do_stages": 2}
+    yield _ALWAYS | teams | _WIDEST
+
+
+def _heights(workload: Attention) -> tuple[int, ...]:
+    """Tall chunks read less shared memory for each query. Under a causal mask, those that do not
+    divide a tile waste more on the diagonal. A soft cap needs more registers."""
+    if max(workload.head_dim, workload.head_dim_v) <= 64:
+        return (96,) if workload.softcap else (128,)
+    return (64, 48, 32) if workload.causal or workload.softcap else (80, 64, 48, 32)

@@ -19,7 +19,6 @@ from ..serving.instructions import load_shared, store_global
 from .geometry import Geometry, Place, Scratch, blocks_of
 from .instructions import (
     copy_bulk,
-    discard_line,
     draw_ticket,
     load_or_zero,
     order_proxies,
@@ -108,8 +107,6 @@ class Finisher:
         loaded = [[self._load(source, own, at, seen) for at in strip] for strip in offsets]
         for index, strip in enumerate(loaded):
             halves = [[self._turn(four[half : half + 2]) for four in strip] for half in (0, 2)]
-            if plan.discard_sums:
-                discard_line(source + Int64(start + index * STRIP_BYTES + (lane & 3) * LINE_BYTES))
             panel, row = divide(done + index, plan.dq_queries // STRIP_QUERIES)
             query = place.block * plan.tile_m + row * STRIP_QUERIES + (lane >> 2)
             if plan.shares_panels:

@@ -127,11 +127,6 @@ def draw_ticket(counter: Int64) -> Int32:
     return cute.arch.make_warp_uniform(drawn)
 
 
-def discard_line(address: Int64) -> None:
-    """Tell L2 that these 128 bytes need never be written to memory."""
-    cute.arch.inline_ptx("discard.global.L2 [{$r0}], 128;", read_only_args=[address])
-
-
 def prefetch_box(tensor_map: Int64, place: Sequence[Int32]) -> None:
     """Bring the box at coordinates `place` into L2. One lane calls this."""
     coordinates = ", ".join(f"{{$r{1 + index}}}" for index in range(len(place)))

@@ -19,7 +19,7 @@ from .geometry import Geometry, Scratch, Sizes
 from .loader import Loader, Operands, tensor_map
 from .plan import BARRIERS, CONSUMERS, EMPTY_ROW, Plan
 from .products import Products
-from .schedule import Order, TileRing
+from .schedule import Order, Teams, TileRing
 from .scores import Scales, Scores
 from .sums import ADDERS, Adder, Handoff, initialize_handoff
 
@@ -60,6 +60,7 @@ class Backward:
         window: Int32,
         ctas: Int32,
         team_tiles: Int32,
+        last_tiles: Int32,
         stream: Any,
     ) -> None:
         plan = self.plan
@@ -72,7 +73,7 @@ class Backward:
             measure(mQ, mK, statistics, window, query_starts, key_starts),
             Scratch(*(each.iterator.toint() for each in (statistics, sums, counters))),
             Scales(scale, exponent_scale, cap_scale),
-            team_tiles,
+            Teams(team_tiles, last_tiles),
         ).launch(
             grid=(ctas, 1, 1),
             block=(plan.threads, 1, 1),
@@ -95,7 +96,7 @@ class Backward:
         sizes: Sizes,
         scratch: Scratch,
         scales: Scales,
-        team_tiles: Int32,
+        teams: Teams,
     ) -> None:
         plan, geometry = self.plan, Geometry(self.plan, sizes)
         shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
@@ -104,7 +105,7 @@ class Backward:
         tiles = TileRing(_channel(plan, shared, "tile"), geometry)
         maps = Operands(*[each.get_ptr().toint() for each in (q_map, k_map, v_map, do_map)])
         sums = (plan, geometry, scratch, shared, ptx.variable(Int32(0)))
-        chunks = Order(geometry, team_tiles, of_keys=False)
+        chunks = Order(geometry, teams, of_keys=False)
         finisher = (plan, geometry, scratch, chunks, mDQ, scales.softmax)
 
         if warp == 0:
@@ -116,7 +117,7 @@ class Backward:
         if warp < 4:
             cute.arch.setmaxregister_decrease(plan.producer_registers)
             if warp == 0:
-                order = Order(geometry, team_tiles, of_keys=True)
+                order = Order(geometry, teams, of_keys=True)
                 Loader(plan, geometry, scratch, order, tiles, channels, maps).run()
             elif const_expr(plan.makes_dk):
                 if warp <= ADDERS:
@@ -167,7 +168,7 @@ def compile_backward(plan: Plan, options: str) -> Any:
         *(fakes.starts() for _ in range(2)),
         *fakes.scratch(),
         *(Float32(1) for _ in range(3)),
-        *(Int32(1) for _ in range(3)),
+        *(Int32(1) for _ in range(4)),
         fakes.stream(),
         options=options,
     )

@@ -17,13 +17,6 @@ KNOBS = (
     ),
     _DENSE["pingpong"],
     Knob(
-        name="early_turn",
-        values=("never", "scores", "gradients", "always"),
-        plain="never",
-        doc="Which of a step's two turns to pass on before its last product has been issued.",
-        needs={"pingpong": (True,)},
-    ),
-    Knob(
         name="k_stages",
         values=(1, 2),
         plain=1,
@@ -67,16 +60,16 @@ KNOBS = (
         needs={"finish_early": (True,)},
     ),
     Knob(
-        name="discard_sums",
-        values=OFF_ON,
-        plain=False,
-        doc="Tell L2 to drop the sums once they are read, and not write them to memory.",
-    ),
-    Knob(
         name="team_tiles",
         values=(16, 32, 48, 64, 96, 128, 192, 256),
         plain=128,
         doc="Tiles in the heads that run together. More balance better, and fewer fit L2 better.",
+    ),
+    Knob(
+        name="last_tiles",
+        values=(0, 128, 192, 256, 384, 512),
+        plain=0,
+        doc="Tiles in the last team of heads, if it is larger. Its long tiles then start sooner.",
     ),
     Knob(
         name="dp_first",
@@ -121,7 +114,7 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"stage_dq": True},),
     ({"pingpong": True},),
     ({"finish_early": True},),
-    ({"discard_sums": True},),
+    ({"stage_sums": True},),
     ({"ds_stages": 2},),
     ({"early_launch": True},),
 )

@@ -16,6 +16,7 @@ STRIP_QUERIES = 8  # a strip is 8 queries by 64 columns of dQ: four floats for e
 STRIP_BYTES = STRIP_QUERIES * PANEL_COLUMNS * FLOAT_BYTES
 PREPARE_THREADS = 128
 PREPARE_WARPS = PREPARE_THREADS // 32
+TEAM_KNOBS = ("team_tiles", "last_tiles")  # they are arguments of the launch, in this order
 
 # Offsets into dynamic shared memory. Each channel has one 8-byte mbarrier a slot, in two rows.
 TILE_STAGES = 4
@@ -91,14 +92,12 @@ class Plan(Chunks):
     do_stages: int
     ds_stages: int
     pingpong: bool
-    early_turn: str
     dp_first: bool
     prefetch_steps: int
     late_dq: bool
     stage_dq: bool
     finish_early: bool
     stage_sums: bool
-    discard_sums: bool
     producer_registers: int
     code_shift: int
     bounded_waits: bool

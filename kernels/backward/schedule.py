@@ -5,6 +5,7 @@ cannot deadlock, however few of its CTAs are running.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
@@ -16,6 +17,13 @@ from .geometry import Geometry, Place, Request, blocks_of
 from .plan import MAIL_BYTES, MAILBOX, TILE_KEYS
 
 
+class Teams(NamedTuple):
+    """How many tiles a team of heads has."""
+
+    usual: Int32
+    last: Int32
+
+
 @dataclass(frozen=True)
 class Order:
     """Heads run in teams, whose queries and sums stay in L2 together.
@@ -25,7 +33,7 @@ class Order:
     """
 
     geometry: Geometry
-    team_tiles: Int32
+    teams: Teams
     of_keys: bool  # whether the blocks are tiles of keys, or chunks of queries
 
     @property
@@ -43,11 +51,11 @@ class Order:
             number = geometry.owner(self._starts, self._rows, divide(ticket, heads)[0])
             first, end = (geometry.first_slot(self._starts, self._rows, number + i) for i in (0, 1))
             request = geometry.request(number)
-            team = self._team(sizes.kv_heads, request.keys)
-            return Place(request, *_in_teams(ticket - first * heads, heads, team, end - first))
+            rank = ticket - first * heads
+            return Place(request, *self._in_teams(rank, sizes.kv_heads, request.keys, end - first))
         blocks = blocks_of(sizes.key_rows if self.of_keys else sizes.query_rows, self._rows)
-        team = self._team(sizes.requests * sizes.kv_heads, sizes.key_rows)
-        flat_head, block = _in_teams(ticket, sizes.requests * heads, team, blocks)
+        all_kv_heads = sizes.requests * sizes.kv_heads
+        flat_head, block = self._in_teams(ticket, all_kv_heads, sizes.key_rows, blocks)
         number, head = divide(flat_head, heads)
         return Place(geometry.request(number), head, block)
 
@@ -55,13 +63,24 @@ class Order:
         rows = place.request.keys if self.of_keys else place.request.queries
         return (place.head >= 0) & (place.block < blocks_of(rows, self._rows))
 
-    def _team(self, kv_heads: Int32, keys: Int32) -> Int32:
-        """How many heads a team has, evened out so that no team is a stub."""
-        one = Int32(1)
-        fit = cute.max(divide(self.team_tiles, cute.max(blocks_of(keys, TILE_KEYS), one))[0], one)
-        teams = divide(kv_heads + fit - 1, fit)[0]
-        size = divide(kv_heads + teams - 1, teams)[0]
-        return size if self.of_keys else size * self.geometry.group
+    def _in_teams(
+        self, rank: Int32, kv_heads: Int32, keys: Int32, blocks: Int32
+    ) -> tuple[Int32, Int32]:
+        """The head and block of a rank. Teams count from the end, so only the first is short.
+
+        Rows before the first request's start have negative ranks, and get a negative head.
+        """
+        one, members = Int32(1), 1 if self.of_keys else self.geometry.group
+        tiles = cute.max(blocks_of(keys, TILE_KEYS), one)
+        usual = cute.max(divide(self.teams.usual, tiles)[0], one)
+        last = usual if self.geometry.plan.packed else divide(self.teams.last, tiles)[0]
+        others = cute.max(kv_heads - cute.max(last, usual), Int32(0))  # the last team's first head
+        ahead = others - 1 - divide(rank, members * blocks)[0]
+        end = others - divide(cute.max(ahead, Int32(0)), usual)[0] * usual
+        first = ptx.select(ahead < 0, others, cute.max(end - usual, Int32(0))) * members
+        end = ptx.select(ahead < 0, kv_heads, end) * members
+        block, member = divide(rank - first * blocks, end - first)
+        return ptx.select(rank < 0, Int32(-1), first + member), block
 
     @property
     def _heads(self) -> Int32:
@@ -75,18 +94,6 @@ class Order:
     def _starts(self) -> cute.Tensor:
         sizes = self.geometry.sizes
         return sizes.key_starts if self.of_keys else sizes.query_starts
-
-
-def _in_teams(rank: Int32, heads: Int32, team: Int32, blocks: Int32) -> tuple[Int32, Int32]:
-    """The head and block of a rank. The short team goes first, since a full one ends more evenly.
-
-    Rows before the first request's start have negative ranks, and get a negative head.
-    """
-    missing = team - 1 - divide(heads - 1, team)[1]
-    number = divide(rank + missing * blocks, team * blocks)[0]
-    first = cute.max(number * team - missing, Int32(0))
-    block, member = divide(rank - first * blocks, ptx.select(number == 0, team - missing, team))
-    return ptx.select(rank < 0, Int32(-1), first + member), block
 
 
 @dataclass(frozen=True)

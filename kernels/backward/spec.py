@@ -22,7 +22,7 @@ from fa4opt.workloads.ragged import Batch
 
 from . import constraints, defaults
 from .knobs import KNOBS, LIKELY, REMEDIES
-from .plan import BARRIERS, EMPTY_ROW, PREPARE_THREADS, Plan, Preparation
+from .plan import BARRIERS, EMPTY_ROW, PREPARE_THREADS, TEAM_KNOBS, Plan, Preparation
 
 Kind = TypeVar("Kind", Plan, Preparation)
 
@@ -54,7 +54,6 @@ def _given(workload: Attention, config: Config) -> dict[str, Any]:
         "makes_dv": not given["dv_apart"],
         "makes_dk": True,
         "stage_sums": given["stage_sums"] and given["finish_early"],
-        "early_turn": given["early_turn"] if given["pingpong"] else "never",
     }
 
 
@@ -71,7 +70,7 @@ def _plan(workload: Attention, config: Config) -> Plan:
 
 def _dv_plan(workload: Attention, config: Config) -> Plan:
     """The launch that makes only dV. It takes the longest rings that fit."""
-    idle = ("ds_stages", "dp_first", "late_dq", "stage_dq", "finish_early", "discard_sums")
+    idle = ("ds_stages", "dp_first", "late_dq", "stage_dq", "finish_early")
     plan = _plan(workload, config | {name: PLAIN[name] for name in idle})
     plan = replace(plan, makes_dv=True, makes_dk=False, deterministic=False)
     rings = (replace(plan, q_stages=stages, do_stages=stages) for stages in (3, 2))
@@ -103,7 +102,7 @@ class Tiles(StageSpec):
             grid=(sms, 1, 1),
             block=(plan.threads, 1, 1),
             shared_bytes=plan.shared_bytes,
-            arguments={"team_tiles": int((PLAIN | config)["team_tiles"])},
+            arguments={name: int((PLAIN | config)[name]) for name in TEAM_KNOBS},
         )
 
 
@@ -160,7 +159,7 @@ class Backward(Tiles, KernelSpec):
 
     def canonical(self, workload: Attention, config: Config) -> Config:
         plan = _plan(workload, config)
-        return config | {"stage_sums": plan.stage_sums, "early_turn": plan.early_turn}
+        return config | {"stage_sums": plan.stage_sums}
 
     def stages(self, workload: Attention, config: Config) -> tuple[str, ...]:
         return ("prepare", "dv", MAIN) if (PLAIN | config)["dv_apart"] else ("prepare", MAIN)
