@@ -165,4 +165,5 @@ class Consumer:
         for name, gradient in self.products.gradients.items():
             self.epilogue.store(name, gradient, tile, self.products.ds_slot(self.ds_out.slot))
         self.publish()
+        self.ds_in.wait()
         self.ds_in.release()

@@ -35,7 +35,8 @@ LABELS = Labels(
     roles=("producer", "consumer"),
     warps={0: "loader", 1: "adder", 2: "adder", 3: "finisher"},
     mbarriers={offset: f"wait {name}" for name, offset in BARRIERS.items()}
-    | {offset + EMPTY_ROW: f"wait {name} slot" for name, offset in BARRIERS.items()},
+    | {offset + EMPTY_ROW: f"wait {name} slot" for name, offset in BARRIERS.items()}
+    | {BARRIERS["dQ"] + EMPTY_ROW: "wait adder"},
     named_barrier="wait turn",
     tile_wait="wait tile",
     tile_offset=None,
