@@ -17,7 +17,7 @@ from .loader import Operands
 from .plan import Plan
 from .products import STREAMED, Products
 from .schedule import TileRing
-from .scores import Scores
+from .scores import DELTAS, OFFSETS, Scores
 from .sums import Handoff
 
 # For each product in flight, oldest first: what to do once it is done.
@@ -80,15 +80,17 @@ class Consumer:
             return self.step_for_dv(tile, block, last)
         s, dp = self.issue_scores("V", "K")[::-1] if plan.dp_first else self.issue_scores("K", "V")
 
+        offsets = scores.statistics(q.slot, OFFSETS)
         warpgroup.wait_group(0 if plan.dp_first else 1)
-        p = scores.exponentiate(s, tile, block, q.slot)
+        p = scores.exponentiate(s, tile, block, offsets)
+        deltas = scores.statistics(q.slot, DELTAS)
         self.ds_out.acquire()
         warpgroup.wait_group(0)
         v.release(when=last)
         if not plan.makes_dv:
             do.release()
         # In any other order, ptxas runs out of registers for tall chunks.
-        exact_ds = scores.ds(s, dp, q.slot)
+        exact_ds = scores.ds(s, dp, deltas)
         weights, ds = p(), scores.pack(exact_ds)
         self.share_ds(ds)
 
@@ -98,9 +100,12 @@ class Consumer:
             pending += self.issue_dq(tile, step - 1, Boolean(False))
         if plan.makes_dv:
             pending += self.issue_dv(weights)
-        pending += self.issue_dk(ds)
+        if not plan.dk_last:
+            pending += self.issue_dk(ds)
         if not plan.late_dq:
             pending += self.issue_dq(tile, step, last)
+        if plan.dk_last:
+            pending += self.issue_dk(ds)
         self.turn.give()
         return _settle(pending)
 
@@ -108,9 +113,10 @@ class Consumer:
         """The two products that dV takes, where it has a launch of its own."""
         q, k = self.channels.Q, self.channels.K
         (s,) = self.issue_scores("K")
+        offsets = self.scores.statistics(q.slot, OFFSETS)
         warpgroup.wait_group(0)
         k.release(when=last)
-        weights = self.scores.exponentiate(s, tile, block, q.slot)()
+        weights = self.scores.exponentiate(s, tile, block, offsets)()
         self.channels.dO.wait()
         self.turn.take()
         pending = self.issue_dv(weights)
@@ -140,6 +146,8 @@ class Consumer:
 
     def issue_dq(self, tile: Place, step: Int32, last: Boolean) -> Pending:
         self.ds_in.wait()
+        if self.plan.fences_late("ds"):
+            cute.arch.fence_view_async_shared()
         panels = self.products.issue_dq(self.channels.K.slot, self.ds_in.slot)
         earlier: Pending = [lambda: None for _ in panels[1:]]
         return [*earlier, partial(self.give_dq, panels, tile, step, last)]
@@ -151,7 +159,8 @@ class Consumer:
 
     def share_ds(self, ds: list[Int32]) -> None:
         self.products.share_ds(ds, self.ds_out.slot)
-        cute.arch.fence_view_async_shared()
+        if not self.plan.fences_late("ds"):
+            cute.arch.fence_view_async_shared()
         self.publish()
 
     def publish(self) -> None:

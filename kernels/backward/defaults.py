@@ -14,10 +14,8 @@ _WIDEST: Config = {"tile_m": 64, "q_stages": 1, "dp_first": True, "prefetch_step
 def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     widest = max(workload.head_dim, workload.head_dim_v)
-    teams: Config = {
-        "team_tiles": 128 if workload.deterministic else 64,
-        "last_tiles": 256 if workload.causal else 0,
-    }
+    # Grouped heads bring more queries to each tile, so fewer tiles fill L2.
+    teams: Config = {"team_tiles": 64, "last_tiles": 128} if workload.group > 1 else {}
     for apart, tile_m, stage_sums in product((False, True), _heights(workload), (True, False)):
         if apart and widest > 192:
             break

@@ -78,6 +78,24 @@ KNOBS = (
         doc="Issue dP before S, which gives Q longer to arrive.",
     ),
     Knob(
+        name="dk_last",
+        values=OFF_ON,
+        plain=False,
+        doc="Issue dQ before dK, so that dQ is handed over while dK's product runs.",
+    ),
+    Knob(
+        name="late_fence",
+        values=("none", "dq", "ds", "both"),
+        plain="none",
+        doc="For which of dQ and dS the reader fences, so that the writer need not wait for it.",
+    ),
+    Knob(
+        name="early_statistics",
+        values=(0, 16, 32, 64),
+        plain=0,
+        doc="Queries whose statistics are read before the product that they go with is done.",
+    ),
+    Knob(
         name="prefetch_steps",
         values=(0, 1, 2, 4),
         plain=0,

@@ -93,6 +93,9 @@ class Plan(Chunks):
     ds_stages: int
     pingpong: bool
     dp_first: bool
+    dk_last: bool
+    late_fence: str
+    early_statistics: int
     prefetch_steps: int
     late_dq: bool
     stage_dq: bool
@@ -133,6 +136,10 @@ class Plan(Chunks):
         if not self.makes_dk:
             return ("K",)
         return ("K", "V") if self.k_stages > 1 else ("V", "K")
+
+    def fences_late(self, name: str) -> bool:
+        """TMA and WGMMA see ordinary writes to shared memory only after a fence, at either end."""
+        return self.late_fence in (name, "both")
 
     def columns(self, name: str) -> int:
         """The head size, rounded up to the 16 columns that one WGMMA sums over."""

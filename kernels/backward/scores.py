@@ -18,6 +18,9 @@ from .geometry import Place
 from .instructions import load_floats
 from .plan import FLOAT_BYTES, STATISTICS, TILE_KEYS, Plan
 
+OFFSETS, DELTAS = 0, 1  # a chunk has its negated LSEs in log2 units, and then its deltas
+PART_BYTES = 16 * FLOAT_BYTES
+
 
 class Scales(NamedTuple):
     softmax: Float32
@@ -31,6 +34,20 @@ def statistic_index(query: Int32) -> Int32:
 
 
 @dataclass(frozen=True)
+class Statistics:
+    """One statistic of a chunk's queries, as this thread reads it: 16 queries at a time."""
+
+    address: Int32
+    early: tuple[Sequence[Float32], ...]  # the first parts, which have been read already
+
+    def of_part(self, part: int) -> list[Float32]:
+        """For each element of 16 queries, that of its query."""
+        is_early = part < len(self.early)
+        four = self.early[part] if is_early else load_floats(self.address + part * PART_BYTES)
+        return [four[i // 4 * 2 + i % 2] for i in range(8)]
+
+
+@dataclass(frozen=True)
 class Scores:
     plan: Plan
     shared: cute.Pointer
@@ -38,8 +55,15 @@ class Scores:
     window: Int32
     scales: Scales
 
+    def statistics(self, slot: Int32, which: int) -> Statistics:
+        plan = self.plan
+        start = self.shared.toint() + slot * plan.statistics_bytes + 16 * (cute.arch.lane_idx() & 3)
+        start += STATISTICS + which * plan.tile_m * FLOAT_BYTES
+        parts = range(min(plan.early_statistics, plan.tile_m) // 16)
+        return Statistics(start, tuple(tuple(load_floats(start + n * PART_BYTES)) for n in parts))
+
     def exponentiate(
-        self, scores: cute.Tensor, tile: Place, block: Int32, slot: Int32
+        self, scores: cute.Tensor, tile: Place, block: Int32, statistics: Statistics
     ) -> Callable[[], list[Int32]]:
         """Each score becomes P's slope, with the row's sum held fixed.
 
@@ -49,21 +73,23 @@ class Scores:
             scores[i] = tanh(scores[i] * self.scales.cap)
         self._mask(scores, tile, block)
         words = cute.make_rmem_tensor(cute.size(scores) // 2, Int32)
-        self._in_place(scores, words, slot)
+        self._in_place(scores, words, statistics)
         if self.plan.capped:
             return lambda: [words[i] for i in range(cute.size(words))]
         return lambda: self.pack([scores[i] for i in range(cute.size(scores))])
 
     @cute.jit
-    def _in_place(self, scores: cute.Tensor, words: cute.Tensor, slot: Int32) -> None:
+    def _in_place(self, scores: cute.Tensor, words: cute.Tensor, statistics: Statistics) -> None:
         """The condition always holds. Not knowing that, ptxas must leave each result in its
         score's register, and cannot put the work off until dP is done. Without it, it spills."""
         if self.scales.exponent > 0:
-            self._exponentiate(scores, words, slot)
+            self._exponentiate(scores, words, statistics)
 
-    def _exponentiate(self, scores: cute.Tensor, words: cute.Tensor, slot: Int32) -> None:
+    def _exponentiate(
+        self, scores: cute.Tensor, words: cute.Tensor, statistics: Statistics
+    ) -> None:
         for part in range(self.plan.tile_m // 16):
-            offsets = dict(enumerate(self._statistics(slot, 0, part), start=8 * part))
+            offsets = dict(enumerate(statistics.of_part(part), start=8 * part))
             p = [ptx.exp2(ptx.fma(scores[i], self.scales.exponent, offsets[i])) for i in offsets]
             for i, word in enumerate(self.pack(p) if self.plan.capped else (), start=4 * part):
                 words[i] = word
@@ -72,24 +98,17 @@ class Scores:
                 cap_slope = cute.arch.fmax(1.0 - scores[i] * scores[i], 0.0)
                 scores[i] = weight * cap_slope if self.plan.capped else weight
 
-    def ds(self, slopes: cute.Tensor, dp: cute.Tensor, slot: Int32) -> list[Float32]:
+    def ds(self, slopes: cute.Tensor, dp: cute.Tensor, statistics: Statistics) -> list[Float32]:
         """Without the softmax scale, which dQ and dK get once, at the end."""
         return [
             slopes[i] * (dp[i] - delta)
             for part in range(self.plan.tile_m // 16)
-            for i, delta in enumerate(self._statistics(slot, 1, part), start=8 * part)
+            for i, delta in enumerate(statistics.of_part(part), start=8 * part)
         ]
 
     def pack(self, values: Sequence[Float32]) -> list[Int32]:
         pairs = zip(values[::2], values[1::2], strict=True)
         return [ptx.pack(low, high, self.plan.dtype) for low, high in pairs]
-
-    def _statistics(self, slot: Int32, which: int, part: int) -> list[Float32]:
-        """For each element of 16 queries, its query's negated LSE (0) or delta (1)."""
-        plan = self.plan
-        start = self.shared.toint() + slot * plan.statistics_bytes + 16 * (cute.arch.lane_idx() & 3)
-        four = load_floats(start + STATISTICS + (which * plan.tile_m + 16 * part) * FLOAT_BYTES)
-        return [four[i // 4 * 2 + i % 2] for i in range(8)]
 
     @cute.jit
     def _mask(self, scores: cute.Tensor, tile: Place, block: Int32) -> None:

@@ -85,7 +85,8 @@ class Handoff(Sums):
         if self.plan.stage_dq:
             for index, strip in enumerate(strips):
                 store_floats(self._staging(consumer) + own + index * STRIP_BYTES, strip)
-            cute.arch.fence_view_async_shared()
+            if not self.plan.fences_late("dq"):
+                cute.arch.fence_view_async_shared()
         else:
             chunk, before = self._target(tile, step)
             target = self._part(chunk, consumer) + Int64(own)
@@ -135,6 +136,8 @@ class Adder(Sums):
         order_proxies()
         for consumer in range(CONSUMERS):
             self._wait(WRITTEN, consumer, count)
+            if self.plan.fences_late("dq"):
+                cute.arch.fence_view_async_shared()
             source, target = self._staging(consumer), self._part(chunk, consumer)
             with cute.arch.elect_one():
                 add_bulk(target, source, self.plan.part_bytes, before == 0)
