@@ -123,7 +123,8 @@ class Cubin:
         tables = elf.get_section_by_name(f".nv.constant2.{self.kernel}")
         self.constants: bytes = tables.data() if tables is not None else b""  # c[0x2]
         self._constants_place = tables["sh_offset"] if tables is not None else 0
-        sizes = (self._words(at, 3) for kind, at, _ in self._attributes if kind == _BLOCK_SIZE)
+        places = (at for kind, at, _ in self._attributes if kind == _BLOCK_SIZE)
+        sizes = (struct.unpack_from("<3I", self.data, at) for at in places)
         self.block = next(sizes, None)  # if the kernel insists on one
         self._jump_tables = list(self._read_jump_tables())
 

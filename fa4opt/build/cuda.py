@@ -1,11 +1,10 @@
 """Compiles CUDA C++ with NVRTC, with no GPU, for a spec's `compile`."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fa4opt.build.device_code import DeviceCode, Signature
+from fa4opt.build.device_code import DeviceCode, Signature, arch_in, macro_flags
 from fa4opt.core.backends import CUDA
 from fa4opt.core.errors import RunFailed
 
@@ -20,10 +19,8 @@ def compile_cuda(
     """
     if not CUDA.version():
         raise RunFailed("this kernel needs NVRTC. Run pip install nvidia-cuda-nvrtc.")
-    (arch,) = re.findall(r"--gpu-arch (\w+)", options)
-    flags = [f"--gpu-architecture={arch}", "--generate-line-info", f"-I{source.parent}"]
-    for name, value in (defines or {}).items():
-        flags.append(f"-D{name}={int(value) if isinstance(value, bool) else value}")
+    flags = [f"--gpu-architecture={arch_in(options)}", "--generate-line-info", f"-I{source.parent}"]
+    flags += macro_flags(defines)
     program = _nvrtc("CreateProgram", source.read_bytes(), bytes(source), 0, [], [])
     try:
         _nvrtc("CompileProgram", program, len(flags), [flag.encode() for flag in flags])

@@ -1,12 +1,16 @@
 """A cubin from another compiler than the CuTe DSL. It has no host code: fa4opt launches it."""
 
+import re
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from fa4opt.core.records import Record, Stored
 
-ArgumentType = Literal["pointer", "i32", "i64", "u32", "u64", "fp32", "fp64", "tensor_map"]
+ArgumentType = Literal[
+    "pointer", "i32", "i64", "u32", "u64", "fp32", "fp64", "tensor_map", "struct"
+]
 
 
 class Tile(Record):
@@ -45,3 +49,14 @@ class Signature(Stored):
 class DeviceCode(NamedTuple):
     cubin: bytes
     signature: Signature
+
+
+def arch_in(options: str) -> str:
+    """The architecture in the `options` that a spec's `compile` is given."""
+    (arch,) = re.findall(r"--gpu-arch (\w+)", options)
+    return str(arch)
+
+
+def macro_flags(defines: Mapping[str, object] | None) -> list[str]:
+    pairs = (defines or {}).items()
+    return [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in pairs]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -54,6 +55,30 @@ def _nvrtc_version() -> str | None:
     return installed_version("nvidia-cuda-nvrtc")
 
 
+def nvcc_path() -> str | None:
+    """The one in CUDA_HOME, or else the one on PATH."""
+    home = os.environ.get("CUDA_HOME")
+    return (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
+
+
+def _nvcc_version() -> str | None:
+    """With the flags that nvcc takes from the environment."""
+    if not (nvcc := nvcc_path()):
+        return None
+    added = (os.environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
+    return " | ".join([_says_its_version(nvcc), *added])
+
+
+def _tile_version() -> str | None:
+    """CUDA Tile's own, and those of the compilers that it may call: pip's, or a toolkit's."""
+    if not (own := installed_version("cuda-tile")):
+        return None
+    packages = ("nvidia-cuda-tileiras", "nvidia-cuda-nvcc", "nvidia-nvvm")
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin", "tileiras")
+    program = _says_its_version(shutil.which("tileiras") or str(toolkit))
+    return " | ".join([own, *map(str, map(installed_version, packages)), program])
+
+
 CUTE = Backend("cute", (".py",), "cutlass", _dsl_version)
 TRITON = Backend("triton", (".py",), "triton", _triton_version)
 CUDA = Backend(
@@ -62,7 +87,9 @@ CUDA = Backend(
     "fa4opt.build.cuda",
     _nvrtc_version,
 )
-BACKENDS = (CUTE, TRITON, CUDA)
+NVCC = Backend("nvcc", CUDA.suffixes, "fa4opt.build.nvcc", _nvcc_version)
+TILE = Backend("tile", (".py",), "cuda.tile", _tile_version)
+BACKENDS = (CUTE, TRITON, CUDA, NVCC, TILE)
 SOURCE_SUFFIXES = tuple(dict.fromkeys(suffix for each in BACKENDS for suffix in each.suffixes))
 
 

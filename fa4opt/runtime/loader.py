@@ -80,8 +80,9 @@ def _load_runtime() -> None:
 class BareKernel:
     """Device code with no host side. Call it with the grid and then the kernel's arguments.
 
-    A pointer is a tensor or None, and a tensor map is the tensor that it describes. The grid counts
-    CTAs, whatever the size of a cluster. The launch goes to torch's current stream.
+    A pointer is a tensor or None, a tensor map is the tensor that it describes, and a struct is a
+    `ctypes.Structure`. The grid counts CTAs, whatever the size of a cluster. The launch goes to
+    torch's current stream.
     """
 
     def __init__(self, signature: Signature, image: bytes) -> None:
@@ -100,15 +101,18 @@ class BareKernel:
             self._functions[stream.device_index] = load_kernel(
                 self._image, signature.symbol, signature.shared_bytes
             )
-        tiles = iter(signature.tiles)
-        values = [
-            _tensor_map(given, next(tiles)) if kind == "tensor_map" else _c_value(kind, given)
-            for kind, given in zip(signature.arguments, arguments, strict=True)
-        ]
+        function, tiles, values = self._functions[stream.device_index], iter(signature.tiles), []
+        for index, (kind, given) in enumerate(zip(signature.arguments, arguments, strict=True)):
+            if kind == "tensor_map":
+                values.append(_tensor_map(given, next(tiles)))
+            elif kind == "struct":
+                values.append(_struct(function, index, given))
+            else:
+                values.append(_c_value(kind, given))
         values += (ctypes.c_void_p() for _ in range(signature.null_pointers))
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         launch_kernel(
-            self._functions[stream.device_index],
+            function,
             grid,
             (signature.threads, 1, 1),
             signature.shared_bytes,
@@ -146,6 +150,19 @@ def launch_kernel(
 
 def _tensor_map(tensor: torch.Tensor, tile: Tile) -> Any:
     return as_parameter(driver_call("cuTensorMapEncodeTiled", *encoding_arguments(tensor, tile)))
+
+
+def _struct(function: Any, index: int, given: Any) -> Any:
+    """The driver copies as many bytes as the kernel takes, whatever it is pointed to."""
+    status, _, size = driver.cuFuncGetParamInfo(function, index)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"cuFuncGetParamInfo failed with {status.name}")
+    if ctypes.sizeof(given) != size:
+        raise TypeError(
+            f"argument {index} of the kernel has {size} bytes, and {type(given).__name__} has "
+            f"{ctypes.sizeof(given)}"
+        )
+    return given
 
 
 def load_kernel(image: bytes, symbol: str, shared_bytes: int) -> Any:

@@ -72,13 +72,14 @@ def built_subject(
     runner.kernel.require_binary("to trace")
     artifact = runner.builder.build(runner.kernel, workload, config).stages[stage]
     launch = runner.kernel.for_stage(stage).launch(workload, config, runner.environment.sms)
+    binary = read_binary(artifact, runner.kernel)
     return Subject(
         gpu=runner.gpu,
         workload=workload,
         plain=runner.variant(workload, config),
-        binary=read_binary(artifact, runner.kernel),
+        binary=binary,
         grid=launch.grid,
-        block=launch.block,
+        block=binary.cubin.block or launch.block,  # CUDA Tile's compiler chooses the block
         jobs=runner.builder.jobs,
         kernel=runner.kernel.info.name,
         identity=runner.identity(workload, config),

@@ -18,7 +18,7 @@ from fa4opt.spec import COPIES_MARK, source_files
 Stack = tuple[str, ...]  # names of patches, in the order that they apply
 
 _NAME = re.compile("[0-9a-f]{10}")
-_DEVICE_CODE = re.compile(r"^(import|from) (cutlass|triton)\b", re.MULTILINE)
+_DEVICE_CODE = re.compile(r"^(import|from) (cutlass|triton|cuda\.tile)\b", re.MULTILINE)
 
 
 class Sources:
