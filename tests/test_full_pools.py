@@ -17,7 +17,8 @@ from fa4opt.workloads import parse_workload
 from tests.conftest import EXPERIMENTS, SMALL_POOLS
 
 POOLS = bundled_pools("hopper")
-GRIDS = {path.stem: Grid.read(path) for path in sorted(EXPERIMENTS.glob("grids/*.json"))}
+ALL_GRIDS = {path.stem: Grid.read(path) for path in sorted(EXPERIMENTS.glob("grids/*.json"))}
+GRIDS = {name: grid for name, grid in ALL_GRIDS.items() if grid.kernel == "hopper"}
 LONG, SHORT = parse_workload("b8s8192"), parse_workload("b32s1024-causal")
 LAZY = {"overlap": True, "rescale_threshold": 8, "lazy_max": True, "persistence": "dynamic"}
 BEST = LAZY | {"tile_n": 128, "early_exps": 40, "cluster": 2}
