@@ -59,7 +59,18 @@ def record(
             pool = add_findings([runner], begun, findings, say, keep, workers)
         else:
             gated = output.with_name(f"{output.name}.gated")
-            pool = record_pool(runner, workload, values, findings, say, keep, (), gated, workers)
+            pool = record_pool(
+                runner,
+                workload,
+                values,
+                findings,
+                say,
+                keep,
+                (),
+                gated,
+                workers,
+                wanted.short_bursts,
+            )
     return Recorded(
         path=output,
         shape=pool.shape,

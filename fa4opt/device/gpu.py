@@ -97,7 +97,9 @@ class Gpu:
         regime: Regime = "burst",
     ) -> Timings:
         samples = len(contenders) * (rounds + 3)
-        seconds = self._allowance(workload, samples) + samples * (0.2 if regime == "burst" else 1)
+        seconds = self._allowance(workload, samples) + samples * (
+            1 if regime == "sustained" else 0.2
+        )
         request = {"contenders": contenders, "rounds": rounds, "regime": regime}
         timings = Timings.model_validate(self._call("time", seconds, shape=workload.key, **request))
         self._check_seal(contenders)

@@ -12,7 +12,7 @@ from fa4opt.spec import MAIN
 from fa4opt.workloads.families import ATTENTION_PEERS
 from fa4opt.workloads.gate import CaseResult
 
-Regime = Literal["burst", "sustained"]
+Regime = Literal["burst", "short", "sustained"]  # short bursts are only for recording a pool
 
 PEERS = ATTENTION_PEERS
 L2_POLICY = "warm: launches reuse the same buffers, and L2 is not flushed"

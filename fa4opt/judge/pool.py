@@ -53,6 +53,7 @@ class Pool(Stored):
     baseline: Config  # the plain config; knobs that are not axes keep these values
     baseline_copy_ms: tuple[float, ...]
     points: tuple[Point, ...]
+    short_bursts: bool = False
 
 
 class Grid(Stored):
@@ -64,6 +65,7 @@ class Grid(Stored):
     shape: str
     axes: dict[str, tuple[Value, ...]]
     held_out: bool = False  # no rule of the search was set on it
+    short_bursts: bool = False  # a third as long, for a workload of well under a millisecond
 
 
 class Gated(Stored):
@@ -112,6 +114,7 @@ def record_pool(
     helpers: Sequence[GpuRunner] = (),
     checkpoint: Path | None = None,
     workers: int = 1,
+    short_bursts: bool = False,
 ) -> Pool:
     """The baseline and the `traced` fastest configs get findings; by default, all do.
     `checkpoint` holds the gate's verdicts until `keep` has the timed pool. `workers` share out
@@ -131,9 +134,8 @@ def record_pool(
         raise RunFailed(f"the plain config fails at {workload.key}, so the pool has no baseline")
     say(f"timing {len(sound)} configs in {ROUNDS} rounds")
     variants = [runner.variant(workload, plain | point.values) for point in sound]
-    timings = runner.gpu.time(
-        [*variants, runner.variant(workload, plain).but(instance=1)], workload, ROUNDS
-    )
+    variants.append(runner.variant(workload, plain).but(instance=1))
+    timings = runner.gpu.time(variants, workload, ROUNDS, "short" if short_bursts else "burst")
     for point, ms in zip(sound, timings.ms[:-1], strict=True):
         points[config_key(point.values)] = point.but(ms=ms)
     pool = Pool(
@@ -147,6 +149,7 @@ def record_pool(
         baseline=plain,
         baseline_copy_ms=timings.ms[-1],
         points=tuple(points.values()),
+        short_bursts=short_bursts,
     )
     keep(pool)
     if checkpoint:

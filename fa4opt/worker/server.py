@@ -115,7 +115,7 @@ class Worker:
         suspects = {
             i for i, each in enumerate(contenders) if isinstance(each, dict) and each["patched"]
         }
-        if not suspects or regime != "burst":
+        if not suspects or regime == "sustained":
             return time_paired(runs, rounds, regime, self._monitor)
         checks = []
 

@@ -15,6 +15,7 @@ from fa4opt.worker.telemetry import Monitor
 
 BURST_MS = 12
 PAUSE_S = 0.05
+SHORT_SHARE = 1 / 3  # of a burst and of its pause, so that the card is as busy as in whole bursts
 MAX_LAUNCHES = 500  # in one graph
 BRIEF_MS, BRIEF_LAUNCHES, BRIEF_ROUNDS = 2, 40, 4
 SUSTAINED_WARM_UP_MS = 600
@@ -34,7 +35,8 @@ def time_paired(
     """`watch(index)` surrounds each of a contender's samples."""
     # Equal launch counts put every contender in the same power regime.
     single_ms = min(_single_ms(run) for run in runs)
-    launches = max(1, min(MAX_LAUNCHES, round(BURST_MS / single_ms)))
+    share = SHORT_SHARE if regime == "short" else 1
+    launches = max(1, min(MAX_LAUNCHES, round(share * BURST_MS / single_ms)))
     graphs = [as_graph(run, launches) for run in runs]
     for graph in graphs:
         graph.replay()
@@ -49,9 +51,9 @@ def time_paired(
     for _ in range(rounds):
         for index in random.sample(range(len(runs)), len(runs)):
             with watch(index) if watch else nullcontext():
-                if regime == "burst":
+                if regime != "sustained":
                     torch.cuda.synchronize()
-                    time.sleep(PAUSE_S)
+                    time.sleep(share * PAUSE_S)
                 ms = _elapsed_ms(graphs[index].replay, replays, monitor.read) / (replays * launches)
             samples[index].append(float(f"{ms:.6g}"))
     return Timings(ms=tuple(map(tuple, samples)), telemetry=monitor.take())
