@@ -33,8 +33,8 @@ def require_right_and_traced(runner, workload, config):
 @needs_nvcc
 @pytest.mark.parametrize("cluster", [1, 4])
 def test_cuda_code_multicasts_through_tensor_maps_in_a_cluster(runner, cluster):
-    workload, config = parse_workload("scaled:8x1024x1024"), {"cluster": cluster, "tile_rows": 32}
-    require_right_and_traced(example(runner, "cuda"), workload, config)
+    scale, config = example(runner, "cuda"), {"cluster": cluster, "tile_rows": 32}
+    require_right_and_traced(scale, parse_workload("scaled:8x1024x1024"), config)
 
 
 @needs_nvcc
