@@ -12,7 +12,7 @@ from ..serving.constraints import HEAD_DIMS
 from .knobs import KNOBS
 from .plan import Plan
 
-OTHER_REGISTERS = 16  # for addresses, statistics and the loop's state
+OTHER_REGISTERS = 24  # ptxas puts no operand of a product in the first 24
 
 
 def check(plan: Plan) -> None:

@@ -1,5 +1,7 @@
 """The kernel's knobs, their likely winners, and which knob answers which finding."""
 
+from itertools import pairwise
+
 from fa4opt.knobs import Config, Knob
 from fa4opt.spec import Remedy
 
@@ -7,11 +9,12 @@ from ..hopper import knobs as dense
 
 _DENSE = {knob.name: knob for knob in dense.KNOBS}
 OFF_ON = dense.OFF_ON
+HEIGHTS = (32, 48, 64, 80, 96, 112, 128)
 
 KNOBS = (
     Knob(
         name="tile_m",
-        values=(32, 48, 64, 80, 96, 112, 128),
+        values=HEIGHTS,
         plain=32,
         doc="Queries in a chunk, which is what a tile of 128 keys takes in one step.",
     ),
@@ -133,8 +136,77 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"pingpong": True},),
     ({"finish_early": True},),
     ({"stage_sums": True},),
-    ({"ds_stages": 2},),
     ({"early_launch": True},),
 )
 
-REMEDIES: tuple[Remedy, ...] = ()
+_LATE_QUERIES = ("wait Q", "wait dO")
+_LATE_CONSUMER = ("tensor idle", "wait dS", "wait dS slot")
+_TALLER = tuple(
+    Remedy(
+        kind=kind,
+        options=({"tile_m": taller},),
+        unless={"tile_m": tuple(each for each in HEIGHTS if each != height)},
+        why="a step then reads K and V once for more queries",
+    )
+    for kind in ("pipe", "stall")
+    for height, taller in pairwise(HEIGHTS)
+)
+
+REMEDIES = (
+    Remedy(
+        kind="pipe",
+        options=({"dv_apart": False},),
+        why="S is then worked out once, and not in two launches",
+    ),
+    Remedy(
+        kind="stall",
+        causes=_LATE_QUERIES,
+        options=({"do_stages": 2},),
+        unless={"do_stages": (3, 4)},
+        why="with one slot, loads and products take turns",
+    ),
+    Remedy(
+        kind="stall",
+        causes=(*_LATE_QUERIES, "wait adder"),
+        options=({"team_tiles": 64},),
+        unless={"team_tiles": (16, 32, 48)},
+        why="the queries and sums that running tiles share then fit in L2",
+    ),
+    Remedy(
+        kind="stall",
+        causes=_LATE_QUERIES,
+        options=({"prefetch_steps": 2},),
+        unless={"prefetch_steps": (4,)},
+        why="the tile that reads a chunk first then finds it in L2",
+    ),
+    Remedy(
+        kind="stall",
+        causes=_LATE_CONSUMER,
+        options=({"pingpong": True},),
+        why="one consumer's products then run while the other works out P and dS",
+    ),
+    Remedy(
+        kind="stall",
+        causes=(*_LATE_CONSUMER, "wait adder"),
+        options=({"stage_dq": True},),
+        why="TMA then adds dQ to its sums, and the consumers go on",
+    ),
+    *_TALLER,
+    Remedy(
+        kind="boundary",
+        causes=("wait K",),
+        options=({"k_stages": 2},),
+        why="the next tile's keys then load while this tile ends",
+    ),
+    Remedy(
+        kind="imbalance",
+        options=({"last_tiles": 256},),
+        unless={"last_tiles": (384, 512)},
+        why="the last heads' long tiles then start sooner",
+    ),
+    Remedy(
+        kind="launch",
+        options=({"early_launch": True},),
+        why="a launch then sets itself up while the one before it ends",
+    ),
+)

@@ -69,7 +69,7 @@ class Prepare:
         mDO: cute.Tensor,
         mLSE: cute.Tensor,
         mDLSE: cute.Tensor,
-        sinks: cute.Tensor | None,
+        sinks: Any,
         sink_terms: cute.Tensor | None,
         sizes: Sizes,
         scratch: Scratch,
@@ -106,7 +106,8 @@ class Prepare:
 
         A row that is past the end, or that sees nothing, gets -inf and 0.
         """
-        request, head, loaded = place.request, place.head, []
+        request, head = place.request, place.head
+        loaded: list[tuple[Any, ...]] = []
         for row in self._rows():
             query = place.block * self.plan.tile_m + row
             there, position = (query >= 0) & (query < request.queries), request.query_start + query
