@@ -32,7 +32,6 @@ def test_every_pair_of_head_sizes_has_a_fast_default(shape):
         ("b2s900-bwd", "tile_m=96", "registers for fragments.*Try tile_m=80"),
         ("b2s900d256-bwd", "dv_apart=off", "Try dv_apart=on"),
         ("b2s900-bwd", "k_stages=2", "KiB of shared memory.*Try k_stages=1"),
-        ("b2s900-bwd", "late_dq=on", "Try ds_stages=2"),
     ],
 )
 def test_a_refusal_names_the_limit(shape, settings, message):

@@ -32,8 +32,6 @@ def _problems(plan: Plan) -> Iterator[str]:
     for size in (plan.head_dim, plan.head_dim_v):
         if size not in HEAD_DIMS:
             yield f"the backward kernel takes head sizes from 32 to 256 in steps of 8, not {size}"
-    if plan.late_dq and plan.ds_stages == 1:
-        yield "late_dq=on writes a step's dS before it has read the last one. Try ds_stages=2."
     if not fits_registers(plan):
         yield (
             f"tile_m={plan.tile_m} at head size {plan.head_dim} needs {plan.fragment_registers} "

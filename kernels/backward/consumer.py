@@ -1,8 +1,6 @@
 """A consumer warpgroup. It owns 64 of the tile's keys, and keeps their dK and dV in registers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -20,15 +18,6 @@ from .schedule import TileRing
 from .scores import DELTAS, OFFSETS, Scores
 from .sums import Handoff
 
-# For each product in flight, oldest first: what to do once it is done.
-Pending = list[Callable[[], None]]
-
-
-def _settle(pending: Pending) -> None:
-    for done, then in enumerate(pending, start=1):
-        warpgroup.wait_group(len(pending) - done)
-        then()
-
 
 @dataclass(frozen=True)
 class Consumer:
@@ -36,8 +25,7 @@ class Consumer:
     geometry: Geometry
     tiles: TileRing
     channels: Operands
-    ds_out: Channel  # both consumers write each slot of dS, and both read it
-    ds_in: Channel
+    ds: Channel  # both consumers write each slot of dS, and both read it
     turn: Turn
     products: Products
     scores: Scores
@@ -57,34 +45,34 @@ class Consumer:
 
     @cute.jit
     def attend(self, tile: Place) -> None:
-        steps, late = self.geometry.steps(tile), self.plan.late_dq
+        steps = self.geometry.steps(tile)
         if steps > 0:
             self.receive_keys()
-            if const_expr(late):
-                self.step(tile, Int32(0), steps == 1, makes_dq=False)
-            for step in cutlass.range(int(late), steps, unroll=1):
-                self.step(tile, step, step == steps - 1)
-            if const_expr(late):
-                _settle(self.issue_dq(tile, steps - 1, Boolean(True)))
+            for step in cutlass.range(steps, unroll=1):
+                if const_expr(self.plan.makes_dk):
+                    self.step(tile, step, step == steps - 1)
+                else:
+                    self.step_for_dv(tile, step, step == steps - 1)
 
     def receive_keys(self) -> None:
         for name in self.plan.residents:
             getattr(self.channels, name).wait()
 
-    def step(self, tile: Place, step: Int32, last: Boolean, makes_dq: bool = True) -> None:
+    def step(self, tile: Place, step: Int32, last: Boolean) -> None:
         """Five products for one chunk of queries, in two turns at the tensor core."""
         plan, scores = self.plan, self.scores
         q, _, v, do = self.channels
-        block = self.geometry.visit(tile, step).block
-        if not plan.makes_dk:
-            return self.step_for_dv(tile, block, last)
         s, dp = self.issue_scores("V", "K")[::-1] if plan.dp_first else self.issue_scores("K", "V")
-
         offsets = scores.statistics(q.slot, OFFSETS)
+        if plan.waits_early("ds"):
+            self.ds.acquire()
+
         warpgroup.wait_group(0 if plan.dp_first else 1)
-        p = scores.exponentiate(s, tile, block, offsets)
+        p = scores.exponentiate(s, tile, self.geometry.visit(tile, step).block, offsets)
         deltas = scores.statistics(q.slot, DELTAS)
-        self.ds_out.acquire()
+        if not plan.waits_early("ds"):
+            self.ds.acquire()
+
         warpgroup.wait_group(0)
         v.release(when=last)
         if not plan.makes_dv:
@@ -92,37 +80,56 @@ class Consumer:
         # In any other order, ptxas runs out of registers for tall chunks.
         exact_ds = scores.ds(s, dp, deltas)
         weights, ds = p(), scores.pack(exact_ds)
-        self.share_ds(ds)
+        self.products.share_ds(ds, self.ds.slot)
+        self.publish()
+        self.finish_step(tile, step, last, weights, ds)
 
+    def finish_step(
+        self, tile: Place, step: Int32, last: Boolean, weights: list[Int32], ds: list[Int32]
+    ) -> None:
+        plan, products = self.plan, self.products
+        q, k, _, do = self.channels
         self.turn.take()
-        pending = []
-        if plan.late_dq and makes_dq:
-            pending += self.issue_dq(tile, step - 1, Boolean(False))
         if plan.makes_dv:
-            pending += self.issue_dv(weights)
-        if not plan.dk_last:
-            pending += self.issue_dk(ds)
-        if not plan.late_dq:
-            pending += self.issue_dq(tile, step, last)
-        if plan.dk_last:
-            pending += self.issue_dk(ds)
+            products.issue_gradient("V", weights, do.slot)
+        products.issue_gradient("K", ds, q.slot)
+        self.ds.wait()
+        # The tensor core sees ordinary writes only after a fence. Here it hides behind dK.
+        cute.arch.fence_view_async_shared()
+        dq = products.issue_dq(k.slot, self.ds.slot)
         self.turn.give()
-        return _settle(pending)
 
-    def step_for_dv(self, tile: Place, block: Int32, last: Boolean) -> None:
+        if plan.makes_dv:
+            warpgroup.wait_group(len(dq) + 1)
+            do.release()
+        warpgroup.wait_group(len(dq))
+        q.release()
+        if plan.waits_early("dq"):
+            self.handoff.acquire()
+        warpgroup.wait_group(0)
+        self.ds.release()
+        k.release(when=last)
+        if not plan.waits_early("dq"):
+            self.handoff.acquire()
+        self.handoff.give(dq, tile, step)
+
+    def step_for_dv(self, tile: Place, step: Int32, last: Boolean) -> None:
         """The two products that dV takes, where it has a launch of its own."""
-        q, k = self.channels.Q, self.channels.K
+        q, k, _, do = self.channels
         (s,) = self.issue_scores("K")
         offsets = self.scores.statistics(q.slot, OFFSETS)
         warpgroup.wait_group(0)
         k.release(when=last)
-        weights = self.scores.exponentiate(s, tile, block, offsets)()
-        self.channels.dO.wait()
+        weights = self.scores.exponentiate(
+            s, tile, self.geometry.visit(tile, step).block, offsets
+        )()
+        do.wait()
         self.turn.take()
-        pending = self.issue_dv(weights)
+        self.products.issue_gradient("V", weights, do.slot)
         self.turn.give()
         q.release()
-        _settle(pending)
+        warpgroup.wait_group(0)
+        do.release()
 
     def issue_scores(self, *names: str) -> list[cute.Tensor]:
         """In one turn: S from "K", and dP from "V"."""
@@ -136,43 +143,16 @@ class Consumer:
         self.turn.give()
         return issued
 
-    def issue_dk(self, ds: list[Int32]) -> Pending:
-        self.products.issue_gradient("K", ds, self.channels.Q.slot)
-        return [self.channels.Q.release]
-
-    def issue_dv(self, weights: list[Int32]) -> Pending:
-        self.products.issue_gradient("V", weights, self.channels.dO.slot)
-        return [self.channels.dO.release]
-
-    def issue_dq(self, tile: Place, step: Int32, last: Boolean) -> Pending:
-        self.ds_in.wait()
-        if self.plan.fences_late("ds"):
-            cute.arch.fence_view_async_shared()
-        panels = self.products.issue_dq(self.channels.K.slot, self.ds_in.slot)
-        earlier: Pending = [lambda: None for _ in panels[1:]]
-        return [*earlier, partial(self.give_dq, panels, tile, step, last)]
-
-    def give_dq(self, panels: list[cute.Tensor], tile: Place, step: Int32, last: Boolean) -> None:
-        self.ds_in.release()
-        self.channels.K.release(when=last)
-        self.handoff.give(panels, tile, step)
-
-    def share_ds(self, ds: list[Int32]) -> None:
-        self.products.share_ds(ds, self.ds_out.slot)
-        if not self.plan.fences_late("ds"):
-            cute.arch.fence_view_async_shared()
-        self.publish()
-
     def publish(self) -> None:
+        """Count this warp among the writers of the slot of dS."""
         cute.arch.sync_warp()
-        ptx.arrive(self.ds_out.full.toint(), 0, cute.arch.lane_idx() == 0)
-        self.ds_out.advance()
+        ptx.arrive(self.ds.full.toint(), 0, cute.arch.lane_idx() == 0)
 
     def store(self, tile: Place) -> None:
         """The epilogue borrows a slot of dS, and passes it on as a step would."""
-        self.ds_out.acquire()
+        self.ds.acquire()
         for name, gradient in self.products.gradients.items():
-            self.epilogue.store(name, gradient, tile, self.products.ds_slot(self.ds_out.slot))
+            self.epilogue.store(name, gradient, tile, self.products.ds_slot(self.ds.slot))
         self.publish()
-        self.ds_in.wait()
-        self.ds_in.release()
+        self.ds.wait()
+        self.ds.release()

@@ -6,7 +6,12 @@ from itertools import product
 from fa4opt.knobs import Config
 from fa4opt.workloads.attention import Attention
 
-_ALWAYS: Config = {"pingpong": True, "finish_early": True, "early_launch": True}
+_ALWAYS: Config = {
+    "pingpong": True,
+    "finish_early": True,
+    "early_launch": True,
+    "early_statistics": 32,
+}
 # At head size 256, K and V leave room for one slot of Q and one of dO.
 _WIDEST: Config = {"tile_m": 64, "q_stages": 1, "dp_first": True, "prefetch_steps": 2}
 

@@ -135,7 +135,6 @@ class Backward:
                 tiles,
                 channels,
                 _channel(plan, shared, "dS"),
-                _channel(plan, shared, "dS"),
                 Turn(plan, (warp >> 2) - 1),
                 Products.create(plan, shared, warp - 4),
                 Scores(plan, shared, warp - 4, sizes.window, scales),

@@ -81,35 +81,22 @@ KNOBS = (
         doc="Issue dP before S, which gives Q longer to arrive.",
     ),
     Knob(
-        name="dk_last",
-        values=OFF_ON,
-        plain=False,
-        doc="Issue dQ before dK, so that dQ is handed over while dK's product runs.",
-    ),
-    Knob(
-        name="late_fence",
-        values=("none", "dq", "ds", "both"),
-        plain="none",
-        doc="For which of dQ and dS the reader fences, so that the writer need not wait for it.",
-    ),
-    Knob(
         name="early_statistics",
         values=(0, 16, 32, 64),
         plain=0,
         doc="Queries whose statistics are read before the product that they go with is done.",
     ),
     Knob(
+        name="early_waits",
+        values=("none", "ds", "dq", "both"),
+        plain="none",
+        doc="For which of dS and dQ to wait for room while the products before it still run.",
+    ),
+    Knob(
         name="prefetch_steps",
         values=(0, 1, 2, 4),
         plain=0,
         doc="How many steps ahead a head's first tile brings Q and dO into L2.",
-    ),
-    Knob(
-        name="late_dq",
-        values=OFF_ON,
-        plain=False,
-        doc="Make dQ one step late, so that neither consumer waits for the other's dS.",
-        needs={"ds_stages": (2,)},
     ),
     Knob(
         name="dv_apart",
@@ -136,6 +123,7 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"pingpong": True},),
     ({"finish_early": True},),
     ({"stage_sums": True},),
+    ({"early_statistics": 32},),
     ({"early_launch": True},),
 )
 

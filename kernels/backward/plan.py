@@ -93,11 +93,9 @@ class Plan(Chunks):
     ds_stages: int
     pingpong: bool
     dp_first: bool
-    dk_last: bool
-    late_fence: str
+    early_waits: str
     early_statistics: int
     prefetch_steps: int
-    late_dq: bool
     stage_dq: bool
     finish_early: bool
     stage_sums: bool
@@ -137,9 +135,8 @@ class Plan(Chunks):
             return ("K",)
         return ("K", "V") if self.k_stages > 1 else ("V", "K")
 
-    def fences_late(self, name: str) -> bool:
-        """TMA and WGMMA see ordinary writes to shared memory only after a fence, at either end."""
-        return self.late_fence in (name, "both")
+    def waits_early(self, name: str) -> bool:
+        return self.early_waits in (name, "both")
 
     def columns(self, name: str) -> int:
         """The head size, rounded up to the 16 columns that one WGMMA sums over."""

@@ -71,7 +71,7 @@ def _plan(workload: Attention, config: Config) -> Plan:
 
 def _dv_plan(workload: Attention, config: Config) -> Plan:
     """The launch that makes only dV. It takes the longest rings that fit."""
-    idle = ("ds_stages", "dp_first", "dk_last", "late_fence", "late_dq", "stage_dq", "finish_early")
+    idle = ("ds_stages", "dp_first", "early_waits", "stage_dq", "finish_early")
     plan = _plan(workload, config | {name: PLAIN[name] for name in idle})
     plan = replace(plan, makes_dv=True, makes_dk=False, deterministic=False)
     rings = (replace(plan, q_stages=stages, do_stages=stages) for stages in (3, 2))

@@ -77,16 +77,16 @@ class Handoff(Sums):
 
     warp: Int32  # among the consumers' warps
 
+    def acquire(self) -> None:
+        self._wait(ALLOWED, self.warp >> 2, self.passed[0])
+
     def give(self, panels: Sequence[cute.Tensor], tile: Place, step: Int32) -> None:
         consumer, own = self.warp >> 2, 16 * (32 * (self.warp & 3) + cute.arch.lane_idx())
         values = [panel[i] for panel in panels for i in range(cute.size(panel))]
         strips = [values[i : i + 4] for i in range(0, len(values), 4)]
-        self._wait(ALLOWED, consumer, self.passed[0])
         if self.plan.stage_dq:
             for index, strip in enumerate(strips):
                 store_floats(self._staging(consumer) + own + index * STRIP_BYTES, strip)
-            if not self.plan.fences_late("dq"):
-                cute.arch.fence_view_async_shared()
         else:
             chunk, before = self._target(tile, step)
             target = self._part(chunk, consumer) + Int64(own)
@@ -136,8 +136,8 @@ class Adder(Sums):
         order_proxies()
         for consumer in range(CONSUMERS):
             self._wait(WRITTEN, consumer, count)
-            if self.plan.fences_late("dq"):
-                cute.arch.fence_view_async_shared()
+            # TMA sees ordinary writes only after a fence. Here it costs the consumers nothing.
+            cute.arch.fence_view_async_shared()
             source, target = self._staging(consumer), self._part(chunk, consumer)
             with cute.arch.elect_one():
                 add_bulk(target, source, self.plan.part_bytes, before == 0)
