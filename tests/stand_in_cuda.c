@@ -2,6 +2,7 @@
    is the host's. Without it, a program that loads a cubin and launches: `program CUBIN SYMBOL`. */
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,16 +16,35 @@ int cuptiSubscribe(void **handle, void *callback, void *data) { return notice = 
 int cuptiEnableCallback(void) { return 0; }
 int cuCtxSynchronize(void) { return 0; }
 int cuStreamIsCapturing(void *stream, int *status) { return *status = stream == (void *)9, 0; }
-int cuStreamGetCaptureInfo_v3(void *stream, int *status, void *id, void **graph) {
-  return *graph = (void *)70, 0;
+int cuStreamCreate(void **stream) { return *stream = (void *)10, 0; }
+int cuStreamDestroy_v2(void) { return 0; }
+int cuStreamSynchronize(void) { return 0; }
+
+/* The graph that stream 9 captures. Another thread runs its nodes, as a GPU would. */
+static struct { void (*run)(void *); void *data; } nodes[8];
+static int node_count;
+static _Atomic int running;
+static struct { uint64_t *in, *out; int extra; } in_graph;
+int cuLaunchHostFunc(void *stream, void (*run)(void *), void *data) {
+  return nodes[node_count].run = run, nodes[node_count++].data = data, 0;
 }
+int cuStreamQuery(void) { return running ? 600 : 0; }
+static void run_kernel(void *unused) { *in_graph.out = *in_graph.in + in_graph.extra; }
+/* An earlier node sets the kernel's input, and a later one overwrites it and the result. */
+static void *run_graph(void *unused) {
+  *in_graph.in = 200;
+  for (int node = 0; node < node_count; node++) nodes[node].run(nodes[node].data);
+  *in_graph.in = *in_graph.out = running = 0;
+  return NULL;
+}
+
 /* With CHUNKED set, the two halves of memory are chunks of one range of addresses. */
 int cuPointerGetAttribute(uint64_t *value, int attribute, uint64_t address) {
   size_t size = getenv("CHUNKED") ? sizeof memory : sizeof memory[0];
   *value = attribute == 12 ? size : address - (address - (uint64_t)memory) % size;
   return 0;
 }
-int cuMemcpyDtoH_v2(void *to, const void *from, size_t size) { return !memcpy(to, from, size); }
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size) { return !memcpy(to, from, size); }
 int cuFuncGetAttribute(int *value) { return *value = 40, 0; }
 int cuFuncGetParamInfo(void) { return 400; }
 int cuKernelGetParamInfo(void *kernel, size_t index, size_t *offset, size_t *size) {
@@ -50,29 +70,27 @@ void launch(const char *symbol, unsigned ctas, void *stream, uint64_t *in, uint6
   struct { int exiting; const void *name, *arguments, *result, *symbol; } call = {
       0, "", arguments, &result, symbol};
   notice(NULL, 1, 652, &call);
-  if (stream != (void *)9) *out = *in + extra;
+  in_graph.in = in, in_graph.out = out, in_graph.extra = extra;
+  stream == (void *)9 ? cuLaunchHostFunc(stream, run_kernel, NULL) : run_kernel(NULL);
   call.exiting = 1;
   notice(NULL, 1, 652, &call);
 }
 
-static void ended(unsigned id, void *first, void *second) {
+void replay(void) {
   int result = 0;
   struct { int exiting; const void *name, *arguments, *result, *symbol; } call = {
-      1, "", (void *[]){first, second}, &result, NULL};
-  notice(NULL, 1, id, &call);
-}
-
-/* Instantiates what went into stream 9 and replays it, after another graph. */
-void replay(uint64_t *out) {
-  void *executable = (void *)71;
-  ended(643, &executable, (void *)70);
-  ended(514, (void *)72, NULL);
-  *out = 100;
-  ended(514, executable, NULL);
+      0, "", (void *[]){(void *)71, NULL}, &result, NULL};
+  pthread_t gpu;
+  notice(NULL, 1, 514, &call);
+  running = 1;
+  pthread_create(&gpu, NULL, run_graph, NULL);
+  call.exiting = 1;
+  notice(NULL, 1, 514, &call);
+  pthread_join(gpu, NULL);
 }
 #else
 extern uint64_t memory[2][8];
-void replay(uint64_t *);
+void replay(void);
 void load(const void *, size_t), launch(const char *, unsigned, void *, uint64_t *, uint64_t *, int);
 
 int main(int count, char **words) {
@@ -85,7 +103,8 @@ int main(int count, char **words) {
   for (int extra = 1; extra <= 3; extra++)
     launch(words[2], 4, NULL, &memory[0][3], &memory[1][1], extra);
   launch(words[2], 6, (void *)9, &memory[0][3], &memory[1][2], 0);
-  replay(&memory[1][2]);
+  replay();
+  replay();
   printf("the program got %lu\n", memory[1][1]);
   return 7;
 }

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import subprocess
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +10,6 @@ import pytest
 import torch
 
 from fa4opt.binary.cubin import Cubin
-from fa4opt.binary.program import ENTRY, EXIT
 from fa4opt.binary.reader import Binary
 from fa4opt.commands.tracing import trace_launches
 from fa4opt.core.errors import BadInput, RunFailed
@@ -22,7 +20,6 @@ from fa4opt.trace import capture as program
 from fa4opt.trace import captured
 from fa4opt.trace.capture import Choice, capture
 from fa4opt.trace.file import load_trace
-from fa4opt.trace.model import take
 from fa4opt.trace.record import QUICK
 from fa4opt.worker import relaunch as worker
 from fa4opt.worker.spread import Spread
@@ -61,12 +58,17 @@ def test_a_launch_is_captured_whole_and_the_program_is_undisturbed(run, capfd):
     assert (launch.in_graph, in_a_graph.in_graph, in_a_graph.problem) == (False, True, None)
 
 
-def test_a_launch_in_a_graph_is_captured_once_its_graph_has_run(run):
+def test_a_launch_in_a_graph_is_captured_between_the_nodes_around_it(run):
     (launch,), _ = run("attention", 0, 4, True)
     assert (launch.grid, launch.cluster, launch.offsets) == ((6, 1, 1), (2, 1, 1), (0, 8, 16))
     assert launch.parameters([4096, 8192]).tolist() == [4096 + 24, 8192 + 16, 0]
-    assert np.fromfile(launch.memory(1), np.uint64)[2] == 100
-    assert [each.sum_after for each in launch.regions] == [None, None]
+    before = [np.fromfile(launch.memory(index), np.uint64).sum() for index in (0, 1)]
+    assert (before, [each.sum_after for each in launch.regions]) == ([200, 103], [200, 303])
+
+
+def test_launches_to_skip_are_counted_across_a_graphs_replays(run):
+    (launch,), _ = run("attention", 1, 4, True)
+    assert (launch.in_graph, launch.problem) == (True, None)
 
 
 def test_memory_that_is_mapped_in_chunks_is_captured_whole_and_once(run, monkeypatch):
@@ -171,31 +173,6 @@ def test_every_replay_of_a_kernel_with_a_tile_counter_does_the_work(replay, vari
     assert done == [True] * 3 and relaunch.gave_the_result()
 
 
-def test_a_launch_whose_graph_used_up_its_tile_counter_is_refused(replay):
-    def copying(source, target, extra):
-        target.value = source.value + extra
-
-    launch = replay(copying).launch
-    unchecked = tuple(region.but(sum_after=None) for region in launch.regions)
-    launch = launch.but(in_graph=True, regions=unchecked)
-    assert replay(copying, launch).gave_the_result()
-    memory = np.fromfile(launch.memory(1), np.uint64)
-    memory[2] = 1
-    memory.tofile(launch.memory(1))
-    with pytest.raises(RunFailed, match="cannot start from what its CUDA graph left"):
-        replay(scheduled([]), launch)
-
-
-def test_a_launch_from_a_graph_that_never_enters_its_loop_is_refused():
-    trace = load_trace(ROOT / "traces" / "others" / "cudnn.fa4trace")
-    header = trace.header.but(fidelity=trace.header.fidelity.but(after_graph=True))
-    captured._require_work(replace(trace, header=header))
-    idle = take(trace.events, np.isin(trace.events["site"], [ENTRY, 1, 2, 14, 15, EXIT]))
-    captured._require_work(replace(trace, events=idle))  # the program's result vouches for it
-    with pytest.raises(RunFailed, match="never enters its main loop"):
-        captured._require_work(replace(trace, header=header, events=idle))
-
-
 def test_the_relaunching_worker_saves_the_probes_buffer_and_notices_a_changed_result(
     replay, tmp_path, monkeypatch
 ):
@@ -252,8 +229,7 @@ def test_a_programs_launches_are_each_traced_or_excused(command, tmp_path, monke
     (unseen,) = found.untraced
     assert unseen.symbol == "fill" and "no cubin" in unseen.reason
     (summary, in_a_graph), saved = found.kernels, load_trace(tmp_path / "t.fa4trace")
-    assert not summary.fidelity.after_graph
-    assert any("CUDA graph" in text for text in in_a_graph.warnings)
+    assert (summary.fidelity.in_graph, in_a_graph.fidelity.in_graph) == (False, True)
     assert [role.name for role in saved.header.program.roles] == ["producer", "consumer"]
     assert summary.path == str(tmp_path / "t.fa4trace") and saved.fidelity.records
     assert set(found.model_dump()) == {"kernels", "untraced"}

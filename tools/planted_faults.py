@@ -8,6 +8,7 @@ ROOT/experiments/faults-held-out.json.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic_core import to_json
@@ -18,10 +19,12 @@ from fa4opt.device.choice import open_runner
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config
 from fa4opt.trace.file import SUFFIX, save_trace
-from fa4opt.trace.record import QUICK, advise, record_trace
+from fa4opt.trace.record import QUICK, record_trace
 from fa4opt.trace.summary import summarize
 from fa4opt.workloads import parse_workload
 
+ROUNDS = 5  # the gains are many times their noise
+UNTIMED = replace(QUICK, rounds=0)
 GOOD: Config = {"tile_n": 128, "overlap": True, "rescale_threshold": 8}
 GOOD |= {"persistence": "dynamic", "store_columns": 128}
 HEAD_64: Config = {"tile_m": 192, "store_columns": 64}
@@ -55,20 +58,23 @@ def main(root: Path, held_out: bool = False) -> None:
     with open_runner(kernel) as runner:
         for workload, config in faults.values():
             runner.builder.submit(kernel, workload, config)
-        for workload, config in faults.values():
-            fixes = [config | each.change for each in advise(kernel, workload, config)]
-            runner.builder.prefetch(kernel, workload, fixes)
+        tops = {}
         for name, (workload, config) in faults.items():
-            trace = record_trace(runner, workload, config, QUICK)
+            trace = record_trace(runner, workload, config, UNTIMED if held_out else QUICK)
             if not held_out:
                 save_trace(trace, root / "traces" / "faults" / f"{name}{SUFFIX}")
-            top = summarize(trace).findings[0]
+            tops[name] = summarize(trace).findings[0]
+            for first in tops[name].suggestions[:1]:  # it builds while the next fault is traced
+                runner.builder.submit(kernel, workload, config | first.change)
+        for name, (workload, config) in faults.items():
+            top = tops[name]
             change = top.suggestions[0].change if top.suggestions else {}
             pair = [runner.variant(workload, each) for each in (config | change, config)]
-            timing = compare(runner.gpu.time(pair, workload, rounds=10))
+            timing = compare(runner.gpu.time(pair, workload, ROUNDS))
             expected = top.suggestions[0].expected_pct if top.suggestions else None
             rows.append({"fault": name, "shape": workload.key, "change": change, "timing": timing})
-            rows[-1] |= {"bound_pct": top.bound_pct, "expected_pct": expected}
+            rows[-1] |= {"finding": f"{top.kind}: {top.cause}", "bound_pct": top.bound_pct}
+            rows[-1] |= {"expected_pct": expected}
             print(name, top.kind, top.cause, change, expected, timing.gain_pct, flush=True)
         report = {"environment": runner.environment, "faults": rows}
     with replacing(root / "experiments" / f"{name_of_report}.json") as draft:

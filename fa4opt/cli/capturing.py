@@ -20,6 +20,7 @@ class Request(NamedTuple):
     launches: int
     output: Path | None
     in_graphs: bool = False
+    counters: bool = False
 
 
 def trace_foreign(
@@ -47,6 +48,7 @@ def trace_foreign(
         options=Options(*limits),
         device=device,
         say=lambda message: console(stderr=True).print(text(message)),
+        counters=request.counters,
     )
 
     def draw() -> "Iterator[RenderableType]":

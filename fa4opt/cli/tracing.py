@@ -74,12 +74,10 @@ def trace(
     from fa4opt.commands import tracing
 
     if command or kernel in tracing.PEER_KERNELS:
-        if settings or start or counters or patch or (command and kernel):
-            raise BadInput(
-                "--patch, --set, --from, --counters and --kernel are for a kernel with a spec"
-            )
+        if settings or start or patch or (command and kernel):
+            raise BadInput("--patch, --set, --from and --kernel are for a kernel with a spec")
         request = capturing.Request(
-            command or [], kernel, shape, pattern, skip, launches, output, in_graphs
+            command or [], kernel, shape, pattern, skip, launches, output, in_graphs, counters
         )
         limits = o.value(level), events, max_overhead
         return capturing.trace_foreign(request, limits, o.value(device), everything, as_json)

@@ -77,7 +77,7 @@ def trace(
                 if counters:
                     say("reading counters")
                     read = read_counters(runner.variant(workload, config), workload)
-                    made = _with_counters(made, read)
+                    made = made.with_counters(read)
         save_trace(made, path)
     elif patch:
         raise RunFailed("tracing a patch needs a GPU; `build --patch` compiles it without one")
@@ -86,7 +86,7 @@ def trace(
         path = find_recording(source.reference, workload, start == "plain", turned, options.level)
         made = open_trace(path)
         if counters and not made.header.counters:
-            made = _with_counters(made, Counters(missing="none were recorded"))
+            made = made.with_counters(Counters(missing="none were recorded"))
         if output:
             save_trace(made, path := output)
     return Shown(summarize(made, path), made)
@@ -102,6 +102,7 @@ def trace_launches(
     options: Options | None = None,
     device: Device = "auto",
     say: Say = ignore,
+    counters: bool = False,
 ) -> TracedLaunches:
     """Trace the kernels that `command` launches, or the one that `peer` launches for `shape`."""
     choice = choice or Choice()
@@ -120,7 +121,8 @@ def trace_launches(
         choice = replace(choice, pattern=choice.pattern or PEER_KERNELS[peer], limit=1)
     traces: list[Trace] = []
     summaries, untraced = [], []
-    for each in trace_program(command, choice, options or Options(), workload, peer, say):
+    options = options or Options()
+    for each in trace_program(command, choice, options, workload, peer, say, counters):
         if isinstance(each, Untraced):
             untraced.append(each)
         else:
@@ -131,10 +133,6 @@ def trace_launches(
     if not traces:
         raise RunFailed("\n".join(found.excuses))
     return found
-
-
-def _with_counters(trace: Trace, counters: Counters) -> Trace:
-    return replace(trace, header=trace.header.but(counters=counters))
 
 
 def _dated(name: str) -> Path:

@@ -19,7 +19,7 @@ class Region(Record):
 
     start: int
     size: int
-    sum_after: int | None = None  # of its 64-bit words, once the program's own launch had ended
+    sum_after: int  # of its 64-bit words, once the program's own launch had ended
 
 
 class Captured(Record):
@@ -32,7 +32,7 @@ class Captured(Record):
     registers: int = 0
     offsets: tuple[int, ...] = ()  # of the parameters
     regions: tuple[Region, ...] = ()
-    in_graph: bool = False  # then its memory is as the graph left it, and has no sums
+    in_graph: bool = False
     problem: str | None = None  # why it cannot be launched again
 
     @property

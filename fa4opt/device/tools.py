@@ -33,14 +33,14 @@ def _run(
     cases: str,
     environment: dict[str, str],
 ) -> tuple[str | None, int]:
-    launch = [
-        *module_command("fa4opt.worker.single_launch"),
-        variant.model_dump_json(),
-        workload.key,
-        cases,
-    ]
+    launch = module_command("fa4opt.worker.single_launch")
+    return run_tool([*tool, *launch, variant.model_dump_json(), workload.key, cases], environment)
+
+
+def run_tool(command: Sequence[str], environment: dict[str, str]) -> tuple[str | None, int]:
+    """Its output and exit status. The output is None if it ran out of time."""
     child = Child(
-        [*tool, *launch],
+        command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 from fa4opt.binary.reader import Binary
 from fa4opt.build.builder import default_jobs
-from fa4opt.core.errors import Fa4optError, GpuLost, RunFailed
+from fa4opt.core.errors import Fa4optError, GpuLost
 from fa4opt.core.records import Record
 from fa4opt.core.remote import module_command
 from fa4opt.core.symbols import kernel_name
@@ -16,8 +16,8 @@ from fa4opt.device.gpu import Gpu
 from fa4opt.device.messages import Variant
 from fa4opt.spec import Labels
 from fa4opt.trace.capture import Choice, capture
+from fa4opt.trace.counters import read_relaunch_counters
 from fa4opt.trace.model import Trace
-from fa4opt.trace.plan import loop_sites
 from fa4opt.trace.probing import Subject
 from fa4opt.trace.record import Options, record_subject
 from fa4opt.workloads import Workload
@@ -57,6 +57,7 @@ def trace_program(
     workload: Workload | None = None,
     name: str | None = None,
     say: Callable[[str], None] = lambda _: None,
+    counters: bool = False,
 ) -> Iterator[Trace | Untraced]:
     """`workload` and `name` say what the launches are, if that is known."""
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
@@ -70,24 +71,16 @@ def trace_program(
                     continue
                 say(f"Tracing {kernel_name(launch.symbol)[:NAME_WIDTH]}")
                 try:
-                    trace = record_subject(_subject(gpu, launch, workload, name), options)
-                    _require_work(trace)
+                    subject = _subject(gpu, launch, workload, name)
+                    trace = record_subject(subject, options)
+                    if counters:
+                        say("Reading its counters")
+                        trace = trace.with_counters(read_relaunch_counters(subject.plain))
                     yield trace
                 except GpuLost:
                     raise
                 except Fa4optError as error:
                     yield Untraced(symbol=launch.symbol, reason=str(error))
-
-
-def _require_work(trace: Trace) -> None:
-    """No result vouches for a launch from a graph, which may find that its work is used up."""
-    header = trace.header
-    looping = loop_sites(header.program).intersection(header.probed)
-    if header.fidelity.after_graph and looping and looping.isdisjoint(trace.events["site"]):
-        raise RunFailed(
-            "on the memory that its CUDA graph left, it never enters its main loop. "
-            "Trace a launch outside the graph, such as a warm-up"
-        )
 
 
 def _subject(
@@ -109,5 +102,5 @@ def _subject(
         identity=cubin.code_sha256[:24],
         foreign=True,
         deterministic=gpu.is_deterministic(plain),
-        after_graph=launch.in_graph,
+        in_graph=launch.in_graph,
     )

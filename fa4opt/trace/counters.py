@@ -1,9 +1,11 @@
 """Utilization from the hardware's counters, through Nsight Compute."""
 
 import csv
+from collections.abc import Callable
 
+from fa4opt.core.remote import module_command
 from fa4opt.device.messages import Variant
-from fa4opt.device.tools import TIMEOUT, find_tool, run_under
+from fa4opt.device.tools import TIMEOUT, find_tool, run_tool, run_under
 from fa4opt.trace.model import Counters
 from fa4opt.workloads import Workload
 
@@ -17,14 +19,22 @@ METRICS = {
 
 def read_counters(variant: Variant, workload: Workload) -> Counters:
     """Profile one launch of the kernel without probes. Clocks are left as they are."""
+    return _profile(lambda ncu: run_under(ncu, variant, workload, "target"))
+
+
+def read_relaunch_counters(plain: Variant) -> Counters:
+    """The same for a launch that was captured from a program."""
+    once = [*module_command("fa4opt.worker.single_relaunch"), plain.model_dump_json()]
+    return _profile(lambda ncu: run_tool([*ncu, *once], {})[0])
+
+
+def _profile(run: Callable[[list[str]], str | None]) -> Counters:
     if not (ncu := find_tool("ncu")):
         return Counters(
             missing="Nsight Compute (ncu) is not on PATH; it comes with the CUDA toolkit"
         )
     options = ["--csv", "--clock-control", "none", "--profile-from-start", "off"]
-    output = run_under(
-        [ncu, *options, "--metrics", ",".join(METRICS.values())], variant, workload, "target"
-    )
+    output = run([ncu, *options, "--metrics", ",".join(METRICS.values())])
     if output is None:
         return Counters(missing=f"Nsight Compute did not finish in {TIMEOUT} s")
     return parse_report(output)

@@ -1,6 +1,7 @@
 /* The CUDA driver loads this into a program through CUDA_INJECTION64_PATH. It watches launches with
    CUPTI's callbacks and changes none. For each chosen one it writes a folder, which
-   `captured_launch.py` reads. A launch in a CUDA graph is chosen once the graph has run.
+   `captured_launch.py` reads. A launch that goes into a CUDA graph gets a host node on each side, at
+   which a replay stops while the launch's memory is copied.
 
    The few types that it needs are declared here, so that it builds with no CUDA toolkit. */
 
@@ -9,20 +10,22 @@
 #include <pthread.h>
 #include <regex.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { DRIVER_API = 1, RESOURCE = 3, MODULE_LOADED = 6 };
 enum { LAUNCH = 307, LAUNCH_PTSZ = 442, LAUNCH_EX = 652, LAUNCH_EX_PTSZ = 653 };
-enum { REPLAY = 514, REPLAY_PTSZ = 515, INSTANTIATE = 513, INSTANTIATE_2 = 578 };
-enum { INSTANTIATE_FLAGS = 643, INSTANTIATE_PARAMS = 656, INSTANTIATE_PARAMS_PTSZ = 657 };
+enum { REPLAY = 514, REPLAY_PTSZ = 515, NOT_READY = 600, NON_BLOCKING = 1 };
 enum { RANGE_START = 11, RANGE_SIZE = 12 };
 enum { COOPERATIVE = 2, CLUSTER = 4, REGISTERS = 4, BUFFER_POINTER = 1, PER_THREAD_STREAM = 2 };
 enum { MAX_PARAMETER_BYTES = 32768, MAX_PARAMETERS = 4096, MAX_REGIONS = 256, CHUNK = 1 << 24 };
+enum { POLL_US = 50, PATIENCE_S = 10 };
 
 typedef struct {
   int exiting;
@@ -61,10 +64,10 @@ typedef struct {
   void *function, **parameters, **extra;
 } LaunchEx;
 
-/* All that a launch is, apart from memory. One in a graph is kept until that graph runs. */
-typedef struct Kernel {
-  struct Kernel *next;
-  void *function, *graph, *executable;
+/* All that a launch is, apart from memory. One in a graph is kept for the graph's replays. */
+typedef struct {
+  void *function;
+  int in_graph, settled; /* settled: it was chosen, or one like it was */
   char *symbol;
   Sizes sizes;
   unsigned cluster[3];
@@ -72,6 +75,12 @@ typedef struct Kernel {
   size_t count, bytes, *offsets;
   uint64_t *words;
 } Kernel;
+
+/* A host node just before or just after a launch in a graph. */
+typedef struct {
+  Kernel *kernel;
+  int after;
+} Stop;
 
 typedef struct Blob {
   struct Blob *next;
@@ -85,7 +94,14 @@ static const char *home;
 static regex_t pattern;
 static long to_skip, limit, taken, budget, only_graphs;
 static Blob *cubins, *symbols, *chosen;
-static Kernel *in_graphs, **last_in_graphs = &in_graphs;
+static long unsettled; /* launches in graphs that may yet be chosen */
+
+/* A host node may not call CUDA. So it waits while the thread that replays the graph does that. */
+static _Atomic(Stop *) reached;
+static atomic_int watching;
+static __thread int watches; /* it is this thread that does */
+static _Atomic time_t last_progress;
+static void *copy_stream; /* one that does not wait for the stopped graph */
 
 /* The launch that is being captured. Its thread holds the lock from the call's entry to its exit. */
 static __thread FILE *report;
@@ -97,6 +113,7 @@ static struct {
 static int region_count;
 static void *function;
 
+#define NOT_STOPPED "its CUDA graph could not be stopped while its memory was copied"
 #define CU(name, types, ...) ((int(*) types)dlsym(driver, #name))(__VA_ARGS__)
 
 static void add(Blob **list, const void *bytes, size_t size) {
@@ -136,7 +153,10 @@ static int read_region(int index, FILE *file, uint64_t *sum) {
   int fine = words != NULL;
   for (size_t at = 0, size = regions[index].size; fine && at < size; at += CHUNK) {
     size_t part = size - at < CHUNK ? size - at : CHUNK;
-    fine = !CU(cuMemcpyDtoH_v2, (void *, uint64_t, size_t), words, regions[index].start + at, part);
+    fine = !CU(cuMemcpyDtoHAsync_v2, (void *, uint64_t, size_t, void *), words,
+               regions[index].start + at, part, copy_stream) &&
+           !CU(cuStreamSynchronize, (void *), copy_stream);
+    last_progress = time(NULL);
     for (size_t word = 0; fine && word < part / 8; word++) *sum += words[word];
     fine = fine && (!file || fwrite(words, 1, part, file) == part);
   }
@@ -218,6 +238,7 @@ static const char *save_inputs(const Kernel *kernel) {
   const unsigned *cluster = kernel->cluster;
   fprintf(report, "{\"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared_bytes\": %u", grid[0],
           grid[1], grid[2], block[0], block[1], block[2], kernel->sizes.shared);
+  if (kernel->in_graph) fputs(", \"in_graph\": true", report);
   if (kernel->cooperative) return "it is a cooperative launch";
   if (cluster[0])
     fprintf(report, ", \"cluster\": [%u, %u, %u]", cluster[0], cluster[1], cluster[2]);
@@ -228,7 +249,8 @@ static const char *save_inputs(const Kernel *kernel) {
   function = kernel->function;
   if (!save("parameters", 0, kernel->words, (kernel->bytes + 7) / 8 * 8))
     return "its parameters could not be saved";
-  if (CU(cuCtxSynchronize, (void), )) return "earlier work of the program failed";
+  if (!kernel->in_graph && CU(cuCtxSynchronize, (void), ))
+    return "earlier work of the program failed";
   return save_memory(kernel->words, kernel->bytes / 8);
 }
 
@@ -249,12 +271,14 @@ static int matches(const char *symbol) {
 }
 
 /* Opens the report if this launch is chosen. The lock is then held once more, until `finish`. */
-static int choose(const Kernel *kernel) {
-  if (taken >= limit || to_skip-- > 0) return 0;
+static int choose(Kernel *kernel) {
+  if (taken >= limit || kernel->settled || to_skip-- > 0) return 0;
+  kernel->settled = 1;
+  unsettled -= kernel->in_graph;
   char *key;
   const unsigned *grid = kernel->sizes.grid;
   if (asprintf(&key, "%u %u %u %u %d %s", grid[0], grid[1], grid[2], kernel->sizes.block[0],
-               kernel->graph != NULL, kernel->symbol) < 0)
+               kernel->in_graph, kernel->symbol) < 0)
     return 0;
   int fresh = is_new(&chosen, key);
   free(key);
@@ -265,15 +289,9 @@ static int choose(const Kernel *kernel) {
   return report && !pthread_mutex_lock(&lock);
 }
 
-/* The graph that a stream's launches go into, if any. */
-static void *graph_of(void *stream, int per_thread) {
+static int is_capturing(void *stream) {
   int capturing = 0;
-  void *graph = NULL;
-  if (!stream && per_thread) stream = (void *)PER_THREAD_STREAM;
-  if (!CU(cuStreamIsCapturing, (void *, int *), stream, &capturing) && !capturing) return NULL;
-  CU(cuStreamGetCaptureInfo_v3, (void *, int *, void *, void **, void *, void *, void *), stream,
-     &capturing, NULL, &graph, NULL, NULL, NULL);
-  return graph ? graph : &in_graphs; /* one that cannot be told is never instantiated */
+  return CU(cuStreamIsCapturing, (void *, int *), stream, &capturing) || capturing;
 }
 
 static void *copy_of(const void *bytes, size_t size) {
@@ -281,13 +299,34 @@ static void *copy_of(const void *bytes, size_t size) {
   return copy ? memcpy(copy, bytes, size) : NULL;
 }
 
-static void keep(Kernel kernel) {
+static void stop_at(void *stop) {
+  Stop *none = NULL;
+  last_progress = time(NULL);
+  while (watching && !atomic_compare_exchange_strong(&reached, &none, stop))
+    none = NULL, usleep(POLL_US);
+  while (watching && reached == stop) {
+    if (time(NULL) - last_progress > PATIENCE_S) watching = 0; /* rather than hang the program */
+    usleep(POLL_US);
+  }
+}
+
+static void add_stop(Stop stop, void *stream) {
+  Stop *kept = copy_of(&stop, sizeof stop);
+  if (kept) CU(cuLaunchHostFunc, (void *, void (*)(void *), void *), stream, stop_at, kept);
+}
+
+/* The launch that this thread is putting into a graph. */
+static __thread Kernel *entering;
+static __thread void *entering_stream;
+
+static void enter_graph(Kernel kernel, void *stream) {
   kernel.symbol = strdup(kernel.symbol);
   kernel.offsets = copy_of(kernel.offsets, kernel.count * sizeof(size_t));
   kernel.words = copy_of(kernel.words, (kernel.bytes + 7) / 8 * 8);
-  if (kernel.symbol && kernel.offsets && kernel.words &&
-      (*last_in_graphs = copy_of(&kernel, sizeof kernel)))
-    last_in_graphs = &(*last_in_graphs)->next;
+  if (!kernel.symbol || !kernel.offsets || !kernel.words) return;
+  if (!(entering = copy_of(&kernel, sizeof kernel))) return;
+  unsettled++;
+  add_stop((Stop){entering, 0}, entering_stream = stream);
 }
 
 static void before(unsigned id, const Call *call) {
@@ -306,20 +345,22 @@ static void before(unsigned id, const Call *call) {
   if (!matches(call->symbol)) return;
   Kernel kernel = {.function = launch.function, .symbol = (char *)call->symbol};
   kernel.sizes = launch.sizes;
-  kernel.graph = graph_of(launch.stream, id == LAUNCH_PTSZ || id == LAUNCH_EX_PTSZ);
+  if (!launch.stream && (id == LAUNCH_PTSZ || id == LAUNCH_EX_PTSZ))
+    launch.stream = (void *)PER_THREAD_STREAM;
+  kernel.in_graph = is_capturing(launch.stream);
   for (const Attribute *each = attributes; each < attributes + count; each++) {
     if (each->id == COOPERATIVE) kernel.cooperative = each->value[0];
     if (each->id == CLUSTER) memcpy(kernel.cluster, each->value, sizeof kernel.cluster);
   }
-  if (!kernel.graph && (only_graphs || !choose(&kernel))) return;
+  if (!kernel.in_graph && (only_graphs || !choose(&kernel))) return;
   read_parameters(&kernel, &launch);
-  if (kernel.graph) return keep(kernel);
+  if (kernel.in_graph) return enter_graph(kernel, launch.stream);
   const char *problem = save_inputs(&kernel);
   if (problem) finish(problem);
 }
 
 /* Code is loaded lazily, so only now is the kernel's cubin sure to have been seen. */
-static void after(const char *symbol, int with_sums) {
+static void after(const char *symbol) {
   int index = 0, fine = 1, registers = 0;
   void *resolved;
   if (CU(cuFuncGetAttribute, (int *, int, void *), &registers, REGISTERS, function) &&
@@ -332,49 +373,59 @@ static void after(const char *symbol, int with_sums) {
   fputs(", \"regions\": [", report);
   for (index = 0; index < region_count; index++) {
     uint64_t sum = 0;
-    fprintf(report, "%s{\"start\": %lu, \"size\": %zu", index ? ", " : "", regions[index].start,
-            regions[index].size);
-    if (with_sums) {
-      fine &= read_region(index, NULL, &sum);
-      fprintf(report, ", \"sum_after\": %lu", sum);
-    }
-    fputs("}", report);
+    fine &= read_region(index, NULL, &sum);
+    fprintf(report, "%s{\"start\": %lu, \"size\": %zu, \"sum_after\": %lu}", index ? ", " : "",
+            regions[index].start, regions[index].size, sum);
   }
-  fputs(with_sums ? "]" : "], \"in_graph\": true", report);
+  fputs("]", report);
+  if (copy_stream && !watching) return finish(NOT_STOPPED);
   finish(fine ? NULL : "its code or its results could not be saved");
 }
 
-/* A handle may be that of an earlier graph or executable, which has since been destroyed. */
-static void instantiated(void *graph, void *executable) {
-  for (Kernel *each = in_graphs; each; each = each->next) {
-    if (each->executable == executable)
-      each->executable = &in_graphs;
-    else if (!each->executable && each->graph == graph)
-      each->executable = executable;
-  }
+static void start_watching(void) {
+  if (taken >= limit || !unsettled || watching || CU(cuCtxSynchronize, (void), )) return;
+  watching = !CU(cuStreamCreate, (void **, unsigned), &copy_stream, NON_BLOCKING);
+  watches = watching;
 }
 
-/* Memory cannot be copied between a graph's nodes, so it is taken as the whole graph left it. */
-static void replayed(void *executable) {
-  for (Kernel *each = in_graphs; each && taken < limit; each = each->next) {
-    if (each->executable != executable || !choose(each)) continue;
-    const char *problem = save_inputs(each);
-    problem ? finish(problem) : after(each->symbol, 0);
+/* Serves the stops of the graph that this thread has just launched, until the graph ends. */
+static void watch(void *stream) {
+  Kernel *open = NULL;
+  while (watching && (reached || CU(cuStreamQuery, (void *), stream) == NOT_READY)) {
+    Stop *stop = reached;
+    if (!stop) {
+      usleep(POLL_US);
+      continue;
+    }
+    if (stop->after && report && stop->kernel == open) {
+      after(open->symbol);
+    } else if (!stop->after && !report && choose(stop->kernel)) {
+      const char *problem = save_inputs(open = stop->kernel);
+      if (problem) finish(problem);
+    }
+    reached = NULL;
   }
+  if (report) finish(NOT_STOPPED);
+  watching = watches = 0;
+  CU(cuStreamSynchronize, (void *), stream);
+  CU(cuStreamDestroy_v2, (void *), copy_stream);
+  copy_stream = NULL, reached = NULL;
 }
 
 static void on_call(unsigned id, const Call *call) {
-  void *const *arguments = call->arguments;
-  if (id == LAUNCH || id == LAUNCH_PTSZ || id == LAUNCH_EX || id == LAUNCH_EX_PTSZ) {
-    if (call->symbol && !call->exiting && !report) before(id, call);
-    if (!call->symbol || !call->exiting || !report) return;
+  if (id == REPLAY || id == REPLAY_PTSZ) {
+    void *stream = ((void *const *)call->arguments)[1];
+    if (!stream && id == REPLAY_PTSZ) stream = (void *)PER_THREAD_STREAM;
+    if (!call->exiting && !is_capturing(stream)) start_watching();
+    if (call->exiting && watches) watch(stream);
+  } else if (call->symbol && !call->exiting) {
+    if (!report) before(id, call);
+  } else if (entering) {
+    add_stop((Stop){entering, 1}, entering_stream);
+    entering = NULL;
+  } else if (call->symbol && report) {
     if (*call->result || CU(cuCtxSynchronize, (void), )) return finish("it failed in the program");
-    after(call->symbol, 1);
-  } else if (call->exiting && !*call->result && !report) {
-    if (id != REPLAY && id != REPLAY_PTSZ)
-      instantiated(arguments[1], *(void **)arguments[0]);
-    else if (!graph_of(arguments[1], id == REPLAY_PTSZ))
-      replayed(arguments[0]);
+    after(call->symbol);
   }
 }
 
@@ -408,9 +459,7 @@ int InitializeInjection(void) {
   int (*enable)(uint32_t, void *, int, unsigned) = dlsym(cupti, "cuptiEnableCallback");
   if (subscribe(&subscriber, notice, NULL))
     return refuse("CUPTI takes one subscriber, and refused this one. ", "Is a profiler running?");
-  const unsigned calls[] = {LAUNCH, LAUNCH_PTSZ, LAUNCH_EX, LAUNCH_EX_PTSZ, REPLAY, REPLAY_PTSZ,
-                            INSTANTIATE, INSTANTIATE_2, INSTANTIATE_FLAGS, INSTANTIATE_PARAMS,
-                            INSTANTIATE_PARAMS_PTSZ};
+  const unsigned calls[] = {LAUNCH, LAUNCH_PTSZ, LAUNCH_EX, LAUNCH_EX_PTSZ, REPLAY, REPLAY_PTSZ};
   for (size_t index = 0; index < sizeof calls / sizeof *calls; index++)
     enable(1, subscriber, DRIVER_API, calls[index]);
   enable(1, subscriber, RESOURCE, MODULE_LOADED);

@@ -66,7 +66,7 @@ class Fidelity(Record):
     timed: bool = True  # else the overhead is unknown, and its fields are zero
     within_budget: bool = False  # launches do not repeat bit for bit, so the gate judged the output
     by_spread: bool = False  # or, with no gate, the spread of the kernel's own launches did
-    after_graph: bool = False  # the inputs were copied once the launch's CUDA graph had run
+    in_graph: bool = False  # the launch was captured in a replay of a program's CUDA graph
 
     def warnings(self) -> list[str]:
         said = {
@@ -76,9 +76,6 @@ class Fidelity(Record):
             f"The buffer filled and {self.dropped:,} records were dropped.": self.dropped,
             f"{self.corrupt:,} corrupt records were left out.": self.corrupt,
             "The probes' cost was not timed.": not self.timed,
-            "Its inputs are as its CUDA graph left them; later kernels may have changed some.": (
-                self.after_graph
-            ),
         }
         tested = (
             [self.self_test.warning()] if self.self_test and self.self_test != SelfTest() else []
@@ -191,6 +188,9 @@ class Trace:
         from fa4opt.trace.export import data_frame
 
         return data_frame(self, table)
+
+    def with_counters(self, counters: Counters) -> "Trace":
+        return replace(self, header=self.header.but(counters=counters))
 
     def sampled_ctas(self) -> Column:
         """The CTAs that `events` covers."""

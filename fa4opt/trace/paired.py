@@ -18,8 +18,9 @@ from fa4opt.trace.record import Options, Probed, Recorder
 from fa4opt.trace.selftest import self_test
 
 ROUNDS = 16
+COST_ROUNDS = 2  # the probes' cost is only shown, and nothing rests on it
 # Every wait is probed in one launch. That costs more, but it costs both sides alike.
-PAIRED = Options(max_events=400_000, buffer_bytes=24 * 2**20, rounds=0)
+PAIRED = Options(max_events=400_000, buffer_bytes=8 * 2**20, rounds=0)
 
 
 class Rounds(NamedTuple):
@@ -42,17 +43,23 @@ def record_rounds(
         address = a.gpu.allocate(max(side.probing.layout.size for side in sides))
         for side in sides:
             side.probing.move_to(address)
-        for number in range(rounds):
-            say(f"recording round {number + 1} of {rounds}")
-            for side in random.sample(sides, 2):
-                side.record(number % PAIRED.alignments)
+            side.splice(min(rounds, PAIRED.alignments))
+        for first in range(0, rounds, PAIRED.alignments):
+            say(f"recording from round {first + 1} of {rounds}")
+            # Decoding waits until a whole run of rounds is over, so the card has no time to drift.
+            recordings = [
+                (side, side.probed[shift], side.probing.run(side.probed[shift].variant))
+                for shift in range(min(PAIRED.alignments, rounds - first))
+                for side in random.sample(sides, 2)
+            ]
+            for side, probed, recording in recordings:
+                side.traces.append(side.recorder.trace(PAIRED.max_events, probed, recording))
         say("timing")
         plain = [a.plain, b.plain.but(instance=1) if a.plain == b.plain else b.plain]
-        timings = a.gpu.time(
-            [*plain, *(side.probed[0].variant for side in sides)], a.workload, rounds
-        )
+        timings = a.gpu.time(plain, a.workload, rounds)
+        costs = a.gpu.time([*plain, *(s.probed[0].variant for s in sides)], a.workload, COST_ROUNDS)
     timed = [
-        side.timed(median(timings.ms[index]), compare(timings, index, index + 2))
+        side.timed(median(timings.ms[index]), compare(costs, index, index + 2))
         for index, side in enumerate(sides)
     ]
     return Rounds(timed[0], timed[1], compare(timings, 0, 1))
@@ -69,15 +76,12 @@ class _Side:
                 raise RunFailed(f"a diff by phase needs probes at the waits, and {tested.failure}")
         self.recorder = Recorder(self.probing, PAIRED, tested)
         self.recorder.size_buffer(self.sites)
-        self.probed: dict[int, Probed] = {}
+        self.probed: list[Probed] = []
         self.traces: list[Trace] = []
 
-    def record(self, shift: int) -> None:
-        if shift not in self.probed:
-            self.probed[shift] = Probed(
-                self.sites, shift, self.probing.variant(self.sites, shift), 0
-            )
-        self.traces.append(self.recorder.record(self.probed[shift], PAIRED.max_events))
+    def splice(self, alignments: int) -> None:
+        variants = self.probing.variants([(self.sites, shift) for shift in range(alignments)])
+        self.probed = [Probed(self.sites, shift, each, 0) for shift, each in enumerate(variants)]
 
     def timed(self, ms: float, overhead: Comparison) -> list[Trace]:
         def costed(fidelity: Fidelity) -> Fidelity:

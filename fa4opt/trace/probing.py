@@ -1,6 +1,7 @@
 """One built kernel on a GPU, with the buffer that its probes write to."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -63,7 +64,7 @@ class Subject(NamedTuple):
     stage: str = MAIN  # the one of the call's launches that `binary` is the code of
     deterministic: bool = True
     sources: Mapping[str, bytes] | None = None  # the files that it was compiled from, by name
-    after_graph: bool = False  # its inputs were copied only once its CUDA graph had run
+    in_graph: bool = False  # it was captured in a replay of a CUDA graph
 
 
 def built_subject(
@@ -141,6 +142,11 @@ class Probing:
             cubin = cubin.without_capsule() or cubin
         path.write_bytes(cubin.data)
         return self.plain.with_cubin(self.subject.stage, path)
+
+    def variants(self, wanted: Sequence[tuple[Sequence[int], int]]) -> list[Variant]:
+        """One for each pair of sites and shift, spliced side by side."""
+        with ThreadPoolExecutor(self.subject.jobs) as threads:
+            return list(threads.map(lambda each: self.variant(*each), wanted))
 
     def run(self, variant: Variant) -> Recording:
         dump = self._folder / "buffer"

@@ -2,9 +2,9 @@
 
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from fa4opt.binary.list_code import list_code
 from fa4opt.binary.splice import obstacle
 from fa4opt.core.errors import BadInput, Fa4optError, GpuLost, RunFailed
 from fa4opt.core.records import now
-from fa4opt.core.stats import compare
+from fa4opt.core.stats import Comparison, compare
 from fa4opt.device.messages import Variant
 from fa4opt.device.runner import GpuRunner
 from fa4opt.kernel import Kernel
@@ -23,7 +23,7 @@ from fa4opt.trace.decode import record_counts
 from fa4opt.trace.file import MAX_EVENTS
 from fa4opt.trace.model import Advice, Call, Fidelity, Header, Level, SelfTest, Trace
 from fa4opt.trace.plan import Plan, plans, weight
-from fa4opt.trace.probing import Probing, Subject, built_subject
+from fa4opt.trace.probing import Probing, Recording, Subject, built_subject
 from fa4opt.trace.selftest import self_test
 from fa4opt.trace.stream import is_streaming
 from fa4opt.workloads import Workload
@@ -125,7 +125,9 @@ def record_subject(
         launches = _lightest_needed(recorder, choices, options)
         say("recording")
         events = options.max_events // len(launches)
-        first, *later = (recorder.record(launch, events) for launch in launches)
+        overheads = recorder.overheads(launches)
+        recordings = [probing.run(launch.variant) for launch in launches]
+        first, *later = map(partial(recorder.trace, events), launches, recordings, overheads)
     listed = options.listing and not probing.method.ends_only
     listing = list_code(binary, subject.sources or {}) if listed else None
     return replace(first, later=tuple(later), listing=listing)
@@ -136,16 +138,16 @@ def _lightest_needed(recorder: "Recorder", choices: list[Plan], options: Options
     limit = GRID_OVERHEAD_PCT if options.level == "grid" else options.max_overhead_pct
     limit *= CHOOSING_MARGIN
     program, (single, *shared) = recorder.probing.program, choices
-    whole = recorder.align(single[0], limit)
+    (whole,) = recorder.align(single, limit)
     if whole.estimate_pct <= limit or not shared:
         return [whole]
     for plan in shared[:-1]:
         # Cost follows the number of probes in the loop closely enough to rule a plan out.
         if whole.estimate_pct * weight(program, plan) <= limit * weight(program, single):
-            launches = [recorder.align(sites, limit) for sites in plan]
+            launches = recorder.align(plan, limit)
             if all(launch.estimate_pct <= limit for launch in launches):
                 return launches
-    return [recorder.align(sites, limit) for sites in shared[-1]]
+    return recorder.align(shared[-1], limit)
 
 
 class Recorder:
@@ -166,30 +168,42 @@ class Recorder:
         ctas = max(1, min(layout.ctas, budget // (lanes * layout.slot_bytes)))
         self.probing.allocate(layout.capacity, ctas)
 
-    def align(self, sites: Sequence[int], enough_pct: float) -> Probed:
-        """The fastest alignment of the kernel with these probes: of the even shifts, and of the
-        odd ones too if the best so far only just misses."""
+    def align(self, plan: Plan, enough_pct: float) -> list[Probed]:
+        """The fastest alignment of each launch's probes: of the even shifts, and of the odd ones
+        too if the best so far only just misses."""
         if self._options.alignments == 1:
-            return Probed(sites, 0, self.probing.variant(sites), 0)
-        tried: list[Probed] = []
+            return [Probed(sites, 0, self.probing.variant(sites), 0) for sites in plan]
+        best: dict[int, Probed] = {}
+        undecided = list(range(len(plan)))
         for parity in (0, 1):
-            shifts = range(parity, self._options.alignments, 2)
-            with ThreadPoolExecutor(self.probing.subject.jobs) as threads:
-                variants = list(threads.map(partial(self.probing.variant, sites), shifts))
+            tries = list(product(undecided, range(parity, self._options.alignments, 2)))
+            if not tries:
+                break
+            variants = self.probing.variants([(plan[index], shift) for index, shift in tries])
             timings = self._gpu.time([*variants, self._plain], self._workload, CHOOSING_ROUNDS)
             *probed, plain = map(min, timings.ms)  # a disturbance only ever adds time
-            for shift, variant, ms in zip(shifts, variants, probed, strict=True):
-                tried.append(Probed(sites, shift, variant, 100 * (ms / plain - 1)))
-            best = min(tried, key=lambda each: each.estimate_pct)
-            if not enough_pct < best.estimate_pct < enough_pct + ALIGNMENT_PCT:
-                break
-        return best
+            for (index, shift), variant, ms in zip(tries, variants, probed, strict=True):
+                tried = Probed(plan[index], shift, variant, 100 * (ms / plain - 1))
+                best[index] = min(best.get(index, tried), tried, key=lambda each: each.estimate_pct)
+            undecided = [i for i in best if 0 < best[i].estimate_pct - enough_pct < ALIGNMENT_PCT]
+        return list(best.values())
 
-    def record(self, probed: Probed, max_events: int) -> Trace:
+    def overheads(self, launches: Sequence[Probed]) -> Sequence[Comparison | None]:
+        """Of each launch, on rounds that did not choose its alignment."""
+        if not (rounds := self._options.rounds):
+            return [None] * len(launches)
+        contenders = [self._plain, *(launch.variant for launch in launches)]
+        timings = self._gpu.time(contenders, self._workload, rounds)
+        return [compare(timings, 0, index) for index in range(1, len(contenders))]
+
+    def trace(
+        self,
+        max_events: int,
+        probed: Probed,
+        recording: Recording,
+        overhead: Comparison | None = None,
+    ) -> Trace:
         subject, workload, options = self.probing.subject, self._workload, self._options
-        pair, rounds = [self._plain, probed.variant], options.rounds
-        overhead = compare(self._gpu.time(pair, workload, rounds)) if rounds else None
-        recording = self.probing.run(probed.variant)
         decoded = self.probing.decode(recording, probed.sites, max_events)
         # Such probes are known to fail, and the self-test saw only the start of a few CTAs.
         if subject.binary.cubin.old_arch and (decoded.corrupt or not recording.identical):
@@ -220,7 +234,7 @@ class Recorder:
                 bit_identical=recording.identical and subject.deterministic,
                 within_budget=recording.identical and not subject.deterministic,
                 by_spread=subject.foreign and not subject.deterministic,
-                after_graph=subject.after_graph,
+                in_graph=subject.in_graph,
                 records=decoded.records,
                 dropped=decoded.dropped,
                 corrupt=decoded.corrupt,

@@ -17,9 +17,10 @@ from fa4opt.runtime.loader import launch_kernel, load_kernel
 from fa4opt.worker.graphs import as_graph
 from fa4opt.worker.server import Worker
 from fa4opt.worker.spread import CHUNK, Spread
-from fa4opt.worker.timing import time_paired
+from fa4opt.worker.timing import time_briefly, time_paired
 
 SPREAD_LAUNCHES = 4
+BLOCK, NEAR = 512, 4 * 2**20  # bytes; one copy of NEAR takes about as long as starting another
 Move = tuple[int, int, int]  # a region's start and size, and where its other copy starts
 
 
@@ -44,11 +45,6 @@ class Relaunch:
         self._spread = self._own_spread(cubin)
         self._check_against_program(sums, [(new, size, old) for old, size, new in moves])
         self.run(cubin)
-        if launch.in_graph and not self.gave_the_result():
-            raise RunFailed(
-                "it changes memory that it needs, such as a tile counter, so it cannot start from "
-                "what its CUDA graph left. Trace a launch outside the graph, such as a warm-up"
-            )
         self._stale = self._not_idempotent()
         self.restore()
         self.run(cubin)
@@ -73,7 +69,7 @@ class Relaunch:
     def _check_against_program(self, sums_before: list[int], back: list[Move]) -> None:
         """Each region that does not vary must have changed as it did in the program."""
         for index, region in enumerate(self.launch.regions):
-            if region.sum_after is None or self._spread.varies(index):
+            if self._spread.varies(index):
                 continue
             change = _word_sum(self._memory[index], back) - _word_sum(self._before[index], back)
             if (sums_before[index] + change) % 2**64 != region.sum_after:
@@ -90,13 +86,24 @@ class Relaunch:
         return all(self._spread.holds(*each) for each in enumerate(self._memory))
 
     def run(self, cubin: Path) -> None:
+        self.put_back()
+        self.launch_as_is(cubin)
+
+    def put_back(self) -> None:
+        """Undo what the last launch did to the memory that the next one needs."""
+        for memory, before in self._stale:
+            memory.copy_(before)
+
+    @property
+    def puts_back(self) -> bool:
+        return bool(self._stale)
+
+    def launch_as_is(self, cubin: Path) -> None:
         launch = self.launch
         if cubin not in self._functions:
             self._functions[cubin] = load_kernel(
                 cubin.read_bytes(), launch.symbol, launch.shared_bytes
             )
-        for memory, before in self._stale:
-            memory.copy_(before)
         sizes = launch.grid, launch.block, launch.shared_bytes, launch.cluster
         launch_kernel(self._functions[cubin], *sizes, ctypes.addressof(self._table))
 
@@ -104,14 +111,21 @@ class Relaunch:
         """What a second launch changed, such as a tile counter, must be put back before each."""
         stale = []
         for index, (memory, before) in enumerate(zip(self._memory, self._before, strict=True)):
+            first = self._spread.first[index]
             if self._spread.varies(index):  # a counter's few bytes would hide in its spread
-                stale.append((memory, before))
-            elif not self._spread.holds(index, memory):
-                differs = (memory != self._spread.first[index]).view(torch.uint8)
-                first, last = int(differs.argmax()), len(memory) - int(differs.flip(0).argmax())
-                span = slice(first // 8 * 8, (last + 7) // 8 * 8)
-                stale.append((memory[span], before[span]))
+                spans = _spans((memory != before) | (first != before))
+            else:
+                spans = _spans(memory != first)
+            stale += [(memory[span], before[span]) for span in spans]
         return stale
+
+
+def _spans(differs: torch.Tensor) -> list[slice]:
+    """Whole blocks that cover the marked bytes. Those that lie close together are joined."""
+    padded = torch.nn.functional.pad(differs, (0, -len(differs) % BLOCK))
+    blocks = padded.view(-1, BLOCK).any(dim=1).nonzero().flatten().cpu().numpy() * BLOCK
+    runs = np.split(blocks, np.flatnonzero(np.diff(blocks) > NEAR) + 1)
+    return [slice(int(run[0]), int(run[-1]) + BLOCK) for run in runs if len(run)]
 
 
 def _words(memory: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -143,7 +157,15 @@ class RelaunchWorker(Worker):
     _relaunch: Relaunch | None = None
 
     def time(self, contenders: list[Any], shape: str, rounds: int, regime: Regime) -> Timings:
-        return time_paired([*map(self._run, contenders)], rounds, regime, self._monitor)
+        """The time that it takes to put memory back is left out."""
+        timings = time_paired([*map(self._run, contenders)], rounds, regime, self._monitor)
+        assert self._relaunch
+        if not self._relaunch.puts_back:
+            return timings
+        (copying,) = time_briefly([self._relaunch.put_back])
+        # The copies' own timing is noisy, and must not leave a tiny kernel with no time at all.
+        copying = min(copying, 0.9 * min(map(min, timings.ms)))
+        return timings.but(ms=tuple(tuple(ms - copying for ms in row) for row in timings.ms))
 
     def launch(self, variant: dict[str, Any], shape: str, times: int) -> None:
         for _ in range(times):

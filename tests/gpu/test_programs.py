@@ -70,4 +70,4 @@ def test_a_backward_pass_that_adds_in_any_order_is_traced(tmp_path):
 def test_a_launch_in_a_graph_is_traced_from_expandable_segments(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     fidelity = traced(tmp_path, GRAPH, Choice("sdpa|fmha|flash", limit=1, in_graphs=True)).fidelity
-    assert fidelity.after_graph and fidelity.bit_identical
+    assert fidelity.in_graph and fidelity.bit_identical
