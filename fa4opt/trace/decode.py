@@ -209,6 +209,10 @@ def _rows(
     raw = words[np.arange(layout.capacity) < kept[..., None]]
     slot = np.repeat(np.arange(kept.size), kept.ravel())
     before, after = raw.view("<u4").reshape(-1, 2).T
+    # Threads that leave a wait one by one each write its record. The last one ends the wait.
+    again = (before == np.roll(before, -1)) & ~np.roll(run_starts(slot), -1)
+    again &= (before & 0xFF) != TILE
+    slot, before, after = slot[~again], before[~again], after[~again]
     is_tile = (before & 0xFF) == TILE
     tile_ids, tile_waits = after[is_tile].view(np.int32), np.cumsum(~is_tile)[is_tile] - 1
     slot, before, after = slot[~is_tile], before[~is_tile], after[~is_tile]
