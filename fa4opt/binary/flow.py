@@ -36,6 +36,11 @@ class Wait:
     # Where it ends: each instruction, and whether by taking it (True) or by falling through.
     exits: dict[int, bool] = field(default_factory=dict)
     problem: str | None = None  # why its end could not be found
+    other_heads: tuple[int, ...] = ()  # jumps from elsewhere into its loop of retries
+
+    @property
+    def heads(self) -> tuple[int, ...]:
+        return (self.head, *self.other_heads)
 
 
 @dataclass
@@ -162,7 +167,45 @@ def find_waits(code: Code, graph: nx.DiGraph) -> list[Wait]:
         if _is_try(each) and each.offset not in retries:
             waits.append(_follow_spin(code, graph, each))
             retries |= waits[-1].body
+    early = {at for wait in waits for at in _join_early_tries(code, graph, wait)}
+    waits = [wait for wait in waits if not (wait.problem and wait.head in early)]
     return sorted(waits, key=lambda wait: wait.head)
+
+
+def _join_early_tries(code: Code, graph: nx.DiGraph, wait: Wait) -> set[int]:
+    """Code may try a barrier early, do other work, and enter a loop of retries only if that try
+    failed. The wait then starts at the branch on the try's result. Returns such tries."""
+    if wait.kind != "mbarrier" or wait.problem:
+        return set()
+    ways_in = [code[at] for at in graph.predecessors(wait.head) if at not in wait.body]
+    branches = [each for each in ways_in if graph.out_degree(each.offset) == 2]
+    if len(branches) != 1 or any(each.opcode != "BRA" for each in ways_in):
+        return set()
+    (branch,) = branches
+    (onward,) = set(graph[branch.offset]) - {wait.head}
+    resumes = {code[at].target if taken else code[at].next for at, taken in wait.exits.items()}
+    resumes |= {code[at].target for at in resumes if at in code and code[at].opcode == "BRA"}
+    predicate = (branch.guard or branch.operands.partition(",")[0]).lstrip("!")
+    tries = _setters(code, graph, branch.offset, predicate)
+    if onward not in resumes or not tries or not all(_is_try(code[at]) for at in tries):
+        return set()
+    wait.head, wait.exits[branch.offset] = branch.offset, onward == branch.target
+    wait.other_heads = tuple(each.offset for each in ways_in if each is not branch)
+    wait.body.update(wait.heads)
+    return tries
+
+
+def _setters(code: Code, graph: nx.DiGraph, start: int, predicate: str) -> set[int]:
+    """The instructions that last name this predicate as their result, on each way to `start`."""
+    found, seen, todo = set(), {start}, [start]
+    while todo:
+        for at in set(graph.predecessors(todo.pop())) - seen:
+            seen.add(at)
+            if code[at].name != "BRA" and code[at].operands.startswith(f"{predicate},"):
+                found.add(at)
+            else:
+                todo.append(at)
+    return found
 
 
 def literal_offset(instruction: Instruction) -> int:

@@ -20,8 +20,9 @@ from fa4opt.binary.flow import (
     launch_wait,
     literal_offset,
 )
+from fa4opt.binary.loops import innermost_loops
 from fa4opt.binary.naming import guessed_labels
-from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, MERGE, Loop, Program, Role, Site, Stretch
+from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, MERGE, Program, Role, Site, Stretch
 from fa4opt.binary.register_limits import rebalance_registers, roomier, with_register_limits
 from fa4opt.binary.registers import Spare
 from fa4opt.binary.roles import Roles
@@ -54,7 +55,7 @@ class Binary:
         if self._guessed:
             self.labels = guessed_labels(self.code, self.graph, waits)
         self._usage = register_usage(cubin)
-        self.roles = Roles(self.graph, self.regions, self._heads, self._known)
+        self.roles = Roles(self.graph, self.regions, self.heads, self._known)
         plain = len(self.regions) > 1 and not self.roles.branched and not self.roles.follows
         mind_queues = self.target.blackwell or not plain
         self.spare = Spare(self.code, self.graph, self.regions, self._usage, mind_queues)
@@ -76,7 +77,7 @@ class Binary:
             self._regrant(fairer, mind_queues)
 
     def _regrant(self, regions: list[Region], mind_queues: bool) -> None:
-        self.regions, self.roles = regions, Roles(self.graph, regions, self._heads, self._known)
+        self.regions, self.roles = regions, Roles(self.graph, regions, self.heads, self._known)
         self.spare = Spare(self.code, self.graph, regions, self._usage, mind_queues)
 
     @cached_property
@@ -119,12 +120,13 @@ class Binary:
         return divergent_code(self.code, self.graph)
 
     @cached_property
-    def _heads(self) -> set[int]:
-        return {wait.head for wait in self.waits.values()}
+    def heads(self) -> set[int]:
+        """Where the waits start."""
+        return {head for wait in self.waits.values() for head in wait.heads}
 
     @cached_property
     def launch_wait(self) -> int | None:
-        return launch_wait(self.code, self.graph, self._heads)
+        return launch_wait(self.code, self.graph, self.heads)
 
     @property
     def has_lone_warps(self) -> bool:
@@ -153,7 +155,7 @@ class Binary:
                     registers=region.registers if self.roles.follows else granted[region.start],
                     waits=tuple(self._site(site, wait) for site, wait in waits.items()),
                     stretches=stretches,
-                    loops=tuple(_innermost_loops(stretches)),
+                    loops=innermost_loops(self.graph, region, waits, stretches),
                     warps=region.warps or self.roles.warps.get(region.start, ()),
                     unrated=self.target.unrated,
                 )
@@ -210,7 +212,7 @@ class Binary:
 
     def _stretches(self, region: Region, waits: dict[int, Wait]) -> Iterator[Stretch]:
         waits = {site: wait for site, wait in waits.items() if not wait.problem}
-        ends = {wait.head: site for site, wait in waits.items()} | {_END: EXIT}
+        ends = {at: site for site, wait in waits.items() for at in wait.heads} | {_END: EXIT}
         # With the waits cut out, all that can be reached from one lies before the next.
         between = nx.DiGraph(self.graph.subgraph(region.offsets))
         between.add_edges_from((at, _END) for at in region.offsets if self.code[at].name == "EXIT")
@@ -223,7 +225,9 @@ class Binary:
         for site, resumes in starts.items():
             sources = [at for at in resumes if at in between]
             paths = nx.multi_source_dijkstra_path(between, sources) if sources else {}
-            for head in paths.keys() & ends.keys():
+            # Of a wait's several heads, the nearest stands for it.
+            nearest = sorted(paths.keys() & ends.keys(), key=lambda at: -len(paths[at]))
+            for head in sorted({ends[at]: at for at in nearest}.values()):
                 path = [self.code[at] for at in paths[head][:-1]]
                 self.paths[site, ends[head], len(path)] = paths[head][:-1]
                 off_path = (nx.ancestors(between, head) & paths.keys()) - set(paths[head])
@@ -251,35 +255,3 @@ def _with_merging(stretches: tuple[Stretch, ...]) -> tuple[Stretch, ...]:
         each.but(phase=MERGE) if each.end in merges and each.phase == "other" else each
         for each in stretches
     )
-
-
-def _innermost_loops(stretches: tuple[Stretch, ...]) -> list[Loop]:
-    graph = nx.DiGraph()
-    graph.add_weighted_edges_from((s.start, s.end, 1 + s.work.instructions) for s in stretches)
-    return sorted(_peel(graph, graph), key=lambda loop: loop.spine)
-
-
-def _breaks_cycles(graph: nx.DiGraph, site: int) -> bool:
-    return bool(nx.is_directed_acyclic_graph(nx.restricted_view(graph, [site], [])))
-
-
-def _peel(whole: nx.DiGraph, part: nx.DiGraph) -> Iterator[Loop]:
-    """Cut each cycle's edges back to its entrances. What has no cycle left was innermost."""
-    for sites in nx.strongly_connected_components(part):
-        cycle = part.subgraph(sites)
-        if not cycle.number_of_edges():
-            continue
-        entrances = sorted(s for s in sites if set(whole.predecessors(s)) - sites) or [min(sites)]
-        opened = nx.DiGraph(cycle)
-        opened.remove_edges_from(cycle.in_edges(entrances))
-        if inner := list(_peel(whole, opened)):
-            yield from inner
-            continue
-        # Some warps may skip some waits, so iterations start at one that every lap passes.
-        passed = (s for s in (*entrances, *sorted(sites)) if _breaks_cycles(cycle, s))
-        header = next(passed, entrances[0])
-        lengths, paths = nx.single_source_dijkstra(cycle, header)
-        last = min(
-            cycle.predecessors(header), key=lambda s: lengths[s] + cycle[s][header]["weight"]
-        )
-        yield Loop(sites=tuple(sorted(sites)), spine=tuple(paths[last]))

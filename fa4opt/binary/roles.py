@@ -28,9 +28,14 @@ class Roles:
         # Where chains share their first region, data decides which one a warp takes.
         self.warps = {at: warps for at, warps in known.warps.items() if starts[at] == 1}
         self._branches = []
+        self._entangled: set[int] = set()  # chains whose branches run on into each other
         for chain in self._chains:
             reached = {w: known.reached.get(w, set()) for w in self.warps.get(chain.start, ())}
-            self._branches.append(find_branches(graph, chain, heads, reached))
+            branches = find_branches(graph, chain, heads, reached)
+            if len(branches) == 1 and (in_turn := _branches_in_turn(chain, heads, reached)):
+                branches = in_turn
+                self._entangled.add(chain.start)
+            self._branches.append(branches)
 
     @property
     def each(self) -> list[Region]:
@@ -47,9 +52,8 @@ class Roles:
             found = []
             for chain, branches in zip(self._chains, self._branches, strict=True):
                 counts = Counter(at for each in branches for at in self._heads & each.offsets)
-                found += (
-                    branches if counts[head] == max(counts.values(), default=0) == 1 else [chain]
-                )
+                apart = counts[head] == max(counts.values(), default=0) == 1
+                found += branches if apart and chain.start not in self._entangled else [chain]
         return [each for each in found if head in each.offsets]
 
     def names(self, code: Code, labels: Labels, target: Target) -> list[str]:
@@ -91,6 +95,24 @@ class Roles:
             registers = max(chain, key=lambda each: len(self._heads & each.offsets)).registers
             offsets = set().union(*(each.offsets for each in chain))
             yield Region(chain[-1].start, registers, offsets)
+
+
+def _branches_in_turn(
+    region: Region, heads: set[int], reached: Mapping[int, set[int]]
+) -> list[Region]:
+    """Jobs that follow each other in the code, as in `if warp == 0: ...` and then `if warp == 1:`.
+    Each branch is only what its warps may run, and no two share a wait."""
+    groups = defaultdict(list)
+    for warp, offsets in sorted(reached.items()):
+        if waits := frozenset(heads & offsets & region.offsets):
+            groups[waits].append(warp)
+    if len(groups) < 2 or sum(map(len, groups)) > len(frozenset().union(*groups)):
+        return []
+    runs = ((set().union(*map(reached.__getitem__, warps)), warps) for warps in groups.values())
+    return [
+        Region(region.start, region.registers, offsets & region.offsets, tuple(warps))
+        for offsets, warps in runs
+    ]
 
 
 def find_branches(

@@ -66,15 +66,15 @@ def splice(
             deferred[join] = probe.commit()
             if len(wait.body) == 1 and not probe.registers_busy:
                 passable.add(wait.head)
-        edit.at[wait.head].before = probe.before()
-        edit.at[wait.head].bypassed_from = wait.body
+        for head in wait.heads:
+            edit.at[head].before, edit.at[head].bypassed_from = probe.before(), wait.body
         for offset, taken in wait.exits.items():
             (edit.at[offset].if_taken if taken else edit.at[offset].after).extend(after)
     if (go := binary.launch_wait) is not None:
         pairs = binary.spare.dead_pairs(go, min(r.registers for r in binary.regions))[:2]
         if len(pairs) == 2:
             edit.at[go].after += go_probe(_cursor(binary, go), binary.target, pairs)
-    stops = {wait.head for wait in binary.waits.values()}
+    stops = set(binary.heads)
     for zone in binary.spare.crowded:
         for source, onward in zone.crossings:
             edit.on_edge(
@@ -165,8 +165,7 @@ def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[Wa
 
 
 def _run_after(binary: Binary, site: int) -> list[int]:
-    heads = {wait.head for wait in binary.waits.values()}
-    return straight_run(binary.code, binary.graph, binary.waits[site], heads)
+    return straight_run(binary.code, binary.graph, binary.waits[site], binary.heads)
 
 
 def _depths(binary: Binary, sites: Collection[int]) -> dict[int, int]:

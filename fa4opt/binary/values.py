@@ -126,6 +126,15 @@ class _Thread:
         if each.name in ("R2P", "UR2UP", "CALL"):
             lost.update(filter(_PREDICATE.fullmatch, values))
         after = {name: value for name, value in values.items() if name not in lost}
+        if each.opcode == "LOP3.LUT" and _PREDICATE.fullmatch(operands[0]):
+            # It has two results: the bits, and whether any of them is set.
+            if (
+                operands[-1] == "!PT"
+                and (bits := self._compute(each, operands[2:], values)) is not None
+            ):
+                after[operands[0]] = int(bits != 0)
+                after |= {operands[1]: bits} if operands[1] in lost else {}
+            return after
         result = operands[each.name == "SHFL"] if len(operands) > 1 else None
         if result in lost and (value := self._compute(each, operands[1:], values)) is not None:
             after[str(result)] = value % _WORD

@@ -24,7 +24,7 @@ CANCEL = "UGETNEXTWORKID"  # takes over the work of a CTA that then never starts
 
 _ACTIVITIES = (
     # What it does, the phase that it belongs to, its opcodes, and how many make it count.
-    ("store", "store", ("STSM", "STG", "UTMASTG"), 1),
+    ("store", "store", ("STSM", "STG", "UTMASTG", "UTMAREDG", "UBLKRED"), 1),
     ("mask", "softmax", ("FSEL",), _BULK),
     ("max", "softmax", ("FMNMX",), _BULK),
     ("exp", "softmax", ("MUFU.EX2",), _BULK),

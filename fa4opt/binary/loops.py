@@ -1,0 +1,50 @@
+"""Finds a role's innermost loops that wait."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import networkx as nx
+
+from fa4opt.binary.flow import Region, Wait
+from fa4opt.binary.program import Loop, Stretch
+
+
+def innermost_loops(
+    graph: nx.DiGraph, region: Region, waits: Mapping[int, Wait], stretches: Sequence[Stretch]
+) -> tuple[Loop, ...]:
+    """Loops are told apart by their backward branches. The order of the waits is not enough, since
+    an inner loop and the one around it may both come back to the same wait."""
+    hops = nx.DiGraph()
+    hops.add_weighted_edges_from((s.start, s.end, 1 + s.work.instructions) for s in stretches)
+    usable = {site: wait for site, wait in waits.items() if site in hops and not wait.problem}
+    found = set(_sites_in_cycles(nx.DiGraph(graph.subgraph(region.offsets)), usable))
+    innermost = (sites for sites in found if not any(other < sites for other in found))
+    loops = (_with_spine(hops, sites) for sites in innermost)
+    return tuple(sorted(filter(None, loops), key=lambda loop: loop.spine))
+
+
+def _sites_in_cycles(code: nx.DiGraph, waits: Mapping[int, Wait]) -> Iterator[frozenset[int]]:
+    """For each backward branch, the waits on the ways from its target back to it."""
+    for source, target in list(code.edges):
+        retries = any({source, target} <= wait.body for wait in waits.values())
+        if target <= source and not retries:
+            opened = nx.restricted_view(code, [], list(code.in_edges(target)))
+            body = nx.descendants(opened, target) & (nx.ancestors(opened, source) | {source})
+            if sites := [s for s, w in waits.items() if body and w.head in body | {target}]:
+                yield frozenset(sites)
+
+
+def _with_spine(hops: nx.DiGraph, sites: frozenset[int]) -> Loop | None:
+    cycle = hops.subgraph(sites)
+    if not cycle.number_of_edges() or not nx.is_strongly_connected(cycle):
+        return None
+    entrances = sorted(site for site in sites if set(hops.predecessors(site)) - sites)
+    # Some warps may skip some waits, so iterations start at one that every lap passes.
+    starts = (*entrances, *sorted(sites))
+    header = next((site for site in starts if _breaks_cycles(cycle, site)), starts[0])
+    lengths, paths = nx.single_source_dijkstra(cycle, header)
+    last = min(cycle.predecessors(header), key=lambda s: lengths[s] + cycle[s][header]["weight"])
+    return Loop(sites=tuple(sorted(sites)), spine=tuple(paths[last]))
+
+
+def _breaks_cycles(graph: nx.DiGraph, site: int) -> bool:
+    return bool(nx.is_directed_acyclic_graph(nx.restricted_view(graph, [site], [])))
