@@ -11,6 +11,7 @@ from fa4opt.device.runner import GpuRunner
 from fa4opt.render.diff import draw_diff
 from fa4opt.trace.diff import OUTSIDE_LOOP, diff
 from fa4opt.trace.intervals import diff_of_rounds
+from fa4opt.trace.paired import undisturbed
 from fa4opt.trace.recorded import open_trace
 from fa4opt.trace.summary import summarize
 from tests.conftest import TRACES
@@ -82,6 +83,16 @@ def test_half_a_percent_is_put_in_its_phase_and_scatter_in_none():
         10 * REAL.ms * found.delta_pct, rel=0.02
     )
     assert sum(bool(marked(seed, 0)[1]) for seed in range(20)) <= 2
+
+
+def test_one_disturbed_sample_does_not_move_the_headline():
+    """Two copies of one kernel on an H100, where the last sample was disturbed."""
+    ms = [
+        [0.056385, 0.0563535, 0.056239, 0.0562286, 0.0562313],
+        [0.0562413, 0.0562644, 0.0562144, 0.0562873, 0.0657065],
+    ]
+    assert compare(Timings(ms=ms)).gain_pct > 3
+    assert compare(undisturbed(Timings(ms=ms), 4)).reach_pct < 0.5
 
 
 def test_both_sides_are_recorded_in_each_round_at_a_new_alignment(monkeypatch):

@@ -63,7 +63,7 @@ class ScriptedGpu:
         self.size = size
         return ADDRESS
 
-    def time(self, contenders, workload, rounds):
+    def time(self, contenders, workload, rounds, regime="burst"):
         return Timings(ms=[[1] * rounds] * len(contenders))
 
     def record(self, probed, plain, workload, path):

@@ -122,7 +122,7 @@ class WalkingGpu:
         self.size = size
         return ADDRESS
 
-    def time(self, contenders, workload, rounds):
+    def time(self, contenders, workload, rounds, regime="burst"):
         self.timed += contenders
         return Timings(ms=[[1] * rounds] * len(contenders))
 

@@ -24,7 +24,7 @@ from fa4opt.trace.summary import summarize
 
 HERE = Path(__file__).parent
 SHAPE = "b4s4096"
-OPTIONS = Options(max_overhead_pct=3, max_events=100_000)
+OPTIONS = Options(max_overhead_pct=3, max_events=100_000, rounds=6)
 # Which launch of each of foreign_programs.py's programs is traced, and its shape if it has one.
 PROGRAMS: dict[str, tuple[Choice, str | None]] = {
     "fa3_forward": (Choice("FlashAttnFwdSm90", limit=1), f"{SHAPE}-causal"),

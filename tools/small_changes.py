@@ -15,10 +15,11 @@ from pydantic_core import to_json
 from fa4opt.commands.comparing import diff_change
 from fa4opt.core.records import replacing
 from fa4opt.trace.diff import Diff
+from fa4opt.trace.paired import ROUNDS
 
 # The knob changes only a tile's first block, so the right phase is known beforehand.
 CHANGE = ("b8s4096-causal", ("half_diagonal=off",))
-SELF_DIFF_SHAPES = ("b2s2048-causal", "b8s4096-causal", "b32s1024", "b16s2048h32d64-causal") * 5
+SELF_DIFF_SHAPES = ("b2s2048-causal", "b8s4096-causal", "b32s1024", "b32s1024-causal") * 5
 
 
 def marked(found: Diff) -> dict[str, Any]:
@@ -30,8 +31,8 @@ def marked(found: Diff) -> dict[str, Any]:
     return {name: row.interval_us for name, row in rows.items() if not row.within_noise}
 
 
-def measure(shape: str, settings: Sequence[str] = ()) -> dict[str, Any]:
-    found, _ = diff_change(shape, settings=settings, device="cuda")
+def measure(shape: str, settings: Sequence[str] = (), rounds: int = ROUNDS) -> dict[str, Any]:
+    found, _ = diff_change(shape, settings=settings, rounds=rounds, device="cuda")
     row = found.model_dump(include={"rounds", "delta_pct", "interval_pct", "within_noise"})
     row |= found.a.model_dump(include={"device", "time", "shape", "ms"})
     row |= {"settings": settings, "marked": marked(found)}
@@ -40,7 +41,7 @@ def measure(shape: str, settings: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def main(root: Path) -> None:
-    rows = [measure(*CHANGE), *map(measure, SELF_DIFF_SHAPES)]
+    rows = [measure(*CHANGE), *(measure(shape, rounds=8) for shape in SELF_DIFF_SHAPES)]
     with replacing(root / "experiments" / "small-changes.json") as draft:
         draft.write_bytes(to_json({"diffs": rows}, indent=1) + b"\n")
 

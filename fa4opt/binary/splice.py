@@ -83,8 +83,10 @@ def splice(
             stops.add(source)
             passable.discard(source)
     Slots(edit, binary.code, binary.graph, stops, passable).fill(deferred)
-    for region in binary.regions if binary.roles.follows else ():
-        edit.at[region.start].before += settle()  # a record's registers may be about to go
+    firsts = set() if binary.roles.follows else {region.start for region in binary.regions}
+    for at, each in binary.code.items():
+        if each.name == "USETMAXREG" and at not in firsts:
+            edit.at[at].before += settle()  # a record's registers may be about to go
     for each in binary.code.values():
         if each.name == "EXIT":
             cursor, pairs = _cursor(binary, each.offset), _at_exit(binary, each.offset, EXIT_PAIRS)

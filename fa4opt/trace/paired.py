@@ -1,5 +1,6 @@
 """Records two variants in shuffled rounds, so that a small change shows in its own phase."""
 
+import math
 import random
 import tempfile
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from fa4opt.binary.splice import obstacle
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.stats import Comparison, compare
+from fa4opt.device.messages import Timings
 from fa4opt.trace.model import Fidelity, Trace
 from fa4opt.trace.plan import plans
 from fa4opt.trace.probing import Probing, Subject
@@ -18,7 +20,8 @@ from fa4opt.trace.record import Options, Probed, Recorder
 from fa4opt.trace.selftest import self_test
 
 ROUNDS = 16
-COST_ROUNDS = 2  # the probes' cost is only shown, and nothing rests on it
+SPARE_ROUNDS = 2  # of timing; now and then one sample takes 5 to 20% longer
+COST_ROUNDS = 3  # the probes' cost is only shown, and nothing rests on it
 # Every wait is probed in one launch. That costs more, but it costs both sides alike.
 PAIRED = Options(max_events=400_000, buffer_bytes=8 * 2**20, rounds=0)
 
@@ -56,13 +59,20 @@ def record_rounds(
                 side.traces.append(side.recorder.trace(PAIRED.max_events, probed, recording))
         say("timing")
         plain = [a.plain, b.plain.but(instance=1) if a.plain == b.plain else b.plain]
-        timings = a.gpu.time(plain, a.workload, rounds)
-        costs = a.gpu.time([*plain, *(s.probed[0].variant for s in sides)], a.workload, COST_ROUNDS)
+        timings = undisturbed(a.gpu.time(plain, a.workload, rounds + SPARE_ROUNDS), rounds)
+        probed = [side.probed[0].variant for side in sides]
+        costs = a.gpu.time([*plain, *probed], a.workload, COST_ROUNDS, "brief")
     timed = [
         side.timed(median(timings.ms[index]), compare(costs, index, index + 2))
         for index, side in enumerate(sides)
     ]
     return Rounds(timed[0], timed[1], compare(timings, 0, 1))
+
+
+def undisturbed(timings: Timings, rounds: int) -> Timings:
+    """The rounds in which the contenders together were fastest. That favours none of them."""
+    by_round = sorted(zip(*timings.ms, strict=True), key=math.prod)
+    return timings.but(ms=tuple(zip(*by_round[:rounds], strict=True)))
 
 
 class _Side:

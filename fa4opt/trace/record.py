@@ -28,7 +28,7 @@ from fa4opt.trace.selftest import self_test
 from fa4opt.trace.stream import is_streaming
 from fa4opt.workloads import Workload
 
-CHOOSING_ROUNDS = 2
+CHOOSING_ROUNDS = 3
 # The best of several short timings looks better than it is, so it must clear the limit by this.
 CHOOSING_MARGIN = 0.85
 ALIGNMENT_PCT = 1  # about the most that another alignment can save
@@ -180,7 +180,8 @@ class Recorder:
             if not tries:
                 break
             variants = self.probing.variants([(plan[index], shift) for index, shift in tries])
-            timings = self._gpu.time([*variants, self._plain], self._workload, CHOOSING_ROUNDS)
+            contenders = [*variants, self._plain]
+            timings = self._gpu.time(contenders, self._workload, CHOOSING_ROUNDS, "brief")
             *probed, plain = map(min, timings.ms)  # a disturbance only ever adds time
             for (index, shift), variant, ms in zip(tries, variants, probed, strict=True):
                 tried = Probed(plan[index], shift, variant, 100 * (ms / plain - 1))
