@@ -65,6 +65,12 @@ def test_sms_with_unrelated_clocks_are_anchored_to_the_global_timer():
     assert (result.timer_step_ns, result.empty_probe_cycles, result.corrupt) == (32, 2, 0)
 
 
+def test_threads_that_leave_a_wait_one_by_one_make_one_wait():
+    found = decoded([(0, 0, 64, [*WAITS[:3], (2, 400, 410), (2, 400, 600), (2, 400, 900)])])
+    assert not found.corrupt
+    assert found.events["cycles"].tolist() == [0, 96, 30, 50, 500, 0]
+
+
 def test_a_full_buffer_keeps_its_first_records_and_counts_the_rest():
     result = decoded([(0, 0, 64, WAITS), (1, 0, 64, WAITS[:2])], capacity=3)
     assert (result.records, result.dropped, result.corrupt) == (6, 1, 0)

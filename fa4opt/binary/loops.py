@@ -17,7 +17,10 @@ def innermost_loops(
     hops.add_weighted_edges_from((s.start, s.end, 1 + s.work.instructions) for s in stretches)
     usable = {site: wait for site, wait in waits.items() if site in hops and not wait.problem}
     found = set(_sites_in_cycles(nx.DiGraph(graph.subgraph(region.offsets)), usable))
-    innermost = (sites for sites in found if not any(other < sites for other in found))
+    innermost = [sites for sites in found if not any(other < sites for other in found)]
+    innermost = [
+        sites for sites in innermost if not _only_meets(sites, waits, stretches)
+    ] or innermost
     loops = (_with_spine(hops, sites) for sites in innermost)
     return tuple(sorted(filter(None, loops), key=lambda loop: loop.spine))
 
@@ -31,6 +34,14 @@ def _sites_in_cycles(code: nx.DiGraph, waits: Mapping[int, Wait]) -> Iterator[fr
             body = nx.descendants(opened, target) & (nx.ancestors(opened, source) | {source})
             if sites := [s for s, w in waits.items() if body and w.head in body | {target}]:
                 yield frozenset(sites)
+
+
+def _only_meets(
+    sites: frozenset[int], waits: Mapping[int, Wait], stretches: Sequence[Stretch]
+) -> bool:
+    """Whether a loop does nothing but pass named barriers, as Triton's warps do between jobs."""
+    inside = (each for each in stretches if {each.start, each.end} <= sites)
+    return all(waits[site].kind == "barrier" for site in sites) and not any(s.does for s in inside)
 
 
 def _with_spine(hops: nx.DiGraph, sites: frozenset[int]) -> Loop | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import networkx as nx
 
@@ -46,6 +46,14 @@ def guessed_labels(code: Code, graph: nx.DiGraph, waits: Sequence[Wait]) -> Labe
         if offset and not any(work.is_product(use) for _, use in seen):
             names[offset] = _slot([use for _, use in seen], names, offset)
     return labels.but(mbarriers=names)
+
+
+def name_by_use(code: Code, graph: nx.DiGraph, wait: Wait, waits: Iterable[Wait]) -> str:
+    """For a barrier whose whole address is in a register, so that no constant tells which it is."""
+    heads = {each.head for each in waits if each.kind == "mbarrier"}
+    if not (use := _first_use(code, graph, wait, heads)):
+        return "wait mbarrier"
+    return "wait operand" if work.is_product(use) else "wait slot"
 
 
 def _first_use(

@@ -21,7 +21,7 @@ from fa4opt.binary.flow import (
     literal_offset,
 )
 from fa4opt.binary.loops import innermost_loops
-from fa4opt.binary.naming import guessed_labels
+from fa4opt.binary.naming import guessed_labels, name_by_use
 from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, MERGE, Program, Role, Site, Stretch
 from fa4opt.binary.register_limits import rebalance_registers, roomier, with_register_limits
 from fa4opt.binary.registers import Spare
@@ -83,8 +83,6 @@ class Binary:
     @cached_property
     def caveat(self) -> str | None:
         """What splicing this binary takes that no GPU is known to have run well."""
-        if self.cubin.old_arch:
-            return "Probes at waits in CUDA 12's format have failed on an H100, in cuBLAS."
         needs = {
             f"{self.target.name} code": self.target.blackwell,
             "code with jump tables": bool(self.cubin.jump_targets),
@@ -92,15 +90,13 @@ class Binary:
         }
         if need := next((need for need, applies in needs.items() if applies), None):
             return f"Splicing {need} is not yet run on hardware."
-        if self.roomy is not self.cubin:
-            return "Giving a kernel more registers for its probes is not confirmed on hardware."
         return None
 
     @property
     def unusual(self) -> bool:
         """Whether probes take a path on it that few kernels have tried, and so test themselves."""
-        calls = "CALL" in self._opcodes
-        return bool(self.caveat or calls or len(self.regions) == 1 or self.spare.crowded)
+        rare = self.caveat or self.cubin.old_arch or "CALL" in self._opcodes
+        return bool(rare or len(self.regions) == 1 or self.spare.crowded)
 
     @property
     def in_cluster(self) -> bool:
@@ -177,6 +173,8 @@ class Binary:
         if wait.kind == "mbarrier":
             if (offset := self._barrier_offset(wait.blocker)) is None:
                 return "wait mbarrier"
+            if self._guessed and not offset:
+                return name_by_use(self.code, self.graph, wait, self.waits.values())
             if self._guessed:
                 return self.labels.mbarriers.get(offset, f"wait mbarrier {offset:#x}")
             # The compiler may fold a slot's index into the literal.
