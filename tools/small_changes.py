@@ -1,4 +1,4 @@
-"""Tests `diff --shape` on the GPU: on a small real change, and on a kernel against itself.
+"""Tests `diff --shape` on the GPU: on small real changes, and on a kernel against itself.
 
     python tools/small_changes.py [ROOT]
 
@@ -17,8 +17,13 @@ from fa4opt.core.records import replacing
 from fa4opt.trace.diff import Diff
 from fa4opt.trace.paired import ROUNDS
 
-# The knob changes only a tile's first block, so the right phase is known beforehand.
-CHANGE = ("b8s4096-causal", ("half_diagonal=off",))
+# Each change has a phase that it must show in, which is known from what the knob does.
+CHANGES = (
+    ("b8s4096-causal", "tile_order=linear"),  # long tiles come last: idle at the end
+    ("b32s1024-causal", "tile_order=linear"),
+    ("b8s8192", "store_columns=0"),  # outside the loop: store
+    ("b8s4096-causal", "half_diagonal=off"),  # outside the loop: first and last block
+)
 SELF_DIFF_SHAPES = ("b2s2048-causal", "b8s4096-causal", "b32s1024", "b32s1024-causal") * 5
 
 
@@ -41,7 +46,8 @@ def measure(shape: str, settings: Sequence[str] = (), rounds: int = ROUNDS) -> d
 
 
 def main(root: Path) -> None:
-    rows = [measure(*CHANGE), *(measure(shape, rounds=8) for shape in SELF_DIFF_SHAPES)]
+    rows = [measure(shape, [setting]) for shape, setting in CHANGES]
+    rows += [measure(shape, rounds=8) for shape in SELF_DIFF_SHAPES]
     with replacing(root / "experiments" / "small-changes.json") as draft:
         draft.write_bytes(to_json({"diffs": rows}, indent=1) + b"\n")
 

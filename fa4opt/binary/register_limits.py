@@ -10,6 +10,7 @@ from fa4opt.binary.registers import Spare
 STEP, FEWEST, MOST = 8, 24, 256  # what setmaxnreg can grant
 SM_QUARTER = 512  # registers for each lane in a quarter of an SM, which holds up to 16 warps
 ENTRY_REGISTERS, PROBE_REGISTERS = 16, 4  # that the entry probe needs, and a wait's
+PROBE_SETS = 3  # probes that follow each other closely need not wait if each has its own registers
 FREE = 32  # so up to this many cost no occupancy
 
 
@@ -42,9 +43,9 @@ def roomier(region: Region, threads: int | None, spare: Spare) -> Region:
         warps = 4 * (SM_QUARTER // max(FREE, -(-registers // STEP) * STEP))
         return warps // -(-threads // 32)
 
-    wanted = region.registers + PROBE_REGISTERS
-    fits = wanted < MOST and ctas(wanted) == ctas(region.registers)
-    return replace(region, registers=wanted) if fits else region
+    wanted = (region.registers + sets * PROBE_REGISTERS for sets in range(PROBE_SETS, 0, -1))
+    fitting = (count for count in wanted if count < MOST and ctas(count) == ctas(region.registers))
+    return replace(region, registers=next(fitting, region.registers))
 
 
 def with_register_limits(code: Code, regions: Sequence[Region]) -> Code:

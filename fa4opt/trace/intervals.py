@@ -43,7 +43,10 @@ def diff_of_rounds(a: Sequence[Summary], b: Sequence[Summary], timing: Compariso
         role.but(phases=by_role[2 * index], boundary=by_role[2 * index + 1])
         for index, role in enumerate(whole.roles)
     )
-    warnings = (text for found in (whole, *rounds) for text in found.warnings)  # one of each kind
+    warnings = [text for found in (whole, *rounds) for text in found.warnings]  # one of each kind
+    warnings += (
+        _uneven_probes(row) for row in scheduling if row.name == UNSEEN and not row.within_noise
+    )
     return whole.but(
         delta_pct=round(timing.gain_pct, 2),
         interval_pct=(timing.low_pct, timing.high_pct),
@@ -54,6 +57,14 @@ def diff_of_rounds(a: Sequence[Summary], b: Sequence[Summary], timing: Compariso
         scheduling=scheduling,
         warnings=tuple({re.sub(r"[\d,]+", "", text): text for text in warnings}.values()),
         comparison=compare(a[0], b[0], within_noise),
+    )
+
+
+def _uneven_probes(unseen: Row) -> str:
+    dearer, cheaper = "BA" if unseen.delta_us < 0 else "AB"
+    return (
+        f"Probes cost {dearer} {abs(unseen.delta_us):.3g} µs more than {cheaper}. That may lie in "
+        "any row, so trust only larger changes."
     )
 
 

@@ -109,8 +109,10 @@ def record_subject(
         probing = Probing.of(subject, options.borrow, Path(folder))
         binary, tested = probing.binary, None
         choices = list(plans(binary.program, binary.labels, options.level))
-        if is_streaming(subject.workload.flops, getattr(subject.workload, "bytes", 0)):
+        streams = is_streaming(subject.workload.flops, getattr(subject.workload, "bytes", 0))
+        if streams and not subject.foreign:
             # Its loop waits anyway. The cost is at entry and exit, which every launch would pay.
+            # That is not so for all of others' kernels, where probes may hold up the loads.
             choices = choices[:1]
         if subject.foreign or binary.unusual or obstacle(binary) or not choices[0][0]:
             say("testing the probes")

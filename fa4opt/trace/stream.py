@@ -87,7 +87,9 @@ class _Lane:
     def data_waits(self) -> np.ndarray:
         """The waits for data that arithmetic follows."""
         kinds = {site.id: site.kind for site in self.role.waits}
-        feeds = (each.start for each in self.role.stretches if each.computes)
+        feeds = {each.start for each in self.role.stretches if each.computes}
+        if feeds:  # a barrier lies between a wait for copies and the arithmetic
+            feeds |= {site for site, kind in kinds.items() if kind == "load"}
         return self.having(
             [int(wait_key(site)) for site in feeds if kinds.get(site) in ("mbarrier", "load")]
         )

@@ -67,7 +67,7 @@ def _bandwidth(stream: Stream, workers: Sequence[Lane], share: float) -> Loss:
     lane = max(workers, key=lambda each: each.iterations, default=None)
     if lane is None or not lane.iterations:
         return Loss("bandwidth", "too few loads", share, moved)
-    late = sum(step.late for step in lane.steps)
+    late = sum(step.cycles if step.kind == "load" else step.late for step in lane.steps)
     waits = f"The {lane.role} waits for data for {late / lane.iteration_cycles:.0%} of its loop."
     cause = "too few loads" if late >= STARVED * lane.iteration_cycles else "slow consumer"
     return Loss("bandwidth", cause, share, f"{moved} {waits}")
