@@ -11,7 +11,6 @@ from fa4opt.device.runner import GpuRunner
 from fa4opt.render.diff import draw_diff
 from fa4opt.trace.diff import OUTSIDE_LOOP, diff
 from fa4opt.trace.intervals import diff_of_rounds
-from fa4opt.trace.paired import undisturbed
 from fa4opt.trace.recorded import open_trace
 from fa4opt.trace.summary import summarize
 from tests.conftest import TRACES
@@ -92,7 +91,7 @@ def test_one_disturbed_sample_does_not_move_the_headline():
         [0.0562413, 0.0562644, 0.0562144, 0.0562873, 0.0657065],
     ]
     assert compare(Timings(ms=ms)).gain_pct > 3
-    assert compare(undisturbed(Timings(ms=ms), 4)).reach_pct < 0.5
+    assert compare(Timings(ms=ms).undisturbed(4)).reach_pct < 0.5
 
 
 def test_both_sides_are_recorded_in_each_round_at_a_new_alignment(monkeypatch):

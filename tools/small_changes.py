@@ -22,6 +22,7 @@ CHANGES = (
     ("b8s4096-causal", "tile_order=linear"),  # long tiles come last: idle at the end
     ("b32s1024-causal", "tile_order=linear"),
     ("b8s8192", "store_columns=0"),  # outside the loop: store
+    ("b1s16384", "store_columns=0"),
     ("b8s4096-causal", "half_diagonal=off"),  # outside the loop: first and last block
 )
 SELF_DIFF_SHAPES = ("b2s2048-causal", "b8s4096-causal", "b32s1024", "b32s1024-causal") * 5

@@ -1,5 +1,6 @@
 """What the parent and the GPU worker say to each other."""
 
+import math
 from pathlib import Path
 from typing import Literal, Self
 
@@ -12,7 +13,7 @@ from fa4opt.spec import MAIN
 from fa4opt.workloads.families import ATTENTION_PEERS
 from fa4opt.workloads.gate import CaseResult
 
-Regime = Literal["burst", "short", "sustained"]  # short bursts are only for recording a pool
+Regime = Literal["burst", "short", "sustained"]  # short bursts serve only to choose and to rank
 
 PEERS = ATTENTION_PEERS
 L2_POLICY = "warm: launches reuse the same buffers, and L2 is not flushed"
@@ -62,3 +63,8 @@ class Timings(Record):
     ms: tuple[tuple[PositiveFloat, ...], ...]  # a launch, by contender and then by round
     telemetry: Telemetry | None = None
     checks: tuple[CaseResult, ...] = ()  # of what patched contenders' timed launches wrote
+
+    def undisturbed(self, rounds: int) -> Self:
+        """The rounds in which the contenders together were fastest. That favours none of them."""
+        by_round = sorted(zip(*self.ms, strict=True), key=math.prod)
+        return self.but(ms=tuple(zip(*by_round[:rounds], strict=True)))

@@ -1,6 +1,5 @@
 """Records two variants in shuffled rounds, so that a small change shows in its own phase."""
 
-import math
 import random
 import tempfile
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from typing import NamedTuple
 from fa4opt.binary.splice import obstacle
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.stats import Comparison, compare
-from fa4opt.device.messages import Timings
 from fa4opt.trace.model import Fidelity, Trace
 from fa4opt.trace.plan import plans
 from fa4opt.trace.probing import Probing, Subject
@@ -59,20 +57,14 @@ def record_rounds(
                 side.traces.append(side.recorder.trace(PAIRED.max_events, probed, recording))
         say("timing")
         plain = [a.plain, b.plain.but(instance=1) if a.plain == b.plain else b.plain]
-        timings = undisturbed(a.gpu.time(plain, a.workload, rounds + SPARE_ROUNDS), rounds)
+        timings = a.gpu.time(plain, a.workload, rounds + SPARE_ROUNDS).undisturbed(rounds)
         probed = [side.probed[0].variant for side in sides]
-        costs = a.gpu.time([*plain, *probed], a.workload, COST_ROUNDS, "brief")
+        costs = a.gpu.time([*plain, *probed], a.workload, COST_ROUNDS, "short")
     timed = [
         side.timed(median(timings.ms[index]), compare(costs, index, index + 2))
         for index, side in enumerate(sides)
     ]
     return Rounds(timed[0], timed[1], compare(timings, 0, 1))
-
-
-def undisturbed(timings: Timings, rounds: int) -> Timings:
-    """The rounds in which the contenders together were fastest. That favours none of them."""
-    by_round = sorted(zip(*timings.ms, strict=True), key=math.prod)
-    return timings.but(ms=tuple(zip(*by_round[:rounds], strict=True)))
 
 
 class _Side:

@@ -183,7 +183,7 @@ class Recorder:
                 break
             variants = self.probing.variants([(plan[index], shift) for index, shift in tries])
             contenders = [*variants, self._plain]
-            timings = self._gpu.time(contenders, self._workload, CHOOSING_ROUNDS, "brief")
+            timings = self._gpu.time(contenders, self._workload, CHOOSING_ROUNDS, "short")
             *probed, plain = map(min, timings.ms)  # a disturbance only ever adds time
             for (index, shift), variant, ms in zip(tries, variants, probed, strict=True):
                 tried = Probed(plan[index], shift, variant, 100 * (ms / plain - 1))
@@ -196,7 +196,8 @@ class Recorder:
         if not (rounds := self._options.rounds):
             return [None] * len(launches)
         contenders = [self._plain, *(launch.variant for launch in launches)]
-        timings = self._gpu.time(contenders, self._workload, rounds)
+        # The first round follows the loading of the code, and is often slow.
+        timings = self._gpu.time(contenders, self._workload, rounds + 1).undisturbed(rounds)
         return [compare(timings, 0, index) for index in range(1, len(contenders))]
 
     def trace(

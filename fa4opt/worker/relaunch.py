@@ -1,6 +1,7 @@
 """The GPU worker for captured launches. It launches one again on copies of the program's memory."""
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,8 @@ from fa4opt.worker.server import Worker
 from fa4opt.worker.spread import CHUNK, Spread
 from fa4opt.worker.timing import time_briefly, time_paired
 
-SPREAD_LAUNCHES = 4
+# cuDNN's decode gives other bits in only a few of its launches, so a short kernel gets many.
+SPREAD_LAUNCHES, MOST_SPREAD_LAUNCHES, SPREAD_SECONDS = 4, 200, 0.5
 BLOCK, NEAR = 512, 4 * 2**20  # bytes; one copy of NEAR takes about as long as starting another
 Move = tuple[int, int, int]  # a region's start and size, and where its other copy starts
 
@@ -60,7 +62,10 @@ class Relaunch:
         self.restore()
         self.run(cubin)
         spread = Spread(self._memory)
-        for _ in range(SPREAD_LAUNCHES):
+        enough = time.monotonic() + SPREAD_SECONDS
+        for count in range(MOST_SPREAD_LAUNCHES):
+            if count >= SPREAD_LAUNCHES and time.monotonic() > enough:
+                break
             self.restore()
             self.run(cubin)
             spread.widen(self._memory)
