@@ -1,15 +1,20 @@
 """Shapes of control flow that cuBLAS and the backward passes have, in small kernels of our own."""
 
 import subprocess
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from fa4opt.binary.cubin import Cubin
+from fa4opt.binary.encode import nop
 from fa4opt.binary.flow import find_waits, flow_graph
 from fa4opt.binary.reader import Binary
+from fa4opt.binary.rewrite import Insertion
 from fa4opt.binary.sass import Instruction
+from fa4opt.binary.slots import Deferred, Slots
 from fa4opt.spec import Labels
 from tests.foreign import check_splice
 
@@ -90,3 +95,11 @@ def test_warps_whose_jobs_follow_each_other_in_the_code_are_roles_of_their_own(t
     roles = binary.program.roles
     assert [(role.warps, len(role.loops)) for role in roles] == [((0,), 1), ((1,), 1)]
     assert binary.regions_of(binary.waits[1]) == binary.regions  # both jobs' registers are spared
+
+
+def test_a_record_is_not_put_off_until_threads_that_branched_apart_meet_again():
+    lines = [("P0", "BRA", "`", 0x20), ("", "MEMBAR.ALL.GPU", "", None), ("", "BSYNC", "B0", None)]
+    code = {16 * n: Instruction(16 * n, 0, *line, None, ()) for n, line in enumerate(lines)}
+    edit = SimpleNamespace(at=defaultdict(Insertion))
+    Slots(edit, code, flow_graph(code), (), ()).fill({0: [Deferred(nop())]})
+    assert [at for at, each in edit.at.items() if each.before] == [0]

@@ -115,6 +115,8 @@ class Slots:
             )
         if each.opcode != "BRA" or each.target is None or each.target <= each.next:
             return None
+        if self._code[each.target].name in ("BSYNC", "WARPSYNC"):
+            return None  # the warp may arrive there in two parts, and each would write the record
         # A forward branch over plain code, such as a rescale that is seldom needed.
         skipped = range(each.next, each.target, each.next - each.offset)
         plain = all(
