@@ -60,8 +60,11 @@ def _flashinfer(workload: Attention) -> list[Mode]:
 
 def _all_in_fp8(workload: Attention, problem: Any) -> Call:
     q, k, v = (each[0].contiguous() for each in problem.descales)
-    by_head = q.repeat_interleave(workload.group), k, v
-    return flashinfer.prefill("fa3", workload, ragged_arguments(workload, problem), *by_head)
+    # As below, but Q stays in e4m3, so its very smallest values may lose bits.
+    given, power = ragged_arguments(workload, problem), 2.0 ** min(0, math.frexp(q.max())[1])
+    given = given._replace(q=(given.q.float() * power).to(given.q.dtype))
+    by_head = q.repeat_interleave(workload.group) / power, k, v
+    return flashinfer.prefill("fa3", workload, given, *by_head)
 
 
 def _with_wide_queries(way: flashinfer.Way, workload: Attention, problem: Any) -> Call:
