@@ -32,7 +32,7 @@ def with_dense_queries(ragged: Launch) -> Launch:
     """The same function for a dense `q`, `out` and `lse`, which need no `query_starts`."""
 
     def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, _: None, *rest: Any) -> None:
-        batch, length, heads = q.shape[:3]
+        batch, length, heads, _size = q.shape
         starts = progression(q.device, 0, length, batch + 1)
         rows = out.flatten(0, 1)
         packed_lse = None if lse is None else lse.new_empty((heads, batch * length))
@@ -52,7 +52,7 @@ def packed_keys(
 
     There may be rows between two requests, as there are when heads come before lengths in memory.
     """
-    length = k.shape[1]
+    _, length, heads, size = k.shape  # unpacking a shape is much faster than slicing it
     step = length if requests == 1 else _rows_apart(k)
     if requests > 1 and (step < length or step != _rows_apart(v) or step * requests > MAX_TOKENS):
         k, v, step = contiguous_copy(k[:requests]), contiguous_copy(v[:requests]), length
@@ -60,13 +60,14 @@ def packed_keys(
         raise BadInput(f"k has {step * requests} rows, and at most {MAX_TOKENS} are supported")
     rows = step * (requests - 1) + length
     return (
-        k.as_strided((rows, *k.shape[2:]), k.stride()[1:]),
-        v.as_strided((rows, *v.shape[2:]), v.stride()[1:]),
+        k.as_strided((rows, heads, size), k.stride()[1:]),
+        v.as_strided((rows, heads, v.shape[3]), v.stride()[1:]),
         progression(k.device, 0, step, requests + 1),
     )
 
 
 def _rows_apart(tensor: torch.Tensor) -> int:
     """From one request to the next, or 0 if that is no whole number."""
-    rows, rest = divmod(tensor.stride(0), tensor.stride(1))
+    request, row, _, _ = tensor.stride()
+    rows, rest = divmod(request, row)
     return 0 if rest else rows
