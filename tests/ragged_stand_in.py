@@ -34,6 +34,7 @@ def install(monkeypatch, usual):
     monkeypatch.setattr(backward, "_launcher", backward._launcher.__wrapped__)
     monkeypatch.setattr(launch, "_prepared", {})
     monkeypatch.setattr(launch, "_classes", {})
+    monkeypatch.setattr(launch, "_latest", [(None, None)])
     monkeypatch.setattr(attention, "_calls", {})
     return bindings
 

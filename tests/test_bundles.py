@@ -85,6 +85,17 @@ def test_dense_lengths_that_round_alike_share_a_choice_that_fits_each(bound, ker
     assert len(launchers._dense_classes) == len(published) + 2
 
 
+def test_padding_the_queries_to_a_tile_step_changes_no_dense_grid(kernel):
+    draw = random.Random(0)
+    for entry in (each for each in tuned.stores()["shipped"] if each.kernel == "hopper"):
+        for rows in draw.sample(range(1, 600), 20):
+            shape = replace(parse_workload(entry.shape), batch=1, seqlen_q=rows)
+            padded = replace(shape, seqlen_q=rows + -rows % launchers.TILE_STEP, seqlen_k=9999)
+            config = tuned.usable_config(kernel, entry, shape) | {"persistence": "off"}
+            true, used = (kernel.launch(each, config, 132) for each in (shape, padded))
+            assert true.grid == used.grid and set(used.arguments) == {"group_heads"}
+
+
 def test_a_host_loads_it_with_no_compiler_and_imports_no_search(made, tmp_path):
     program = f"""
 import sys

@@ -64,7 +64,11 @@ def _recorded(call: Operands, options: Options, max_keys: Any = None) -> Any:
 
 
 def _needs_gradients(call: Operands) -> bool:
-    return torch.is_grad_enabled() and any([t.requires_grad for t in call if t is not None])  # noqa: C419
+    if torch.is_grad_enabled():
+        for tensor in call:  # `any` takes twice as long
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def _traced(call: Operands, options: Options, scale: float | None) -> tuple[Tensor, Tensor | None]:

@@ -136,27 +136,33 @@ def flash_attn_varlen_func(
     `seqlen_k_per_split` asks for repeatable bits, so it turns on `batch_invariant`. The other
     arguments are as in `flash_attn_func`.
     """
-    refuse(
-        qv=qv,
-        seqused_q=seqused_q,
-        gather_kv_indices=gather_kv_indices,
-        score_mod=score_mod,
-        score_mod_bwd=score_mod_bwd,
-        mask_mod=mask_mod,
-        block_sparse_tensors=block_sparse_tensors,
-        aux_tensors=aux_tensors or None,
-        aux_scalars=aux_scalars or None,
-        gather_bwd_recompute_p=gather_bwd_recompute_p or None,
-        gather_bwd_token_chunk=gather_bwd_token_chunk,
-    )
+    # Naming the arguments takes a microsecond, so that is done only if one of them is given.
+    plain = qv is seqused_q is gather_kv_indices is score_mod is score_mod_bwd is mask_mod is None
+    plain &= block_sparse_tensors is aux_tensors is aux_scalars is gather_bwd_token_chunk is None
+    if gather_bwd_recompute_p or not plain:
+        refuse(
+            qv=qv,
+            seqused_q=seqused_q,
+            gather_kv_indices=gather_kv_indices,
+            score_mod=score_mod,
+            score_mod_bwd=score_mod_bwd,
+            mask_mod=mask_mod,
+            block_sparse_tensors=block_sparse_tensors,
+            aux_tensors=aux_tensors or None,
+            aux_scalars=aux_scalars or None,
+            gather_bwd_recompute_p=gather_bwd_recompute_p or None,
+            gather_bwd_token_chunk=gather_bwd_token_chunk,
+        )
+    left, right = window_sides(window_size)
     options = Options(
         "fa4",
         bool(causal),
-        *window_sides(window_size),
-        softcap=real_number("softcap", softcap),
-        lse=bool(return_lse),
-        batch_invariant=bool(batch_invariant) or seqlen_k_per_split is not None,
-        max_queries=query_bound(max_seqlen_q),
+        left,
+        right,
+        real_number("softcap", softcap),
+        bool(return_lse),
+        bool(batch_invariant) or seqlen_k_per_split is not None,
+        query_bound(max_seqlen_q),
         overrides=knob_overrides(config),
     )
     call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, learnable_sink)

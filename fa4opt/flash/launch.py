@@ -30,6 +30,7 @@ class Prepared(NamedTuple):
 
 _prepared: dict[tuple[Any, ...], Prepared] = {}
 _classes: dict[tuple[Any, ...], Prepared] = {}
+_latest: list[tuple[Any, Any]] = [(None, None)]
 
 
 def result_sizes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -44,6 +45,9 @@ def layout_of(operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def prepared_for(call: Operands, options: Options) -> Prepared:
     key = options, layout_of(call)
+    last_key, last = _latest[0]  # a model's next layer repeats it, and comparing beats hashing
+    if key == last_key:
+        return last
     if (prepared := _prepared.get(key)) is None:
         if len(_prepared) >= KEPT_CALLS:
             _prepared.clear()
@@ -55,6 +59,7 @@ def prepared_for(call: Operands, options: Options) -> Prepared:
         else:
             prepared = _classes[kind] = _prepare(call, options)
         _prepared[key] = prepared
+    _latest[0] = key, prepared
     return prepared
 
 

@@ -36,6 +36,9 @@ from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.ragged import Batch
 
 KEPT_CALLS = 4096
+# A bundle's dense kernel reads its lengths from the tensors, and has tiles of a multiple of this
+# many rows. So its launch for queries that are padded to this is also right for the true ones.
+TILE_STEP = 64
 
 _in_use = Binaries()
 _dense_classes: dict[Hashable, "_DenseClass"] = {}
@@ -70,14 +73,16 @@ def dense_launcher(shape: Shape, device: torch.device, overrides: Overrides) -> 
 
 class _DenseClass:
     """Dense calls whose lengths round alike. Choosing a config takes ten times as long as a
-    launch, so they share one choice, which is only fitted to each one's lengths."""
+    launch, so they share one choice, which is only fitted to each number of tiles."""
 
     def __init__(self, typical: Shape, device: torch.device) -> None:
         self._card, self._device = card_of(device), device
+        self._keys = typical.seqlen_k
         self._chosen = choose_dense(typical, self._card)
         self._tuned_for = tuned.workloads_in(self._card.tuned_file)
         self._ragged: Launch | None = None
         self._served: dict[Overrides, tuple[Config, Artifact]] = {}
+        self._by_rows: dict[int, Launch | None] = {}
         if isinstance(self._chosen, Choice) and self._chosen.entry:
             self._borrowed = tuned.with_todays_knobs(self._chosen.kernel, self._chosen.entry)
 
@@ -88,9 +93,13 @@ class _DenseClass:
         if isinstance(self._chosen, AsRagged):
             self._ragged = self._ragged or _dense_launch(self._chosen, self._device, ())
             return self._ragged
-        if not self._chosen.entry:
-            return None
-        kernel = self._chosen.kernel
+        rows = -(-shape.seqlen_q // TILE_STEP) * TILE_STEP
+        if rows not in self._by_rows and self._chosen.entry:
+            padded = replace(shape, seqlen_q=rows, seqlen_k=self._keys)
+            self._by_rows[rows] = self._fitted(self._chosen.kernel, padded)
+        return self._by_rows.get(rows)
+
+    def _fitted(self, kernel: Kernel, shape: Shape) -> Launch | None:
         spec = load_spec(kernel.folder)  # the kernel has declared these features already
         try:
             wanted = spec.fit(shape, self._borrowed)

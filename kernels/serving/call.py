@@ -11,7 +11,10 @@ from fa4opt.workloads.attention import Attention
 
 from .plan import COUNTERS, INVARIANT_ROWS, LOG2_E, Plan
 
+_SCHEDULING = ("team", "share_keys", "share_ctas", "share_percent", "l2_bytes")  # in their order
 _counters = Counters()
+# Inductor's allocator takes a third of the host time of `torch.empty`. It uses the current device.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda
 
 
 def bind_call(
@@ -19,7 +22,7 @@ def bind_call(
 ) -> Callable[..., None]:
     """The result passes on any arguments after `sinks`, for a kernel that is built on this one."""
     ctas, cap = launch.grid[0], float(workload.softcap)
-    constants = (workload.window, ctas, *launch.arguments.values())
+    constants = (workload.window, ctas, *(launch.arguments[name] for name in _SCHEDULING))
     # Only a share's first and last item can be a piece of a split tile.
     share_rows = 2 * ctas * plan.tile_m
     request_rows = plan.group * INVARIANT_ROWS if plan.batch_invariant else 0
@@ -40,7 +43,7 @@ def bind_call(
         *more: Any,
     ) -> None:
         rows = request_rows * len(key_lengths) if request_rows else share_rows
-        scratch = q.new_empty((rows, floats), dtype=torch.float32)
+        scratch = _allocate((rows, floats), (floats, 1), torch.float32)
         counters = _counters.get(q.get_device(), COUNTERS)
         scales = (cap * LOG2_E, scale / cap) if cap else (scale * LOG2_E, 0.0)
         indices = (query_starts, key_starts, key_lengths, page_table)
