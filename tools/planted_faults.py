@@ -39,14 +39,14 @@ FAULTS: dict[str, tuple[str, Config]] = {
     "unstaged-output": ("b64s512", {"store_columns": 0}),
 }
 HELD_OUT: dict[str, tuple[str, Config]] = {
-    "one-stage": ("b4s8192-causal", {"kv_stages": 1}),
-    "no-persistence": ("b64s512", {"persistence": "off"}),
-    "linear-order": ("b1s16384h2-causal", {"tile_order": "linear"}),
-    "heavy-emulation": ("b4s8192", {"exp_emu_ratio": 0.5}),
-    "no-overlap": ("b2s16384-causal", {"overlap": False}),
-    "long-with-long": ("b2s2048h8-causal", {"persistence": "static"}),
-    "narrow-blocks": ("b2s8192h32d64", HEAD_64 | {"tile_n": 64}),
-    "unstaged-output": ("b32s1024", {"store_columns": 0}),
+    "one-stage": ("b2s8192h32kv8", {"kv_stages": 1}),
+    "no-persistence": ("b16s2048h32kv8-causal", {"persistence": "off"}),
+    "linear-order": ("b1s4096h6-causal", {"tile_order": "linear"}),
+    "heavy-emulation": ("b2s6144h32d64-causal", HEAD_64 | {"exp_emu_ratio": 0.5}),
+    "no-overlap": ("b8s3072-fp16", {"overlap": False}),
+    "long-with-long": ("b1s8192h6-causal", {"persistence": "static"}),
+    "narrow-blocks": ("b4s6144-causal", {"tile_n": 64}),
+    "unstaged-output": ("b48s768", {"store_columns": 0}),
 }
 
 

@@ -176,7 +176,7 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"store_columns": 128},),
 )
 
-# `recovers` is rounded from the recorded pools and the first eight planted faults, on an H100.
+# `recovers` is rounded from the recorded pools and from planted faults, on an H100.
 _TENSOR_IDLE = ("tensor idle",)
 _PERSIST = Remedy(
     kind="waves",
@@ -190,7 +190,7 @@ _LESS_EMULATION = Remedy(
     causes=("FMA", "ALU", "issue"),
     options=({"exp_emu_ratio": 0.0},),
     why="emulation takes eight instructions, not one",
-    recovers=0.45,
+    recovers=0.48,
 )
 _FEWER_RESCALES = Remedy(
     kind="pipe",
@@ -212,7 +212,7 @@ _WIDER = Remedy(
     options=({"tile_n": 128}, {"tile_n": 96}, {"tile_n": 80, "store_columns": 0}),
     unless={"tile_n": (128, 144, 160, 176, 192)},
     why="an iteration's fixed costs spread over more keys",
-    recovers=0.22,
+    recovers=0.3,
 )
 
 REMEDIES = (
@@ -222,7 +222,12 @@ REMEDIES = (
         options=({"kv_stages": 2},),
         unless={"kv_stages": (2, 3, 4)},
         why="with one slot, loads and products take turns",
-        recovers=0.3,
+        recovers=0.4,
+    ),
+    _LESS_EMULATION.but(
+        kind="stall",
+        causes=("wait K", "wait V"),
+        why="emulation leaves the producer few turns to issue",
     ),
     Remedy(
         kind="stall",
@@ -244,7 +249,7 @@ REMEDIES = (
         causes=_TENSOR_IDLE,
         options=({"overlap": True},),
         why="PV then runs during the next block's softmax",
-        recovers=0.3,
+        recovers=0.4,
     ),
     _LESS_EMULATION.but(kind="stall", causes=_TENSOR_IDLE),
     _WIDER.but(kind="stall", causes=_TENSOR_IDLE),
@@ -258,7 +263,7 @@ REMEDIES = (
         ),
         unless={"lazy_max": (False,), "early_exps": (8, 16, 24, 32, 40)},
         why="exponentials then fill the wait for PV",
-        recovers=0.2,
+        recovers=0.35,
     ),
     Remedy(
         kind="stall",
@@ -280,6 +285,7 @@ REMEDIES = (
         causes=_TENSOR_IDLE,
         options=({"tile_n": 160},),
         unless={"tile_n": (64, 80, 96, 112, 176, 192)},
+        recovers=0.22,
     ),
     _LESS_EMULATION,
     _FEWER_MAXIMA,
@@ -318,6 +324,7 @@ REMEDIES = (
         options=({"tile_order": "paired"},),
         unless={"persistence": ("off", "dynamic")},
         why="every CTA then gets pairs of equal length",
+        recovers=0.85,
     ),
     Remedy(
         kind="imbalance",
@@ -352,7 +359,7 @@ REMEDIES = (
         options=({"store_columns": 128}, {"store_columns": 64}),
         unless={"store_columns": (128, 256)},
         why="TMA then writes O out while the next tile starts",
-        recovers=0.4,
+        recovers=0.43,
     ),
     Remedy(
         kind="boundary",
