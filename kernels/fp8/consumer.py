@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, const_expr
 
 from ..hopper.lazy_max import lazy_max
+from ..hopper.plan import WARP_ROWS
 from ..hopper.softmax import Softmax
 from ..hopper.steps import Steps
 from ..serving.items import Item, ItemRing
@@ -29,13 +30,19 @@ class ConsumerItems(ItemRing):
 
 
 @dataclass(frozen=True)
-class RaisedSoftmax(Softmax):
-    """Subtracts less than the maximum, which lifts the weights to the top of e4m3's range."""
-
+class Fp8Softmax(Softmax):
     plan: Plan
+    rows: int  # of a thread's two, that may hold a query; the compiler drops the work on the other
 
     def tops(self, scores: cute.Tensor) -> list[Float32]:
-        return [top - self.plan.weight_offset for top in super().tops(scores)]
+        """Subtracting less than the maximum lifts the weights to the top of e4m3's range."""
+        offset = self.plan.weight_offset
+        tops = [top - offset if offset else top for top in super().tops(scores)]
+        return [top if row < self.rows else Float32(0) for row, top in enumerate(tops)]
+
+    def weights(self, scores: cute.Tensor, part: slice = slice(None)) -> list[Float32]:
+        places = zip(range(cute.size(scores))[part], super().weights(scores, part), strict=True)
+        return [weight if i // 2 % 2 < self.rows else Float32(0) for i, weight in places]
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,18 @@ class Fp8Consumer(Consumer):
     plan: Plan
     steps: Steps[Any]
 
+    @cute.jit
     def attend(self, item: Item) -> None:
+        """A block of e4m3 keys arrives so soon that a decode waits for its softmax, and most
+        decodes fill only the first of each thread's two rows."""
+        if const_expr(self.plan.prefill or self.plan.group > WARP_ROWS // 2):
+            self._attend(item, rows=2)
+        elif item.queries * self.plan.group <= WARP_ROWS // 2:
+            self._attend(item, rows=1)
+        else:
+            self._attend(item, rows=2)
+
+    def _attend(self, item: Item, rows: int) -> None:
         plan, q, warp, products = self.plan, self.q, self.mask.warp, self.steps.products
         q.wait()
         qk_descale, v_descale = (slot_scales(q)[index] for index in (0, 1))
@@ -59,15 +77,14 @@ class Fp8Consumer(Consumer):
         else:
             scale = cute.arch.fmax(scale * qk_descale, LEAST_SCALE)
         TileConsumer(
-            **vars(self) | {"steps": self._steps_with(scale), "cap_scale": cap_scale},
+            **vars(self) | {"steps": self._steps_with(scale, rows), "cap_scale": cap_scale},
             v_descale=v_descale,
             row_factors=row_factors,
             flusher=Flusher.create(plan, q.shared, warp, products.output),
         ).walk(item, *item.bounds)
 
-    def _steps_with(self, scale: Float32) -> Steps[Any]:
-        kind = RaisedSoftmax if self.plan.narrow else Softmax
-        softmax = kind(**vars(Softmax.create(self.plan, scale)))
+    def _steps_with(self, scale: Float32, rows: int) -> Steps[Any]:
+        softmax = Fp8Softmax(**vars(Softmax.create(self.plan, scale)), rows=rows)
         lazy = lazy_max(self.plan, softmax, self.steps.products)
         return Steps(**vars(self.steps) | {"softmax": softmax, "lazy_max": lazy})
 

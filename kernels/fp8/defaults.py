@@ -14,7 +14,7 @@ _ALWAYS: Config = {
     "overlap": True,
     "early_launch": True,
     "evict_first": True,
-    "head_team": 4,
+    "head_team": 8,
     "short_boxes": True,
     "pingpong": True,
     "rescale_threshold": 12,

@@ -90,6 +90,12 @@ class Plan(serving.Plan):
         """In e4m3, a converted block is transposed: its columns are keys."""
         return self.tile_n if name == "converted" and self.narrow else super().columns(name)
 
+    def box_columns(self, name: str) -> int:
+        """A box of half a row still lands in whole rows. A wider one that TMA pads with zeros cost
+        fp8-decode-d64 up to 23% on an H100."""
+        half = self.panel_columns(name) // 2
+        return half if name != "Q" and self.columns(name) <= half else 2 * half
+
     def rows(self, name: str) -> int:
         if name == "converted" and self.narrow:
             return 64 * self.panels("O")

@@ -64,7 +64,8 @@ class Loader(ABC):
 
     def _expect(self, rows: int) -> None:
         self.channel.acquire()
-        size = self.plan.panels(self.name) * rows * ROW_BYTES
+        plan, name = self.plan, self.name
+        size = plan.panels(name) * rows * plan.box_columns(name) * plan.element_bytes(name)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(self.channel.full, size)
 

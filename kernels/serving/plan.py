@@ -107,6 +107,10 @@ class Plan(Pipeline):
     def panel_columns(self, name: str) -> int:
         return ROW_BYTES // self.element_bytes(name)
 
+    def box_columns(self, name: str) -> int:
+        """In one TMA copy."""
+        return self.panel_columns(name)
+
     def panels(self, name: str) -> int:
         return ceil_div(self.columns(name), self.panel_columns(name))
 

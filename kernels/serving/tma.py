@@ -29,7 +29,7 @@ def tensor_map(plan: Plan, name: str, tensor: cute.Tensor) -> cuda.TensorMap:
         tensor.element_type if plan.element_bytes(name) > 1 else Uint8,
         global_dims=[tensor.shape[mode] for mode in (column, *order)],
         global_strides=[tensor.stride[mode] // (16 // plan.element_bytes(name)) for mode in order],
-        box_dims=[plan.panel_columns(name), *box],
+        box_dims=[plan.box_columns(name), *box],
         swizzle=cuda.TensorMapSwizzle.s128b,
         l2_promotion=cuda.TensorMapL2Promotion((0, 64, 128, 256).index(plan.l2_fetch_bytes)),
     )
