@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32
 
 from . import ptx
-from .geometry import Tile, query_of
+from .geometry import Tile, query_of, warp_in_part
 from .loaders import Tma
 from .plan import ELEMENT_BYTES, WARP_ROWS, Plan
 from .products import SWIZZLE_COLUMNS, buffer
@@ -57,7 +57,7 @@ class Epilogue:
         panels = plan.store_columns // SWIZZLE_COLUMNS
         start = self.shared + (plan.o_offset + self.warp * (panels * PANEL_BYTES))
         sO, gO = self.tma.partition(buffer(plan, start, WARP_ROWS, SWIZZLE_COLUMNS, panels))
-        row_block = tile.query_block * (plan.tile_m // WARP_ROWS) + self.warp
+        row_block = tile.query_block * (plan.q_rows // WARP_ROWS) + warp_in_part(plan, self.warp)
         for first in range(0, plan.head_dim // SWIZZLE_COLUMNS, panels):
             cute.arch.cp_async_bulk_wait_group(0, read=True)
             cute.arch.sync_warp()

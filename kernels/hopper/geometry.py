@@ -1,11 +1,15 @@
-"""Where a tile lies: the sizes of a call, a tile's place in it, and the keys that it visits."""
+"""Where a tile lies: the sizes of a call, a tile's place in it, and the keys that it visits.
+
+A strip is the 64 queries of one consumer. With the `strips` knob, each has its own range of keys.
+"""
 
 from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from .plan import WARP_ROWS, Plan
+from . import ptx
+from .plan import WARP_ROWS, WARPGROUP_ROWS, Plan
 
 
 class Sizes(NamedTuple):
@@ -40,15 +44,60 @@ def divide(a: Int32, b: Int32 | int) -> tuple[Int32, Int32]:
 
 
 def count_key_blocks(plan: Plan, sizes: Sizes, query_block: Int32) -> Int32:
+    if not plan.strips:
+        return _blocks_for(plan, sizes, (query_block + 1) * plan.tile_m)
+    end = _first_strip(plan, sizes, query_block) + plan.consumers
+    return _blocks_for(plan, sizes, end * WARPGROUP_ROWS)
+
+
+def strip_of(plan: Plan, sizes: Sizes, query_block: Int32, consumer: Int32 | int) -> Int32:
+    """A consumer's strip, counted within its head. It may lie outside the queries."""
+    return _first_strip(plan, sizes, query_block) + consumer
+
+
+def own_part(plan: Plan, sizes: Sizes, tile: Tile, consumer: Int32) -> Tile:
+    """What a consumer works on. With `strips`, that is a tile whose `query_block` counts strips.
+    It has only the key blocks that the strip sees, and none if the strip holds no query."""
+    if not plan.strips:
+        return tile
+    strip = strip_of(plan, sizes, tile.query_block, consumer)
+    real = Uint32(strip) < Uint32(_count_strips(sizes))
+    blocks = _blocks_for(plan, sizes, (strip + 1) * WARPGROUP_ROWS)
+    return tile._replace(query_block=strip, key_blocks=ptx.select(real, blocks, Int32(0)))
+
+
+def top_query(plan: Plan, part: Tile, warp: Int32) -> Int32:
+    """The first of the 16 queries of consumer warp `warp`, in its `own_part` of a tile."""
+    return part.query_block * plan.q_rows + warp_in_part(plan, warp) * WARP_ROWS
+
+
+def warp_in_part(plan: Plan, warp: Int32) -> Int32:
+    return warp & 3 if plan.strips else warp
+
+
+def query_of(plan: Plan, part: Tile, warp: Int32, row: int) -> Int32:
+    """The query that is this thread's first or second row, in consumer warp `warp`."""
+    return top_query(plan, part, warp) + (cute.arch.lane_idx() >> 2) + 8 * row
+
+
+def _blocks_for(plan: Plan, sizes: Sizes, end: Int32) -> Int32:
+    """The key blocks that the queries before `end` need."""
     keys = sizes.seqlen_k
     if plan.causal:
-        rows_below = cute.max(sizes.seqlen_q - (query_block + 1) * plan.tile_m, Int32(0))
+        rows_below = cute.max(sizes.seqlen_q - end, Int32(0))
         # A tile that sees no key still runs one block, wholly masked, to write its zeros.
         keys = cute.max(keys - rows_below, Int32(1))
     return divide(keys + (plan.tile_n - 1), plan.tile_n)[0]
 
 
-def query_of(plan: Plan, tile: Tile, warp: Int32, row: int) -> Int32:
-    """The query that is this thread's first or second row, in consumer warp `warp`."""
-    first = tile.query_block * plan.tile_m + warp * WARP_ROWS
-    return first + (cute.arch.lane_idx() >> 2) + 8 * row
+def _count_strips(sizes: Sizes) -> Int32:
+    return divide(sizes.seqlen_q + (WARPGROUP_ROWS - 1), WARPGROUP_ROWS)[0]
+
+
+def _first_strip(plan: Plan, sizes: Sizes, query_block: Int32) -> Int32:
+    """Under a causal mask, the last tile ends with the last strip. Spare strips then fall in the
+    first tile, which is the shortest."""
+    first = query_block * plan.consumers
+    if plan.causal:
+        first -= sizes.query_blocks * plan.consumers - _count_strips(sizes)
+    return first

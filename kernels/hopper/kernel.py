@@ -47,7 +47,7 @@ class Forward:
         share = cpasync.CopyBulkTensorTileG2SMulticastOp() if plan.cluster > 1 else load
         span = plan.cluster * plan.tile_m  # a tile past the last query loads zeros, and stores none
         sources = Sources(
-            tensor_map(plan, load, mQ, plan.tile_m, plan.head_dim),
+            tensor_map(plan, load, mQ, plan.q_rows, plan.head_dim),
             tensor_map(plan, share, mK, plan.tile_n, plan.head_dim, plan.cluster),
             tensor_map(plan, share, mV, plan.tile_n, plan.head_dim, plan.cluster),
         )

@@ -82,6 +82,12 @@ KNOBS = (
         doc="Compute only half of a first block whose other half a warpgroup cannot see.",
     ),
     Knob(
+        name="strips",
+        values=OFF_ON,
+        plain=False,
+        doc="Let each warpgroup skip the blocks that its own 64 queries cannot see.",
+    ),
+    Knob(
         name="tile_order",
         values=("linear", "lpt", "lpt_global", "paired"),
         plain="linear",

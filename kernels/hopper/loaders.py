@@ -1,5 +1,6 @@
 """Moves whole blocks of dense tensors between global and shared memory, with TMA."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from cutlass import Int32
 from cutlass.cute.nvgpu import cpasync
 
 from .channel import Channel
+from .geometry import Tile
 from .plan import Plan
 from .products import buffer_layout, operand_buffers
 
@@ -55,3 +57,14 @@ class DenseLoader:
         slots, blocks = source.partition(buffer, channel.ctas)
         size = self.plan.q_bytes if name == "q" else self.plan.kv_bytes
         channel.fill(source.atom, blocks[None, block, 0, head, batch], slots, size)
+
+    def fill_queries(self, channel: Channel, parts: Sequence[Int32], tile: Tile) -> None:
+        """Start loading a tile's queries, given the block of `plan.q_rows` for each part."""
+        source, full = self.sources.q, channel.full
+        slots, blocks = source.partition(operand_buffers(self.plan, self.shared)[0])
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(full, self.plan.q_bytes)
+        for slot, part in enumerate(parts):
+            block = blocks[None, cute.max(part, Int32(0)), 0, tile.head, tile.batch]
+            cute.copy(source.atom, block, slots[None, slot], tma_bar_ptr=full)
+        channel.advance()

@@ -8,8 +8,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from . import ptx
-from .geometry import Sizes, Tile, query_of
-from .plan import WARP_ROWS, Plan
+from .geometry import Sizes, Tile, query_of, top_query
+from .plan import Plan
 from .softmax import ROWS, elements
 
 
@@ -38,13 +38,13 @@ class DenseMask:
     def apply(self, scores: cute.Tensor, tile: Tile, block: Int32) -> None:
         """Mask the block, if the warp's top row, which sees the fewest keys, needs it."""
         first_key = block * self.plan.tile_n
-        top = tile.query_block * self.plan.tile_m + self.warp * WARP_ROWS
+        top = top_query(self.plan, tile, self.warp)
         if self._keys_seen(top) - first_key < self.plan.tile_n:
             self._hide(scores, tile, first_key)
 
     def sees_only_half(self, tile: Tile, block: Int32) -> Boolean:
         """Whether even the warpgroup's bottom row sees no key in the block's second half."""
-        bottom = tile.query_block * self.plan.tile_m + (self.warp | 3) * WARP_ROWS + 15
+        bottom = top_query(self.plan, tile, self.warp | 3) + 15
         return self._keys_seen(bottom) - block * self.plan.tile_n <= self.plan.tile_n // 2
 
     def _keys_seen(self, query: Int32) -> Int32:

@@ -92,6 +92,7 @@ class Plan(Pipeline):
     causal: bool
 
     half_diagonal: bool
+    strips: bool
     persistence: str
     tile_order: str
     cluster: int
@@ -102,6 +103,11 @@ class Plan(Pipeline):
     def ranks_per_ticket(self) -> int:
         """Tiles that a CTA takes at a time."""
         return 2 if self.tile_order == "paired" else 1
+
+    @property
+    def q_rows(self) -> int:
+        """Queries that are loaded in one piece."""
+        return WARPGROUP_ROWS if self.strips else self.tile_m
 
     @property
     def q_bytes(self) -> int:

@@ -36,7 +36,7 @@ def buffer(plan: Pipeline, start: cute.Pointer, rows: int, columns: int, slots: 
 
 
 def operand_buffers(plan: Plan, shared: cute.Pointer) -> tuple[cute.Tensor, ...]:
-    sQ = buffer(plan, shared + BUFFERS, plan.tile_m, plan.head_dim, 1)
+    sQ = buffer(plan, shared + BUFFERS, plan.q_rows, plan.head_dim, plan.tile_m // plan.q_rows)
     sK = buffer(plan, shared + plan.k_offset, plan.tile_n, plan.head_dim, plan.kv_stages)
     sV = buffer(plan, shared + plan.v_offset, plan.tile_n, plan.head_dim, plan.kv_stages)
     return sQ, sK, sV
@@ -122,6 +122,8 @@ class DenseProducts(Products):
         rows = (WARPGROUP_ROWS, plan.head_dim)
         if plan.q_in_registers:
             queries = qk.make_fragment_A(qk.partition_shape_A(rows))
+        elif plan.strips:
+            queries = qk.make_fragment_A(qk.get_slice(0).partition_A(sQ[None, None, consumer]))
         else:
             mine = cute.local_tile(sQ[None, None, 0], rows, (consumer, 0))
             queries = qk.make_fragment_A(qk.get_slice(0).partition_A(mine))
@@ -142,9 +144,12 @@ class DenseProducts(Products):
         if not self.plan.q_in_registers:
             return
         lane = cute.arch.lane_idx()
+        if self.plan.strips:
+            shared += (warp >> 2) * (self.plan.q_bytes // self.plan.consumers)
+            warp &= 3
         words = cute.recast_tensor(self.queries, Int32)
         for step in range(self.plan.head_dim // 16):
-            panel = shared.toint() + (BUFFERS + step // 4 * self.plan.tile_m * 128)
+            panel = shared.toint() + (BUFFERS + step // 4 * self.plan.q_rows * 128)
             place = ptx.swizzled(warp * WARP_ROWS + (lane & 15), 2 * (step % 4) + (lane >> 4))
             for index, word in enumerate(ptx.load_matrices(panel + place)):
                 words[4 * step + index] = word

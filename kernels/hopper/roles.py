@@ -8,11 +8,11 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, const_expr
+from cutlass import Boolean, Int32, const_expr
 
 from .channel import Channel, Turn
 from .epilogue import Epilogue
-from .geometry import Sizes, Tile, divide
+from .geometry import Sizes, Tile, divide, own_part, strip_of
 from .loaders import DenseLoader
 from .masks import DenseMask
 from .plan import Plan
@@ -61,7 +61,7 @@ class Producer(Role):
         self.loader.fill("k", self.k, last, kv_head, tile.batch)
         self.q.acquire()
         self.mailbox.post(tile)
-        self.loader.fill("q", self.q, tile.query_block, tile.head, tile.batch)
+        self.load_queries(tile)
         for done in cutlass.range(last - first, unroll=1):
             self.k.acquire()
             self.loader.fill("k", self.k, last - done - 1, kv_head, tile.batch)
@@ -71,6 +71,15 @@ class Producer(Role):
         self.v.acquire()
         self.loader.fill("v", self.v, first, kv_head, tile.batch)
         return following
+
+    def load_queries(self, tile: Tile) -> None:
+        plan = self.plan
+        if plan.strips:
+            consumers = range(plan.consumers)
+            strips = [strip_of(plan, self.sizes, tile.query_block, each) for each in consumers]
+            self.loader.fill_queries(self.q, strips, tile)
+        else:
+            self.loader.fill("q", self.q, tile.query_block, tile.head, tile.batch)
 
 
 @dataclass(frozen=True)
@@ -85,12 +94,38 @@ class Consumer(Role):
         self.turn.start()
         self.q.wait()
         if const_expr(self.plan.persistence == "off"):
-            self.attend(self.mailbox.read())
+            self.take(self.mailbox.read())
         else:
             while self.mailbox.has_tile():
-                self.attend(self.mailbox.read())
+                self.take(self.mailbox.read())
                 self.q.wait()
         self.epilogue.drain()
+
+    @cute.jit
+    def take(self, tile: Tile) -> None:
+        if const_expr(not self.plan.strips):
+            self.attend(tile)
+        else:
+            part = self.part_of(tile)
+            self.q.release(when=part.key_blocks == 0)
+            for done in cutlass.range(tile.key_blocks - part.key_blocks, unroll=1):
+                self.skip_block(turn=done < tile.key_blocks - 1)  # a tile's last PV takes no turn
+            if part.key_blocks > 0:
+                self.attend(part)
+
+    def part_of(self, tile: Tile) -> Tile:
+        return own_part(self.plan, self.sizes, tile, self.turn.consumer)
+
+    @cute.jit
+    def skip_block(self, turn: Boolean) -> None:
+        """Keep in step with the consumers that do need this block."""
+        self.k.wait()
+        self.k.release()
+        if turn:
+            self.turn.take()
+            self.turn.give()
+        self.v.wait()
+        self.v.release()
 
     @cute.jit
     def attend(self, tile: Tile) -> None:
