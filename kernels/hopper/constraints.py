@@ -36,11 +36,13 @@ def _problems(plan: Plan) -> Iterator[str]:
             f"Try store_columns={plan.head_dim}."
         )
     yield from pipeline_problems(plan, KNOBS)
-    if plan.cluster > 1 and (plan.causal or plan.tile_order != "linear"):
+    if plan.cluster > 1 and not plan.strips and (plan.causal or plan.tile_order != "linear"):
         yield (
-            "a cluster's CTAs must need the same keys at the same time, which takes "
-            "tile_order=linear and no causal mask. Try cluster=1."
+            "a cluster's CTAs must need the same keys at the same time, which takes strips=on, "
+            "or else tile_order=linear and no causal mask. Try cluster=1."
         )
+    if plan.cluster > 1 and plan.tile_order == "paired":
+        yield "tile_order=paired would give a cluster's CTAs different keys. Try cluster=1."
     if plan.tile_order == "paired" and plan.persistence == "off":
         yield (
             "tile_order=paired gives a CTA two tiles, and persistence=off gives it one. "

@@ -46,13 +46,17 @@ def divide(a: Int32, b: Int32 | int) -> tuple[Int32, Int32]:
 def count_key_blocks(plan: Plan, sizes: Sizes, query_block: Int32) -> Int32:
     if not plan.strips:
         return _blocks_for(plan, sizes, (query_block + 1) * plan.tile_m)
-    end = _first_strip(plan, sizes, query_block) + plan.consumers
+    end = _first_strip(plan, sizes, query_block) + plan.cluster * plan.consumers
     return _blocks_for(plan, sizes, end * WARPGROUP_ROWS)
 
 
 def strip_of(plan: Plan, sizes: Sizes, query_block: Int32, consumer: Int32 | int) -> Int32:
-    """A consumer's strip, counted within its head. It may lie outside the queries."""
-    return _first_strip(plan, sizes, query_block) + consumer
+    """A consumer's strip, counted within its head. It may lie outside the queries.
+
+    A cluster's CTAs take its strips in the order 0, 1, 1, 0, which gives both as many keys.
+    """
+    place = consumer if plan.cluster == 1 else 2 * consumer + ((query_block ^ consumer) & 1)
+    return _first_strip(plan, sizes, query_block) + place
 
 
 def own_part(plan: Plan, sizes: Sizes, tile: Tile, consumer: Int32) -> Tile:
@@ -95,9 +99,9 @@ def _count_strips(sizes: Sizes) -> Int32:
 
 
 def _first_strip(plan: Plan, sizes: Sizes, query_block: Int32) -> Int32:
-    """Under a causal mask, the last tile ends with the last strip. Spare strips then fall in the
-    first tile, which is the shortest."""
-    first = query_block * plan.consumers
+    """Of the tile, or of its cluster. Under a causal mask, the last tile ends with the last strip.
+    Spare strips then fall in the first tile, which is the shortest."""
+    first = (query_block & -plan.cluster) * plan.consumers
     if plan.causal:
         first -= sizes.query_blocks * plan.consumers - _count_strips(sizes)
     return first

@@ -84,15 +84,20 @@ class Schedule:
         return drawn
 
     def tile(self, rank: Int32) -> Tile:
-        flat_head, query_block = self._place(rank)
+        if self.plan.cluster > 1 and self.plan.tile_order != "linear":
+            flat_head, pair = self._place(rank >> 1, self.sizes.query_blocks >> 1)
+            query_block = 2 * pair + (rank & 1)
+        else:
+            flat_head, query_block = self._place(rank, self.sizes.query_blocks)
         batch, head = divide(flat_head, self.sizes.heads)
         tile_id = flat_head * self.sizes.query_blocks + query_block
         key_blocks = count_key_blocks(self.plan, self.sizes, query_block)
         return Tile(tile_id, query_block, head, batch, key_blocks)
 
-    def _place(self, rank: Int32) -> tuple[Int32, Int32]:
-        """The head (counted across the batch) and query block of a rank. Late blocks are long."""
-        sizes, blocks = self.sizes, self.sizes.query_blocks
+    def _place(self, rank: Int32, blocks: Int32) -> tuple[Int32, Int32]:
+        """A rank's head (counted across the batch), and which of the head's `blocks` it is. Late
+        blocks are long."""
+        sizes = self.sizes
         if self.plan.tile_order == "linear":
             return divide(rank, blocks)
         if self.plan.tile_order == "paired":

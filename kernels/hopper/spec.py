@@ -17,6 +17,7 @@ from .plan import BARRIERS, ELEMENT_BYTES, EMPTY_ROW, MAILBOX, RELAY, Plan, ceil
 LOG2_E = math.log2(math.e)
 PLAIN = plain_config(KNOBS)  # for the knobs that a stored config does not have
 TALL_TILE_GAIN = 1.25  # 192 rows beat 128 by 17 to 26%, on an H100 at b4s8192h32d64
+CAUSAL_CLUSTER_ROWS = 4096  # at 2,048 queries, clusters lost over 4% on an H100
 
 LABELS = Labels(
     symbol="attention_forward",
@@ -96,7 +97,8 @@ class Hopper(KernelSpec):
         tile_m, cluster = int(knobs["tile_m"]), int(knobs["cluster"])
         if _padded(rows, tile_m) > TALL_TILE_GAIN * _padded(rows, 128):
             config, tile_m = config | {"tile_m": 128}, 128
-        if workload.causal or ceil_div(rows, tile_m) % cluster:
+        unshared = workload.causal and (not knobs["strips"] or rows < CAUSAL_CLUSTER_ROWS)
+        if unshared or ceil_div(rows, tile_m) % cluster:
             config = config | {"cluster": 1}  # an odd tile's partner would be all padding
         return config
 
