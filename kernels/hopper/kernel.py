@@ -9,6 +9,7 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
+from .chain import ChainedConsumer, ChainedProducer, ChainedProducts
 from .channel import Channel, Relay, Turn
 from .epilogue import Epilogue
 from .geometry import Sizes, divide
@@ -102,23 +103,30 @@ class Forward:
         else:
             cute.arch.sync_threads()
 
+        producer_role, consumer_role, kind_of_products = _roles(plan)
         if warp < 4:
             cute.arch.setmaxregister_decrease(plan.producer_registers)
             if warp == 0:
                 loader = DenseLoader(plan, shared, sources)
-                Producer(*common, loader, Schedule(plan, sizes, counter, relay)).run()
+                producer_role(*common, loader, Schedule(plan, sizes, counter, relay)).run()
         else:
             cute.arch.setmaxregister_increase(plan.consumer_registers)
             consumer = (warp >> 2) - 1
             turn = Turn(plan, consumer)
-            products = DenseProducts.create(plan, shared, consumer)
-            Consumer(
+            products = kind_of_products.create(plan, shared, consumer)
+            consumer_role(
                 *common,
                 turn,
                 Steps.create(plan, k, v, turn, products, scale_log2),
                 DenseMask(plan, sizes, warp - 4),
                 Epilogue(plan, shared, warp - 4, sink, mO, mLSE),
             ).run()
+
+
+def _roles(plan: Plan) -> tuple[type[Producer], type[Consumer], type[DenseProducts]]:
+    if plan.chained:
+        return ChainedProducer, ChainedConsumer, ChainedProducts
+    return Producer, Consumer, DenseProducts
 
 
 def compile_forward(plan: Plan, options: str) -> Any:

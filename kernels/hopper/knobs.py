@@ -88,6 +88,14 @@ KNOBS = (
         doc="Let each warpgroup skip the blocks that its own 64 queries cannot see.",
     ),
     Knob(
+        name="chain_tiles",
+        values=OFF_ON,
+        plain=False,
+        gives_way=True,
+        doc="Issue a tile's last PV with the next tile's first QK.",
+        needs={"overlap": (True,), "persistence": ("dynamic", "static")},
+    ),
+    Knob(
         name="tile_order",
         values=("linear", "lpt", "lpt_global", "paired"),
         plain="linear",

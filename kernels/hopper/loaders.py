@@ -64,7 +64,8 @@ class DenseLoader:
         slots, blocks = source.partition(operand_buffers(self.plan, self.shared)[0])
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, self.plan.q_bytes)
-        for slot, part in enumerate(parts):
+        first = 0 if self.plan.q_buffers == 1 else Int32(channel.position[0] & 1) * len(parts)
+        for index, part in enumerate(parts):
             block = blocks[None, cute.max(part, Int32(0)), 0, tile.head, tile.batch]
-            cute.copy(source.atom, block, slots[None, slot], tma_bar_ptr=full)
+            cute.copy(source.atom, block, slots[None, first + index], tma_bar_ptr=full)
         channel.advance()

@@ -93,6 +93,7 @@ class Plan(Pipeline):
 
     half_diagonal: bool
     strips: bool
+    chain_tiles: bool
     persistence: str
     tile_order: str
     cluster: int
@@ -103,6 +104,15 @@ class Plan(Pipeline):
     def ranks_per_ticket(self) -> int:
         """Tiles that a CTA takes at a time."""
         return 2 if self.tile_order == "paired" else 1
+
+    @property
+    def chained(self) -> bool:
+        return self.chain_tiles and self.overlap and self.persistence != "off"
+
+    @property
+    def q_buffers(self) -> int:
+        """In a chain, the next tile's queries arrive while this tile's are still being read."""
+        return 2 if self.chained and not self.q_in_registers else 1
 
     @property
     def q_rows(self) -> int:
@@ -120,7 +130,7 @@ class Plan(Pipeline):
 
     @property
     def k_offset(self) -> int:
-        return BUFFERS + self.q_bytes
+        return BUFFERS + self.q_buffers * self.q_bytes
 
     @property
     def v_offset(self) -> int:

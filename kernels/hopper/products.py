@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Boolean, Float32, Int32
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
@@ -36,7 +36,8 @@ def buffer(plan: Pipeline, start: cute.Pointer, rows: int, columns: int, slots: 
 
 
 def operand_buffers(plan: Plan, shared: cute.Pointer) -> tuple[cute.Tensor, ...]:
-    sQ = buffer(plan, shared + BUFFERS, plan.q_rows, plan.head_dim, plan.tile_m // plan.q_rows)
+    parts = plan.q_buffers * plan.tile_m // plan.q_rows
+    sQ = buffer(plan, shared + BUFFERS, plan.q_rows, plan.head_dim, parts)
     sK = buffer(plan, shared + plan.k_offset, plan.tile_n, plan.head_dim, plan.kv_stages)
     sV = buffer(plan, shared + plan.v_offset, plan.tile_n, plan.head_dim, plan.kv_stages)
     return sQ, sK, sV
@@ -62,14 +63,14 @@ def issue(
     total: cute.Tensor,
     a: cute.Tensor,
     b: cute.Tensor,
-    add: bool,
+    add: bool | Boolean,
     steps: int = 0,
 ) -> None:
     """Start `total (+)= a @ b` as one asynchronous group, over all of K or `steps` x 16 of it."""
     atom = cute.make_mma_atom(mma.op)
     warpgroup.fence()
     for step in range(steps or cute.size(b, mode=[2])):
-        atom.set(warpgroup.Field.ACCUMULATE, add or step > 0)
+        atom.set(warpgroup.Field.ACCUMULATE, step > 0 or add)
         cute.gemm(atom, total, a[None, None, step], b[None, None, step], total)
     warpgroup.commit_group()
 
@@ -113,8 +114,8 @@ class DenseProducts(Products):
     sK: cute.Tensor
     keys: cute.Tensor
 
-    @staticmethod
-    def create(plan: Plan, shared: cute.Pointer, consumer: Int32) -> "DenseProducts":
+    @classmethod
+    def create(cls, plan: Plan, shared: cute.Pointer, consumer: Int32, **more: Any) -> Self:
         sQ, sK, sV = operand_buffers(plan, shared)
         sVt = cute.make_tensor(sV.iterator, cute.select(sV.layout, mode=[1, 0, 2]))
         qk = product(plan, plan.tile_n, OperandMajorMode.K, plan.q_in_registers)
@@ -127,7 +128,7 @@ class DenseProducts(Products):
         else:
             mine = cute.local_tile(sQ[None, None, 0], rows, (consumer, 0))
             queries = qk.make_fragment_A(qk.get_slice(0).partition_A(mine))
-        return DenseProducts(
+        return cls(
             plan=plan,
             qk=qk,
             pv=pv,
@@ -137,7 +138,15 @@ class DenseProducts(Products):
             values=pv.make_fragment_B(pv.get_slice(0).partition_B(sVt)),
             probabilities=pv.make_fragment_A(pv.partition_shape_A((WARPGROUP_ROWS, plan.tile_n))),
             output=cute.make_rmem_tensor(pv.partition_shape_C(rows), Float32),
+            **more,
         )
+
+    @property
+    def current_queries(self) -> cute.Tensor:
+        return self.queries
+
+    def clear_output(self) -> None:
+        self.output.fill(0.0)
 
     def load_queries(self, shared: cute.Pointer, warp: Int32) -> None:
         """With `q_in_registers`, fetch the rows of consumer warp `warp`, 16 columns at a time."""
@@ -162,5 +171,5 @@ class DenseProducts(Products):
             front = cute.local_tile(self.sK[None, None, slot], (columns, plan.head_dim), (0, 0))
             keys = qk.make_fragment_B(qk.get_slice(0).partition_B(front))
         scores = cute.make_rmem_tensor(qk.partition_shape_C((WARPGROUP_ROWS, columns)), Float32)
-        issue(qk, scores, self.queries, keys, add=False)
+        issue(qk, scores, self.current_queries, keys, add=False)
         return scores

@@ -3,12 +3,13 @@
 Key blocks run from last to first, so the ones that need a mask come first.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, const_expr
+from cutlass import Boolean, Float32, Int32, const_expr
 
 from .channel import Channel, Turn
 from .epilogue import Epilogue
@@ -78,6 +79,8 @@ class Producer(Role):
             consumers = range(plan.consumers)
             strips = [strip_of(plan, self.sizes, tile.query_block, each) for each in consumers]
             self.loader.fill_queries(self.q, strips, tile)
+        elif plan.q_buffers > 1:
+            self.loader.fill_queries(self.q, [tile.query_block], tile)
         else:
             self.loader.fill("q", self.q, tile.query_block, tile.head, tile.batch)
 
@@ -127,34 +130,44 @@ class Consumer(Role):
         self.v.wait()
         self.v.release()
 
-    @cute.jit
     def attend(self, tile: Tile) -> None:
-        first, last = tile.bounds
+        self.begin(tile)
+        self.later_steps(tile)
+        self.last_step(tile)
+
+    @cute.jit
+    def begin(self, tile: Tile) -> None:
+        last = tile.bounds[1]
         if const_expr(not (self.plan.half_diagonal and self.plan.causal)):
             self.first_step(tile, last)
         elif self.mask.sees_only_half(tile, last):
             self.first_step(tile, last, half=True)
         else:
             self.first_step(tile, last)
-        for done in cutlass.range(last - first, unroll=1):
-            self.steps.step(partial(self.receive, tile, last - done - 1))
-        self.last_step(tile)
 
     def first_step(self, tile: Tile, block: Int32, half: bool = False) -> None:
         products = self.steps.products
-        products.load_queries(self.shared, self.epilogue.warp)
+        if not self.plan.chained:
+            products.load_queries(self.shared, self.epilogue.warp)
         self.k.wait()
         scores = products.issue_qk(self.k.slot, half)
         products.wait()
         self.k.release()
-        self.q.release(when=self.plan.q_in_registers or block == 0)
-        products.output.fill(0.0)
+        if not self.plan.chained:
+            self.q.release(when=self.plan.q_in_registers or block == 0)
+        products.clear_output()
         self.mask.apply(scores, tile, block)
         self.steps.start(scores)
 
+    @cute.jit
+    def later_steps(self, tile: Tile) -> None:
+        first, last = tile.bounds
+        for done in cutlass.range(last - first, unroll=1):
+            self.steps.step(partial(self.receive, tile, last - done - 1))
+
     def receive(self, tile: Tile, block: Int32, scores: cute.Tensor) -> None:
         """Give Q back after its last product, and mask that product's scores."""
-        if not self.plan.q_in_registers:
+        if not (self.plan.q_in_registers or self.plan.chained):
             self.q.release(when=block == 0)
         if self.plan.causal:
             self.mask.apply(scores, tile, block)
@@ -166,6 +179,9 @@ class Consumer(Role):
         normalizers, lse = self.steps.softmax.finish()
         products.wait()
         self.v.release()
-        self.epilogue.store(tile, products.output, normalizers)
+        self.write(tile, normalizers, lse)
+
+    def write(self, tile: Tile, normalizers: Sequence[Float32], lse: Sequence[Float32]) -> None:
+        self.epilogue.store(tile, self.steps.products.output, normalizers)
         if self.plan.lse:
             self.epilogue.store_lse(tile, lse)

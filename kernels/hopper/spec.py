@@ -84,6 +84,7 @@ class Hopper(KernelSpec):
             "l2_group_mb": not workload.causal or config["tile_order"] != "lpt",
             "exp_emu_degree": not config["exp_emu_ratio"],
             "half_diagonal": not workload.causal,
+            "chain_tiles": not config["overlap"] or config["persistence"] == "off",
             "lazy_max": not config["overlap"],
             "adaptive_max": not lazy,
             "early_exps": not lazy,

@@ -113,11 +113,11 @@ class Steps(Generic[AnyProducts]):
         self.softmax.exponentiate(scores)
         self.products.keep_probabilities(scores)
 
-    def issue_both(self) -> cute.Tensor:
+    def issue_both(self, half: bool = False) -> cute.Tensor:
         """Start this block's QK, and behind it the previous block's PV."""
         self.k.wait()
         self.turn.take()
-        scores = self.products.issue_qk(self.k.slot)
+        scores = self.products.issue_qk(self.k.slot, half)
         self.v.wait()
         self.products.issue_pv(self.v.slot)
         self.turn.give()

@@ -1,0 +1,171 @@
+"""The two roles under `chain_tiles`, where a CTA's tiles form one stream of blocks.
+
+The step that crosses from one tile to the next issues the old tile's last PV behind the new tile's
+first QK, so the tensor core has work while the output is stored. For that, the next queries must
+arrive early. A consumer therefore releases Q as soon as it starts a tile. It either has the queries
+in registers by then, or the producer loads the next ones into a second buffer.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, const_expr
+
+from . import ptx
+from .geometry import Tile, divide
+from .plan import Plan
+from .products import DenseProducts, issue
+from .roles import Consumer, Producer
+
+DESCRIPTOR_UNIT = 16  # a WGMMA descriptor counts shared memory in these many bytes
+
+
+@dataclass(frozen=True)
+class ChainedProducts(DenseProducts):
+    q_buffer: cute.Tensor  # which of Q's two buffers holds this tile's queries
+    filled: cute.Tensor  # whether a PV of this tile has written the output yet
+
+    @classmethod
+    def create(cls, plan: Plan, shared: cute.Pointer, consumer: Int32, **more: Any) -> Self:
+        cells = {"q_buffer": ptx.variable(Int32(1)), "filled": ptx.variable(Int32(0))}
+        return super().create(plan, shared, consumer, **cells, **more)
+
+    @property
+    def current_queries(self) -> cute.Tensor:
+        if self.plan.q_buffers == 1:
+            return self.queries
+        buffers = cute.make_layout(2, stride=self.plan.q_bytes // DESCRIPTOR_UNIT)
+        both = cute.make_tensor(self.queries.iterator, cute.append(self.queries.layout, buffers))
+        return both[None, None, None, self.q_buffer[0]]
+
+    def load_queries(self, shared: cute.Pointer, warp: Int32) -> None:
+        self.q_buffer[0] ^= 1
+        super().load_queries(shared, warp)
+
+    def clear_output(self) -> None:
+        """The next PV overwrites the output, which spares an instruction for each register."""
+        self.filled[0] = Int32(0)
+
+    def issue_pv(self, slot: Int32) -> None:
+        values = self.values[None, None, None, slot]
+        issue(self.pv, self.output, self.probabilities, values, add=self.filled[0] != 0)
+        self.filled[0] = Int32(1)
+
+
+@dataclass(frozen=True)
+class ChainedProducer(Producer):
+    @cute.jit
+    def run(self) -> None:
+        """K runs one block ahead of V, across the ends of tiles too."""
+        schedule = self.schedule
+        rank = schedule.first()
+        tile = schedule.tile(rank)
+        self.announce(tile)
+        while rank < schedule.tiles:
+            last = tile.key_blocks - 1
+            for done in cutlass.range(last, unroll=1):
+                self.load_block("k", tile, last - done - 1)
+                self.load_block("v", tile, last - done)
+            rank = schedule.after(rank)
+            following = schedule.tile(cute.min(rank, schedule.tiles - 1))
+            if rank < schedule.tiles:
+                self.announce(following)
+            else:
+                self.q.acquire()
+                self.mailbox.post_end()
+                self.q.close()
+            self.load_block("v", tile, Int32(0))
+            tile = following
+        self.k.outlast()
+        self.v.outlast()
+
+    def announce(self, tile: Tile) -> None:
+        """Post a tile, and load what its first QK needs."""
+        self.q.acquire()
+        self.mailbox.post(tile)
+        self.load_queries(tile)
+        self.load_block("k", tile, tile.key_blocks - 1)
+
+    def load_block(self, name: str, tile: Tile, block: Int32) -> None:
+        channel, kv_head = getattr(self, name), divide(tile.head, self.sizes.heads_per_kv)[0]
+        channel.acquire()
+        self.loader.fill(name, channel, block, kv_head, tile.batch)
+
+
+@dataclass(frozen=True)
+class ChainedConsumer(Consumer):
+    """Every block takes one turn, a tile's last one too."""
+
+    @cute.jit
+    def run(self) -> None:
+        self.turn.start()
+        tile = self.next_tile()
+        while tile.id >= 0:
+            if const_expr(not self.plan.strips):
+                tile = self.follow(tile)
+            else:
+                part = self.part_of(tile)
+                for _ in cutlass.range(tile.key_blocks - part.key_blocks, unroll=1):
+                    self.skip_block(turn=Boolean(True))
+                if part.key_blocks > 0:  # noqa: SIM108, since the DSL needs a statement here
+                    tile = self.follow(part)
+                else:
+                    tile = self.next_tile()
+        self.epilogue.drain()
+
+    def next_tile(self) -> Tile:
+        self.q.wait()
+        tile = self.mailbox.read()
+        self.steps.products.load_queries(self.shared, self.epilogue.warp)
+        self.q.release()
+        return tile
+
+    @cute.jit
+    def follow(self, part: Tile) -> Tile:
+        """Work on tile after tile. Returns the first whose start this consumer does not need, or
+        the mark of the end."""
+        self.begin(part)
+        tile, linked = part, Boolean(True)
+        while linked:
+            self.later_steps(part)
+            tile = self.next_tile()
+            following = self.part_of(tile)
+            linked = (tile.id >= 0) & (following.key_blocks == tile.key_blocks)
+            if linked:
+                self.cross(part, following)
+                part = following
+        self.turn.take()
+        self.turn.give()
+        self.last_step(part)
+        return tile
+
+    @cute.jit
+    def cross(self, ending: Tile, part: Tile) -> None:
+        normalizers, lse = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
+        if const_expr(not (self.plan.half_diagonal and self.plan.causal)):
+            self.crossing_step(part, normalizers, lse)
+        elif self.mask.sees_only_half(part, part.key_blocks - 1):
+            self.crossing_step(part, normalizers, lse, half=True)
+        else:
+            self.crossing_step(part, normalizers, lse)
+        self.write(ending, normalizers, lse)
+        self.steps.products.clear_output()
+
+    def crossing_step(
+        self, part: Tile, normalizers: cute.Tensor, lse: cute.Tensor, half: bool = False
+    ) -> None:
+        """Finish the old tile's softmax into `normalizers` and `lse`, and start the new tile's."""
+        steps, products, softmax = self.steps, self.steps.products, self.steps.softmax
+        scores = steps.issue_both(half)
+        (normalizers[0], normalizers[1]), (lse[0], lse[1]) = softmax.finish()
+        products.wait(leave=1)
+        self.k.release()
+        self.mask.apply(scores, part, part.key_blocks - 1)
+        steps.lazy_max.start()
+        softmax.start(scores)
+        ptx.compute_first(softmax.row_sum[0], softmax.row_sum[1])
+        products.wait()
+        self.v.release()
+        products.keep_probabilities(scores)
