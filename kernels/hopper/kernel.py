@@ -9,6 +9,7 @@ from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
+from . import ptx
 from .chain import ChainedConsumer, ChainedProducer, ChainedProducts
 from .channel import Channel, Relay, Turn
 from .epilogue import Epilogue
@@ -85,6 +86,9 @@ class Forward:
     ) -> None:
         plan = self.plan
         shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
+        if cutlass.const_expr(plan.keep_addresses):
+            start, space = ptx.kept(shared.toint()), cutlass.AddressSpace.smem
+            shared = cute.make_ptr(cutlass.Uint8, start, space, assumed_align=1024)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q, k, v = [Channel.open(plan, shared, name) for name in "QKV"]
         relay = Relay.open(plan, shared)

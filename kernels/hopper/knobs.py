@@ -96,6 +96,12 @@ KNOBS = (
         needs={"overlap": (True,), "persistence": ("dynamic", "static")},
     ),
     Knob(
+        name="keep_addresses",
+        values=OFF_ON,
+        plain=False,
+        doc="Hold shared-memory addresses in registers, and do not work them out in every step.",
+    ),
+    Knob(
         name="tile_order",
         values=("linear", "lpt", "lpt_global", "paired"),
         plain="linear",

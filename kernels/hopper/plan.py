@@ -94,6 +94,7 @@ class Plan(Pipeline):
     half_diagonal: bool
     strips: bool
     chain_tiles: bool
+    keep_addresses: bool
     persistence: str
     tile_order: str
     cluster: int

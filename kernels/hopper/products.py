@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass.cute.nvgpu import OperandMajorMode, tcgen05, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from fa4opt.core.dtypes import DTYPES
@@ -56,6 +56,13 @@ def product(plan: Pipeline, columns: int, b_major: Any, a_in_registers: bool) ->
         tiler_mn=(WARPGROUP_ROWS, columns),
         a_source=source.RMEM if a_in_registers else source.SMEM,
     )
+
+
+def kept_descriptors(fragment: cute.Tensor) -> cute.Tensor:
+    """The same operand in shared memory, whose first descriptor stays in two registers."""
+    bits = tcgen05.smem_descriptor_to_int(fragment.iterator)
+    low, high = (Int64(Uint32(ptx.kept(Int32(half)))) for half in (bits, bits >> 32))
+    return cute.make_tensor(tcgen05.int_to_smem_descriptor(low | (high << 32)), fragment.layout)
 
 
 def issue(
@@ -128,14 +135,19 @@ class DenseProducts(Products):
         else:
             mine = cute.local_tile(sQ[None, None, 0], rows, (consumer, 0))
             queries = qk.make_fragment_A(qk.get_slice(0).partition_A(mine))
+        keys = qk.make_fragment_B(qk.get_slice(0).partition_B(sK))
+        values = pv.make_fragment_B(pv.get_slice(0).partition_B(sVt))
+        if plan.keep_addresses:
+            keys, values = kept_descriptors(keys), kept_descriptors(values)
+            queries = queries if plan.q_in_registers else kept_descriptors(queries)
         return cls(
             plan=plan,
             qk=qk,
             pv=pv,
             queries=queries,
             sK=sK,
-            keys=qk.make_fragment_B(qk.get_slice(0).partition_B(sK)),
-            values=pv.make_fragment_B(pv.get_slice(0).partition_B(sVt)),
+            keys=keys,
+            values=values,
             probabilities=pv.make_fragment_A(pv.partition_shape_A((WARPGROUP_ROWS, plan.tile_n))),
             output=cute.make_rmem_tensor(pv.partition_shape_C(rows), Float32),
             **more,

@@ -156,6 +156,12 @@ def swizzled(row: Int32, chunk: Int32) -> Int32:
     return row * 128 + ((chunk ^ (row & 7)) << 4)
 
 
+def kept(value: Int32) -> Int32:
+    """A value that all lanes share, which ptxas must keep in a register, since it cannot tell how
+    to compute it again. What is added is always 0: every grid here is one-dimensional."""
+    return cute.arch.make_warp_uniform(value + cute.arch.block_idx()[1])
+
+
 def variable(value: Any) -> cute.Tensor:
     """A mutable register, `v[0]`, so that frozen objects can carry state through loops."""
     cell = cute.make_rmem_tensor(1, type(value))
