@@ -102,6 +102,13 @@ KNOBS = (
         doc="Hold shared-memory addresses in registers, and do not work them out in every step.",
     ),
     Knob(
+        name="late_turn",
+        values=OFF_ON,
+        plain=False,
+        doc="With lazy_max and pingpong, keep the turn until the early exponentials are done.",
+        needs={"lazy_max": (True,), "pingpong": (True,)},
+    ),
+    Knob(
         name="tile_order",
         values=("linear", "lpt", "lpt_global", "paired"),
         plain="linear",

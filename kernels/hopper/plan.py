@@ -68,6 +68,11 @@ class Pipeline:
         return self.overlap and self.lazy_max
 
     @property
+    def holds_turn(self) -> bool:
+        """Whether a lazy step keeps its turn at the tensor core through its early exponentials."""
+        return False
+
+    @property
     def consumer_registers(self) -> int:
         """An equal share of what the CTA was launched with, less the producer's."""
         at_launch = 65536 // self.threads // 8 * 8
@@ -95,6 +100,7 @@ class Plan(Pipeline):
     strips: bool
     chain_tiles: bool
     keep_addresses: bool
+    late_turn: bool
     persistence: str
     tile_order: str
     cluster: int
@@ -105,6 +111,10 @@ class Plan(Pipeline):
     def ranks_per_ticket(self) -> int:
         """Tiles that a CTA takes at a time."""
         return 2 if self.tile_order == "paired" else 1
+
+    @property
+    def holds_turn(self) -> bool:
+        return self.late_turn
 
     @property
     def chained(self) -> bool:

@@ -88,6 +88,7 @@ class Hopper(KernelSpec):
             "lazy_max": not config["overlap"],
             "adaptive_max": not lazy,
             "early_exps": not lazy,
+            "late_turn": not lazy or not config["pingpong"],
             "pv_wait": not config["overlap"] or lazy,
             "final_store_wait": not config["store_columns"],
         }

@@ -82,7 +82,7 @@ class Steps(Generic[AnyProducts]):
         the previous PV reads.
         """
         early = self.plan.early_exps
-        scores = self.issue_both()
+        scores = self.issue_both(keep_turn=self.plan.holds_turn)
         self.products.wait(leave=1 if early else 0)
         self.k.release()
         inspect(scores)
@@ -90,6 +90,9 @@ class Steps(Generic[AnyProducts]):
         weights = self.softmax.weights(scores, slice(early))
         if early:
             ptx.compute_first(*row_sums(weights))
+        if self.plan.holds_turn:
+            self.turn.give()  # only now, so that the next consumer's QK does not delay this PV
+        if early:
             self.products.wait()
         self.v.release()
         weights += self.softmax.weights(scores, slice(early, None))
@@ -113,12 +116,13 @@ class Steps(Generic[AnyProducts]):
         self.softmax.exponentiate(scores)
         self.products.keep_probabilities(scores)
 
-    def issue_both(self, half: bool = False) -> cute.Tensor:
+    def issue_both(self, half: bool = False, keep_turn: bool = False) -> cute.Tensor:
         """Start this block's QK, and behind it the previous block's PV."""
         self.k.wait()
         self.turn.take()
         scores = self.products.issue_qk(self.k.slot, half)
         self.v.wait()
         self.products.issue_pv(self.v.slot)
-        self.turn.give()
+        if not keep_turn:
+            self.turn.give()
         return scores
