@@ -11,13 +11,14 @@ from typing import Any, Self
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, const_expr
+from cutlass import Boolean, Int32, const_expr
 
 from . import ptx
 from .geometry import Tile, divide
 from .plan import Plan
 from .products import DenseProducts, issue
 from .roles import Consumer, Producer
+from .softmax import row_sums
 
 DESCRIPTOR_UNIT = 16  # a WGMMA descriptor counts shared memory in these many bytes
 
@@ -143,29 +144,34 @@ class ChainedConsumer(Consumer):
 
     @cute.jit
     def cross(self, ending: Tile, part: Tile) -> None:
-        normalizers, lse = cute.make_rmem_tensor(2, Float32), cute.make_rmem_tensor(2, Float32)
         if const_expr(not (self.plan.half_diagonal and self.plan.causal)):
-            self.crossing_step(part, normalizers, lse)
+            self.crossing_step(ending, part)
         elif self.mask.sees_only_half(part, part.key_blocks - 1):
-            self.crossing_step(part, normalizers, lse, half=True)
+            self.crossing_step(ending, part, half=True)
         else:
-            self.crossing_step(part, normalizers, lse)
-        self.write(ending, normalizers, lse)
+            self.crossing_step(ending, part)
         self.steps.products.clear_output()
 
-    def crossing_step(
-        self, part: Tile, normalizers: cute.Tensor, lse: cute.Tensor, half: bool = False
-    ) -> None:
-        """Finish the old tile's softmax into `normalizers` and `lse`, and start the new tile's."""
+    def crossing_step(self, ending: Tile, part: Tile, half: bool = False) -> None:
+        """Half of the new tile's exponentials run beside the old tile's PV, and half beside its
+        store, which needs other pipes."""
         steps, products, softmax = self.steps, self.steps.products, self.steps.softmax
         scores = steps.issue_both(half)
-        (normalizers[0], normalizers[1]), (lse[0], lse[1]) = softmax.finish()
+        normalizers, lse = softmax.finish()
         products.wait(leave=1)
         self.k.release()
         self.mask.apply(scores, part, part.key_blocks - 1)
         steps.lazy_max.start()
-        softmax.start(scores)
-        ptx.compute_first(softmax.row_sum[0], softmax.row_sum[1])
+        softmax.start_max(scores)
+        early = softmax.weights(scores, slice(cute.size(scores) // 2))
+        ptx.fence_after(early)
         products.wait()
         self.v.release()
-        products.keep_probabilities(scores)
+
+        def finish_weights() -> None:
+            weights = early + softmax.weights(scores, slice(len(early), None))
+            softmax.row_sum[0], softmax.row_sum[1] = row_sums(weights)
+            products.keep_probabilities(weights)
+            ptx.fence_after(weights)
+
+        self.write(ending, normalizers, lse, meanwhile=finish_weights)

@@ -3,7 +3,7 @@
 O has a staging buffer apart from Q's, so the next tile loads while this one drains.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from .products import SWIZZLE_COLUMNS, buffer
 
 PANEL_BYTES = WARP_ROWS * SWIZZLE_COLUMNS * ELEMENT_BYTES
 
+Work = Callable[[], None]
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -29,15 +31,19 @@ class Epilogue:
     mO: cute.Tensor  # (batch, position, head, column)
     mLSE: Any  # (batch, head, position), or None
 
-    def store(self, tile: Tile, output: cute.Tensor, normalizers: Sequence[Float32]) -> None:
+    def store(
+        self, tile: Tile, output: cute.Tensor, normalizers: Sequence[Float32], meanwhile: Work
+    ) -> None:
+        """`meanwhile` is other work, which runs while the rows reach the staging buffer."""
         values = [output[i] * normalizers[i // 2 % 2] for i in range(cute.size(output))]
         words = [
             ptx.pack(values[i], values[i + 1], self.plan.dtype) for i in range(0, len(values), 2)
         ]
         if self.plan.store_columns:
-            self._store_staged(tile, words)
+            self._store_staged(tile, words, meanwhile)
         else:
             self._store_direct(tile, words)
+            meanwhile()
 
     @cute.jit
     def store_lse(self, tile: Tile, lse: Sequence[Float32]) -> None:
@@ -52,7 +58,7 @@ class Epilogue:
         if self.plan.store_columns:
             cute.arch.cp_async_bulk_wait_group(0, read=self.plan.final_store_wait == "read")
 
-    def _store_staged(self, tile: Tile, words: Sequence[Int32]) -> None:
+    def _store_staged(self, tile: Tile, words: Sequence[Int32], meanwhile: Work) -> None:
         plan, lane = self.plan, cute.arch.lane_idx()
         panels = plan.store_columns // SWIZZLE_COLUMNS
         start = self.shared + (plan.o_offset + self.warp * (panels * PANEL_BYTES))
@@ -66,6 +72,8 @@ class Epilogue:
                 word = 16 * first + 4 * step
                 address = start.toint() + step // 4 * PANEL_BYTES + place
                 ptx.store_matrices(address, words[word : word + 4])
+            if first == 0:
+                meanwhile()
             cute.arch.fence_view_async_shared()
             cute.arch.sync_warp()
             for panel in range(panels):

@@ -120,6 +120,15 @@ def compute_first(a: Float32, b: Float32) -> None:
     )
 
 
+def fence_after(values: Sequence[Any]) -> None:
+    """Issue the work that yields these values before anything that follows.
+
+    ptxas moves nothing across this instruction, which only signals a profiler. Unlike
+    `compute_first` it has no branch, so a warp barrier may follow it at no cost.
+    """
+    cute.arch.inline_ptx("pmevent 1;", read_only_args=list(values))
+
+
 def store_matrices(address: Int32, registers: Sequence[Int32]) -> None:
     """Write a 16x16 block of an accumulator to shared memory; each lane addresses one row."""
     cute.arch.inline_ptx(

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, const_expr
 
 from .channel import Channel, Turn
-from .epilogue import Epilogue
+from .epilogue import Epilogue, Work
 from .geometry import Sizes, Tile, divide, own_part, strip_of
 from .loaders import DenseLoader
 from .masks import DenseMask
@@ -181,7 +181,13 @@ class Consumer(Role):
         self.v.release()
         self.write(tile, normalizers, lse)
 
-    def write(self, tile: Tile, normalizers: Sequence[Float32], lse: Sequence[Float32]) -> None:
-        self.epilogue.store(tile, self.steps.products.output, normalizers)
+    def write(
+        self,
+        tile: Tile,
+        normalizers: Sequence[Float32],
+        lse: Sequence[Float32],
+        meanwhile: Work = lambda: None,
+    ) -> None:
+        self.epilogue.store(tile, self.steps.products.output, normalizers, meanwhile)
         if self.plan.lse:
             self.epilogue.store_lse(tile, lse)

@@ -70,10 +70,13 @@ class Softmax:
 
     def start(self, scores: cute.Tensor) -> None:
         """Turn a tile's first block of scores into unnormalized probabilities."""
-        for row, top in enumerate(self.tops(scores)):
-            self.row_max[row] = cute.arch.fmax(across_row(cute.arch.fmax, top), LOWEST)
+        self.start_max(scores)
         for row, total in enumerate(self._exponentiate(scores)):
             self.row_sum[row] = total
+
+    def start_max(self, scores: cute.Tensor) -> None:
+        for row, top in enumerate(self.tops(scores)):
+            self.row_max[row] = cute.arch.fmax(across_row(cute.arch.fmax, top), LOWEST)
 
     def observe(self, scores: cute.Tensor) -> None:
         """Move `row_max` if a later block needs it. `rescale` must precede that block's PV."""
