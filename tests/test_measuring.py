@@ -1,6 +1,8 @@
 """The measured path, from a session to the worker and back, on pretend cards."""
 
+import itertools
 import json
+import time
 
 import pytest
 import torch
@@ -9,8 +11,10 @@ from safetensors.torch import save_file
 from fa4opt.commands import staleness
 from fa4opt.commands.session import Request, open_session
 from fa4opt.core.errors import BadInput, GpuLost, KernelFailed
+from fa4opt.core.stats import Comparison
 from fa4opt.device.choice import open_runner
 from fa4opt.device.runner import GpuRunner
+from fa4opt.judge.audit import cross_check
 from fa4opt.judge.judge import Proposal
 from fa4opt.judge.pool import Gated, record_pool
 from fa4opt.ledger.history import histories_by_shape
@@ -84,6 +88,28 @@ def test_a_launch_that_outlasts_its_timeout_costs_one_worker(monkeypatch, kernel
         pool = record_pool(runner, SMALL, {"overlap": [True]}, None, print, kept.append)
     assert [len(point.ms) for point in pool.points] == [14, 14]
     assert len(kept) == 3  # once it is timed, and after each trace
+
+
+def test_waiting_for_the_card_does_not_count_against_a_winner(monkeypatch, kernel):
+    pretend.install(monkeypatch)
+    waits = itertools.cycle([0.5, 0])  # only ever before the candidate's launches
+
+    class Contended:
+        def __enter__(self):
+            time.sleep(next(waits))
+
+        def __exit__(self, *_):
+            pass
+
+    figures = dict.fromkeys(("gain_pct", "low_pct", "high_pct"), -80)
+    claimed = Comparison(candidate_ms=(500,), reference_ms=(100,), **figures)
+    with open_runner(kernel) as runner:
+        pair = [runner.variant(SMALL, kernel.info.plain)] * 2
+        runner.gpu.lock = lock = Contended()
+        cross_check(runner.gpu, SMALL, pair, claimed)
+        assert runner.gpu.lock is lock
+        with pytest.raises(KernelFailed, match="the judge's clock"):
+            cross_check(runner.gpu, SMALL, pair, claimed.but(gain_pct=10_000))
 
 
 def test_an_interrupted_recording_gates_no_binary_twice(tmp_path, monkeypatch, kernel):

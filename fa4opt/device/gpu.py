@@ -1,8 +1,8 @@
 """The parent's handle on the GPU worker. A worker that hangs or faults is replaced."""
 
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -76,6 +76,16 @@ class Gpu:
         """Take a new worker, so that nothing a patch did to this one reaches a later verdict."""
         self._worker.close()
         self._worker, self._spare, self._started = self._spare, self._worker, False
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keep the card across several calls, so that none of them has to wait for it."""
+        with (lock := self.lock):
+            self.lock = nullcontext()
+            try:
+                yield
+            finally:
+                self.lock = lock
 
     def visible_cards(self) -> int:
         """As the worker sees them: all of ours if this is the first, else one."""

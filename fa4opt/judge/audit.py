@@ -35,7 +35,8 @@ def cross_check(gpu: Gpu, workload: Workload, pair: list[Variant], claimed: Comp
         gpu.launch(variant, workload, launches)
         return time.perf_counter() - start
 
-    mine, theirs = map(min, zip(*(map(seconds, pair) for _ in range(3)), strict=True))
+    with gpu.holding():  # a wait for the card must not count as the kernel's time
+        mine, theirs = map(min, zip(*(map(seconds, pair) for _ in range(3)), strict=True))
     if claimed.speedup > WALL_TOLERANCE * theirs / mine:
         raise KernelFailed(
             "tampered",
