@@ -125,6 +125,8 @@ def test_a_compile_error_is_short_and_leaves_no_entry(kernel, tmp_path, monkeypa
         ("b8s8k-fp16", {"rescale_threshold": 16}, "overflow fp16"),
         ("b8s8k", {"overlap": True, "lazy_max": True}, "Try rescale_threshold=8"),
         ("b8s8k-causal", {"cluster": 2}, "no causal mask. Try cluster=1"),
+        ("b8s8k", {"cluster": 2, "strips": True, "tile_order": "paired"}, "different keys"),
+        ("b8s8kd256", FAST | {"chain_tiles": True, "tile_n": 64}, "Try chain_tiles=off"),
         ("b8s8kd96", {}, "head sizes 64, 128 and 256"),
         ("b1024ks1024k", {}, "tiles"),
         ("b8s8k", {"tile_k": 64}, "unknown knob 'tile_k'. Did you mean tile_"),
@@ -200,6 +202,22 @@ def test_an_untuned_shape_sheds_what_would_mostly_compute_padding(kernel, tmp_pa
     assert chosen("b1s190h1d64") == (192, 1)
     assert chosen("b1s201h1d64") == (128, 2)
     assert chosen("b1s200h1d64") == (192, 2)  # it was measured there
+
+
+def test_a_borrowed_config_keeps_a_causal_cluster_only_on_long_shapes(kernel):
+    config = tuned.config_for(kernel, parse_workload("b8s8192-causal"))
+    config |= {"cluster": 2, "strips": True}
+    clusters = [
+        kernel.fit(parse_workload(shape), config)["cluster"]
+        for shape in ("b1s8000-causal", "b1s6144-causal", "b1s3072-causal")
+    ]
+    assert clusters == [1, 2, 1]  # the first has an odd number of tiles
+
+
+def test_a_chain_gives_way_to_a_setting_that_needs_its_memory(kernel):
+    workload, setting = parse_workload("b8s8192"), {"tile_n": 96, "kv_stages": 3}
+    config = tuned.config_for(kernel, workload) | {"chain_tiles": True}
+    assert kernel.overridden(workload, config, setting) == config | setting | {"chain_tiles": False}
 
 
 def test_tuned_refinements_give_way_to_a_setting_but_settings_do_not(kernel):

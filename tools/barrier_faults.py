@@ -1,5 +1,5 @@
 """Deletes each wait and release from the dense kernel's roles in turn, and says whether the check
-of the barrier protocol notices. Needs no GPU, and compiles about 30 variants.
+of the barrier protocol notices. Needs no GPU, and compiles about 55 variants.
 
 python tools/barrier_faults.py
 """
@@ -27,7 +27,9 @@ NEEDS: dict[str, Config] = {
     "def lazy_step": {"lazy_max": True, "rescale_threshold": 8},
     "def serial_step": {"overlap": False},
     "if self.plan.pv_wait": {"pv_wait": "after_exp"},
-    "else:": {},
+    "if self.plan.holds_turn": {"lazy_max": True, "rescale_threshold": 8, "late_turn": True},
+    "def take": {"strips": True},
+    "def skip_block": {"strips": True},
 }
 
 
@@ -39,18 +41,21 @@ def main() -> None:
         Builder(kernel.arch) as builder,
     ):
         files = sources.files()
-        for name in ("roles.py", "steps.py"):
+        for name in ("roles.py", "steps.py", "chain.py"):
             lines, turned = files[name].split("\n"), NEEDS["def "]
+            usual = kernel.info.plain | USUAL | {"chain_tiles": name == "chain.py"}
             for index, line in enumerate(lines):
                 for start, needed in NEEDS.items():
                     if line.strip().startswith(start):
                         turned = needed
+                if line.strip() == "else:" and "pv_wait" in turned:
+                    turned = {}
                 if not STATEMENT.search(line):
                     continue
                 cut = [*lines[:index], STATEMENT.sub("pass", line), *lines[index + 1 :]]
                 patch = write_diff(files, files | {name: "\n".join(cut)}, sources.home)
                 patched = sources.kernel((sources.store(patch),))
-                built = builder.build(patched, workload, kernel.info.plain | USUAL | turned)
+                built = builder.build(patched, workload, usual | turned)
                 faults = [f"{each.fault} ({each.wait})" for each in unpaired_in(built) or ()]
                 print(f"{name}:{index + 1} {line.strip()}:", ", ".join(faults) or "NOT CAUGHT")
 

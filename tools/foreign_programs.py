@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -41,9 +42,8 @@ def heads_first() -> list[torch.Tensor]:
 
 
 def fa3_forward() -> None:
-    from flash_attn_interface import flash_attn_func
-
-    flash_attn_func(*operands(), causal=True)
+    import_module("flash_attn_3._C")
+    torch.ops.flash_attn_3.fwd(*operands(), is_causal=True)
 
 
 def fa4_backward() -> None:
@@ -70,7 +70,8 @@ def cudnn_decode() -> None:
 def flex() -> None:
     from torch.nn.attention.flex_attention import flex_attention
 
-    torch.compile(flex_attention)(*heads_first())
+    q, k, v = heads_first()
+    torch.compile(flex_attention)(q, k, v)
 
 
 def gemm() -> None:

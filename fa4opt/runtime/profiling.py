@@ -14,4 +14,4 @@ is_profiling = torch._C._autograd._profiler_enabled
 
 def recorded(name: str, *arguments: Any) -> AbstractContextManager[Any]:
     """`record_function` would keep neither the tensors' shapes nor the scalars."""
-    return torch._C._profiler._RecordFunctionFast(name, arguments)  # type: ignore[return-value]
+    return torch._C._profiler._RecordFunctionFast(name, arguments)

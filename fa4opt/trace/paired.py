@@ -58,8 +58,8 @@ def record_rounds(
         say("timing")
         plain = [a.plain, b.plain.but(instance=1) if a.plain == b.plain else b.plain]
         timings = a.gpu.time(plain, a.workload, rounds + SPARE_ROUNDS).undisturbed(rounds)
-        probed = [side.probed[0].variant for side in sides]
-        costs = a.gpu.time([*plain, *probed], a.workload, COST_ROUNDS, "short")
+        with_probes = [side.probed[0].variant for side in sides]
+        costs = a.gpu.time([*plain, *with_probes], a.workload, COST_ROUNDS, "short")
     timed = [
         side.timed(median(timings.ms[index]), compare(costs, index, index + 2))
         for index, side in enumerate(sides)

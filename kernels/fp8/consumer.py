@@ -1,7 +1,7 @@
 """The serving kernel's consumer, with the descales, split queries and flushes that FP8 adds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass.cute as cute
@@ -76,8 +76,9 @@ class Fp8Consumer(Consumer):
             cap_scale *= qk_descale
         else:
             scale = cute.arch.fmax(scale * qk_descale, LEAST_SCALE)
+        own: dict[str, Any] = {"steps": self._steps_with(scale, rows), "cap_scale": cap_scale}
         TileConsumer(
-            **vars(self) | {"steps": self._steps_with(scale, rows), "cap_scale": cap_scale},
+            **vars(self) | own,
             v_descale=v_descale,
             row_factors=row_factors,
             flusher=Flusher.create(plan, q.shared, warp, products.output),
@@ -86,7 +87,7 @@ class Fp8Consumer(Consumer):
     def _steps_with(self, scale: Float32, rows: int) -> Steps[Any]:
         softmax = Fp8Softmax(**vars(Softmax.create(self.plan, scale)), rows=rows)
         lazy = lazy_max(self.plan, softmax, self.steps.products)
-        return Steps(**vars(self.steps) | {"softmax": softmax, "lazy_max": lazy})
+        return replace(self.steps, softmax=softmax, lazy_max=lazy)
 
 
 @dataclass(frozen=True)

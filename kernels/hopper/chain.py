@@ -160,7 +160,8 @@ class ChainedConsumer(Consumer):
         normalizers, lse = softmax.finish()
         products.wait(leave=1)
         self.k.release()
-        self.mask.apply(scores, part, part.key_blocks - 1)
+        hide = self.mask.apply_by_halves if self.plan.causal else self.mask.apply
+        hide(scores, part, part.key_blocks - 1)
         steps.lazy_max.start()
         softmax.start_max(scores)
         early = softmax.weights(scores, slice(cute.size(scores) // 2))

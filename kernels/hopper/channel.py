@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int16, Int32, Uint32
 
 from . import ptx
-from .plan import BARRIERS, EMPTY_ROW, MAX_STAGES, RELAY, WARPGROUP_THREADS, Pipeline, Plan
+from .plan import BARRIERS, EMPTY_ROW, MAX_STAGES, RELAY, WARPGROUP_THREADS, Plan, Staffed
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Channel:
     The producer calls `acquire`, then `fill`. A consumer calls `wait`, then `release`.
     """
 
-    plan: Pipeline
+    plan: Staffed
     shared: cute.Pointer  # the start of dynamic shared memory, in bytes
     offset: int
     stages: int
@@ -139,7 +139,7 @@ class Turn:
     Named barrier `1 + i` opens when consumer `i` and the consumer before it have both reached it.
     """
 
-    plan: Pipeline
+    plan: Staffed
     consumer: Int32
 
     @cute.jit

@@ -58,7 +58,14 @@ def pipeline_problems(plan: Pipeline, knobs: Sequence[Knob]) -> Iterator[str]:
             f"store_columns={plan.store_columns} need {plan.shared_bytes // 1024} KiB of shared "
             f"memory at head size {plan.head_dim}; sm_90a has {SHARED_LIMIT // 1024}."
             + _way_out(
-                plan, knobs, _fits_shared, "q_stages", "kv_stages", "store_columns", "tile_n"
+                plan,
+                knobs,
+                _fits_shared,
+                "chain_tiles",
+                "q_stages",
+                "kv_stages",
+                "store_columns",
+                "tile_n",
             )
         )
     if not _fits_registers(plan):

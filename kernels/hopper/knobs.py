@@ -334,7 +334,7 @@ REMEDIES = (
     Remedy(
         kind="pipe",
         causes=("tensor",),
-        options=({"cluster": 2},),
+        options=({"cluster": 2}, {"cluster": 2, "strips": True}),
         why="half as many reads of L2 leave more power for the clock",
     ),
     _PERSIST,
@@ -387,6 +387,12 @@ REMEDIES = (
         unless={"store_columns": (128, 256)},
         why="TMA then writes O out while the next tile starts",
         recovers=0.43,
+    ),
+    Remedy(
+        kind="boundary",
+        options=({"chain_tiles": True},),
+        why="the tensor core then stays busy from one tile into the next",
+        recovers=0.2,
     ),
     Remedy(
         kind="boundary",

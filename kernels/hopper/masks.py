@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
@@ -41,6 +42,17 @@ class DenseMask:
         top = top_query(self.plan, tile, self.warp)
         if self._keys_seen(top) - first_key < self.plan.tile_n:
             self._hide(scores, tile, first_key)
+
+    @cute.jit
+    def apply_by_halves(self, scores: cute.Tensor, tile: Tile, block: Int32) -> None:
+        """Like `apply`, but a warp that sees all of the block's first half leaves that alone."""
+        keys, size = self.plan.tile_n // 2, self.plan.tile_n // 4
+        seen = self._keys_seen(top_query(self.plan, tile, self.warp))
+        for half in cutlass.range_constexpr(cute.size(scores) // size):
+            first_key = block * self.plan.tile_n + half * keys
+            if seen - first_key < keys:
+                piece = cute.make_tensor(scores.iterator + half * size, cute.make_layout(size))
+                self._hide(piece, tile, first_key)
 
     def sees_only_half(self, tile: Tile, block: Int32) -> Boolean:
         """Whether even the warpgroup's bottom row sees no key in the block's second half."""

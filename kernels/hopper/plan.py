@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 WARPGROUP_THREADS = 128
 WARPGROUP_ROWS = 64  # the M of one WGMMA
@@ -20,6 +21,24 @@ BUFFERS = 0x400  # the 128-byte swizzle repeats every 1024 bytes
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+class Typed(Protocol):
+    """What the products read of any kernel's plan."""
+
+    @property
+    def dtype(self) -> str: ...
+
+
+class Staffed(Protocol):
+    """What channels and turns read of any kernel's plan."""
+
+    @property
+    def consumers(self) -> int: ...
+    @property
+    def pingpong(self) -> bool: ...
+    @property
+    def bounded_waits(self) -> bool: ...
 
 
 @dataclass(frozen=True)

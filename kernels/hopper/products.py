@@ -14,22 +14,22 @@ from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 from fa4opt.core.dtypes import DTYPES
 
 from . import ptx
-from .plan import BUFFERS, WARP_ROWS, WARPGROUP_ROWS, Pipeline, Plan
+from .plan import BUFFERS, WARP_ROWS, WARPGROUP_ROWS, Pipeline, Plan, Typed
 
 SWIZZLE_COLUMNS = 64  # 128 bytes
 
 
-def element_type(plan: Pipeline) -> Any:
+def element_type(plan: Typed) -> Any:
     return getattr(cutlass, DTYPES[plan.dtype].cutlass)
 
 
-def buffer_layout(plan: Pipeline, rows: int, columns: int, slots: int) -> cute.ComposedLayout:
+def buffer_layout(plan: Typed, rows: int, columns: int, slots: int) -> cute.ComposedLayout:
     """(row, column, slot): each slot is a run of swizzled panels of `rows` x 64."""
     atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, element_type(plan))
     return cute.tile_to_shape(atom, (rows, columns, slots), order=(0, 1, 2))
 
 
-def buffer(plan: Pipeline, start: cute.Pointer, rows: int, columns: int, slots: int) -> cute.Tensor:
+def buffer(plan: Typed, start: cute.Pointer, rows: int, columns: int, slots: int) -> cute.Tensor:
     layout = buffer_layout(plan, rows, columns, slots)
     pointer = cute.recast_ptr(ptx.aligned(start, element_type(plan), 1024), layout.inner)
     return cute.make_tensor(pointer, layout.outer)
@@ -43,7 +43,7 @@ def operand_buffers(plan: Plan, shared: cute.Pointer) -> tuple[cute.Tensor, ...]
     return sQ, sK, sV
 
 
-def product(plan: Pipeline, columns: int, b_major: Any, a_in_registers: bool) -> cute.TiledMma:
+def product(plan: Typed, columns: int, b_major: Any, a_in_registers: bool) -> cute.TiledMma:
     """A WGMMA of 64 rows and `columns` columns."""
     dtype, source = element_type(plan), warpgroup.OperandSource
     return make_trivial_tiled_mma(
@@ -117,6 +117,7 @@ class Products(ABC):
 @dataclass(frozen=True)
 class DenseProducts(Products):
     qk: cute.TiledMma
+    plan: Plan
     queries: cute.Tensor
     sK: cute.Tensor
     keys: cute.Tensor

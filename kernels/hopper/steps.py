@@ -92,6 +92,7 @@ class Steps(Generic[AnyProducts]):
             ptx.compute_first(*row_sums(weights))
         if self.plan.holds_turn:
             self.turn.give()  # only now, so that the next consumer's QK does not delay this PV
+            ptx.fence_after(weights)  # work hoisted to here would take the registers of a probe
         if early:
             self.products.wait()
         self.v.release()

@@ -14,7 +14,7 @@ from .plan import COUNTERS, INVARIANT_ROWS, LOG2_E, Plan
 _SCHEDULING = ("team", "share_keys", "share_ctas", "share_percent", "l2_bytes")  # in their order
 _counters = Counters()
 # Inductor's allocator takes a third of the host time of `torch.empty`. It uses the current device.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def bind_call(

@@ -14,6 +14,9 @@ KERNEL = Kernel.named("hopper")
 KNOBS = {knob.name: knob for knob in KERNEL.info.knobs}
 MASKED = "b2s1024-causal-lse"
 LAZY = {"lazy_max": True}
+CHAINED_STRIPS = {"chain_tiles": True, "strips": True}
+TOGETHER = CHAINED_STRIPS | LAZY | {"adaptive_max": True, "half_diagonal": True}
+TOGETHER |= {"keep_addresses": True, "late_turn": True, "cluster": 2, "tile_order": "lpt"}
 
 CASES = [
     *((MASKED, {name: value}) for name, knob in KNOBS.items() for value in knob.allowed),
@@ -46,6 +49,11 @@ CASES = [
     *(("b2s1024-lse", {"cluster": 2, "persistence": each}) for each in KNOBS["persistence"].values),
     ("b2s1024d64-fp16", LAZY | {"cluster": 2, "tile_m": 192, "kv_stages": 3}),
     ("b2s1024d256", {"cluster": 2, "tile_n": 80, "kv_stages": 1}),
+    ("b2s1024-causal-fp16-lse", TOGETHER | {"early_exps": 32}),
+    ("b2s1024d64-causal-fp16-lse", TOGETHER | {"early_exps": 8, "tile_m": 192}),
+    (MASKED, CHAINED_STRIPS | {"q_in_registers": True, "kv_stages": 1, "store_columns": 0}),
+    ("b2s1024d64", CHAINED_STRIPS | {"cluster": 2, "tile_m": 192, "tile_n": 64, "kv_stages": 4}),
+    ("b2s1024d256-causal", {"strips": True, "cluster": 2, "tile_n": 64, "persistence": "off"}),
     (MASKED, {"tile_m": 192, "overlap": False}),
     (MASKED, {"tile_n": 192, "kv_stages": 1}),
     (MASKED, {"tile_n": 64, "kv_stages": 3}),
