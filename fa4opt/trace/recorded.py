@@ -28,7 +28,8 @@ def open_trace(path: Path) -> Trace:
         kernel = Kernel.named(header.kernel).for_arch(header.environment.arch)
         workload = parse_workload(header.shape)
         config = kernel.complete(read_config(kernel.info.knobs, header.config))
-        recovers = {(each.kind, each.why): each.recovers for each in kernel.info.remedies}
+        remedies = reversed(kernel.info.remedies)  # of two that give one reason, the first counts
+        recovers = {(each.kind, each.why): each.recovers for each in remedies}
         usable = [
             each.but(recovers=each.recovers or recovers.get((each.kind, each.why)))
             for each in header.advice

@@ -43,11 +43,6 @@ def traced(tmp_path, program, choice):
     return summary
 
 
-@pytest.mark.xfail(
-    strict=False,
-    reason="On an H100, probes at the waits of this CUDA 12 binary made 24 corrupt records in the "
-    "self-test, and the trace fell back to entry and exit probes.",
-)
 def test_a_cublas_product_is_traced(tmp_path):
     assert traced(tmp_path, GEMM, Choice("nvjet|gemm", limit=1)).tensor_pct > 60
 
@@ -62,11 +57,6 @@ def test_a_backward_pass_that_adds_in_any_order_is_traced(tmp_path):
     assert fidelity.bit_identical or fidelity.within_budget
 
 
-@pytest.mark.xfail(
-    strict=False,
-    reason="On an H100, the recorded launch made 792 records and no iteration, probably since the "
-    "graph had used up its tile counter. Such a launch is now refused.",
-)
 def test_a_launch_in_a_graph_is_traced_from_expandable_segments(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     fidelity = traced(tmp_path, GRAPH, Choice("sdpa|fmha|flash", limit=1, in_graphs=True)).fidelity
