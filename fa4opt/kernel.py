@@ -143,11 +143,15 @@ class Kernel:
     default = _forwarded(KernelSpec.default)
     check = _forwarded(KernelSpec.check)
     canonical = _forwarded(KernelSpec.canonical)
-    transfers = _forwarded(KernelSpec.transfers)
     fit = _forwarded(KernelSpec.fit)
     code_parameters = _forwarded(KernelSpec.code_parameters)
     recipe = _forwarded(KernelSpec.recipe)
     is_default_for = _forwarded(KernelSpec.is_default_for)
+
+    def transfers(self, tuned_for: Workload, workload: Workload) -> bool:
+        """`tuned_for` must be declared. Checking that here would slow every new length's lookup."""
+        self.require_declared(workload)
+        return bool(self._answer("transfers", tuned_for, workload))
 
     def stages(self, workload: Workload, config: Config) -> tuple[str, ...]:
         """The names of a call's launches, in order."""

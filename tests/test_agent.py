@@ -234,7 +234,7 @@ def test_a_brief_of_a_real_run_is_short_and_whole(run, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)  # one run names its kernel by a relative path
     text = make_brief(shutil.copytree(run, tmp_path / "run")).text
     assert len(text) <= MAX_CHARACTERS
-    knobs = {"triton": "warps=4*|8"} | dict.fromkeys(
+    knobs = {"triton": "warps=4*|8", "tile": "occupancy=1*|2"} | dict.fromkeys(
         ("decode-small", "short-window"), "code_shift=0*|1"
     )
     knob = knobs.get(run.name, "tile_order=linear*|lpt")

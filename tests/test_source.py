@@ -53,7 +53,7 @@ def test_a_build_keeps_every_call_and_its_text_at_any_alignment(kernel, builder)
     assert len(found) > 100 and found == stacks(moved, "MUFU.EX2")
     for outermost, role, *_, innermost in found:
         assert (outermost.file, role.file, innermost.file) == ("kernel.py", "roles.py", "ptx.py")
-        assert "self.attend(" in role.text  # the `while` around it is no call
+        assert "self.take(" in role.text  # the `while` around it is no call
 
 
 def test_source_is_found_for_a_build_made_elsewhere_but_not_for_a_librarys_namesake():

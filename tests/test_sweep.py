@@ -18,6 +18,7 @@ from fa4opt.core.errors import GpuLost, KernelFailed, RunFailed
 from fa4opt.judge.measured import KernelDesk
 from fa4opt.judge.pool import Grid, grid_of, pools_in
 from fa4opt.judge.replay import RecordedLab
+from fa4opt.kernel import Kernel
 from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Ledger, read_entries
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
@@ -117,10 +118,11 @@ def test_the_benchmark_charges_for_traces_and_owes_its_lead_to_them():
 
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("grids/*.json")), ids=lambda p: p.stem)
-def test_each_committed_grid_has_300_configs_that_can_run(path, kernel):
+def test_each_committed_grid_has_enough_configs_that_can_run(path):
     grid = Grid.read(path)
+    kernel, least = Kernel.named(grid.kernel), {"hopper": 300, "serving": 96}[grid.kernel]
     configs = (kernel.info.plain | values for values in grid_of(kernel, grid.axes)[1])
-    assert sum(kernel.allows(parse_workload(grid.shape), each) for each in configs) >= 300
+    assert sum(kernel.allows(parse_workload(grid.shape), each) for each in configs) >= least
 
 
 @pytest.mark.parametrize("workloads", [[SHORT], [SHORT, LONG]], ids=["one shape", "two"])

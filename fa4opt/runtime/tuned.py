@@ -168,7 +168,7 @@ def _index(
     candidates = []
     for entry in fitting:
         with suppress(BadInput):  # its shape or its knobs are not known here
-            workload = parse_workload(entry.shape)
+            kernel.require_declared(workload := parse_workload(entry.shape))
             if family_of(workload).name == family and (entry.shape, entry.config) not in rejected:
                 candidates.append(_Candidate(entry, workload, with_todays_knobs(kernel, entry)))
     return _Index(candidates) if candidates else None
