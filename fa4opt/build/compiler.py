@@ -1,5 +1,6 @@
 """The compile process. It imports the DSL once and then builds one variant a call."""
 
+import gc
 import hashlib
 import inspect
 import os
@@ -127,4 +128,5 @@ def _host_digest(host: Path) -> str:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # collecting as often as usual takes a tenth of a build
     serve(Compiler())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from fa4opt.core.errors import BadInput
 from fa4opt.knobs import Knob
@@ -25,8 +26,14 @@ def check(shape: Shape, plan: Plan, tiles: int) -> None:
         raise BadInput(f"the hopper kernel takes head sizes 64, 128 and 256, not {shape.head_dim}")
     if tiles > MAX_TILES:
         raise BadInput(f"{shape.key} makes {tiles} tiles; the hopper kernel takes {MAX_TILES}")
-    for problem in _problems(plan):
+    if problem := _first_problem(plan):
         raise BadInput(problem)
+
+
+@lru_cache(maxsize=1024)
+def _first_problem(plan: Plan) -> str | None:
+    """A model asks about the same plan at every new length."""
+    return next(_problems(plan), None)
 
 
 def _problems(plan: Plan) -> Iterator[str]:
