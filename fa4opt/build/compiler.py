@@ -5,7 +5,9 @@ import hashlib
 import inspect
 import os
 import platform
+import sys
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,7 @@ class Compiler:
         uses_dsl: bool = True,
     ) -> None:
         if uses_dsl:
+            _import_ffi_alone()
             _require_cuda_flavour()
         os.chdir(folder)  # the DSL splits its options at spaces, so they carry no paths
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-cubin --dump-dir ."
@@ -96,6 +99,17 @@ def _keeping_calls() -> AbstractContextManager[None]:
     from fa4opt.build.call_lines import keeping_calls  # it imports the DSL
 
     return keeping_calls()
+
+
+def _import_ffi_alone() -> None:
+    """The DSL imports tvm_ffi, which imports PyTorch if it can, to pass its tensors at a launch.
+    Nothing is launched here, and that import takes nearly as long as a build."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import_module("tvm_ffi")
+        finally:
+            del sys.modules["torch"]
 
 
 def _require_cuda_flavour() -> None:
