@@ -1,5 +1,5 @@
 """Deletes each wait and release from the dense kernel's roles in turn, and says whether the check
-of the barrier protocol notices. Needs no GPU, and compiles about 55 variants.
+of the barrier protocol notices. Needs no GPU, and compiles about 50 variants.
 
 python tools/barrier_faults.py
 """

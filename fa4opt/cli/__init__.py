@@ -66,7 +66,7 @@ def _root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Trace, tune and verify a FlashAttention-4 forward kernel.
+    """Trace, tune and verify FlashAttention-4 kernels.
 
     With no GPU, trace and search replay real recordings.
     """
