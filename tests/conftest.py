@@ -22,13 +22,20 @@ RELEASED = ROOT / "tests" / "released"  # files that earlier releases wrote
 FAST = {"tile_n": 128, "overlap": True, "pingpong": True, "rescale_threshold": 8}
 FAST |= {"persistence": "dynamic"}
 
+LONGEST_FILES = ("test_cluster.py", "test_profiles.py", "test_upstream.py")  # these start first
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
 )
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would leave files of few, long tests for last
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
     for item in items:
         if item.get_closest_marker("gpu") and not sign_of_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))

@@ -94,7 +94,7 @@ def vllm_decode() -> None:
             skip_tokenizer_init=True,
             dtype="bfloat16",
             attention_backend="FLASH_ATTN",
-            max_num_seqs=16,
+            max_num_seqs=32,  # its warm-up has this many short requests, and must miss the graph
             max_num_batched_tokens=48_000,
             enable_prefix_caching=False,
             gpu_memory_utilization=0.05,

@@ -11,7 +11,7 @@ from tests.test_verify import commit, copy_of
 pytestmark = pytest.mark.gpu
 
 SHAPE = "b32s1024-causal"
-# The file, its text before and after, and the verdict. Half diagonals are worth 3% at this shape.
+# The file, its text before and after, and the verdict. Half diagonals are worth 1.5 to 3%.
 CHANGES = {
     "unchanged": ("roles.py", "def begin", "def begin", "same"),
     "one key too many": ("masks.py", "seqlen_q - 1 - query", "seqlen_q - 2 - query", "wrong"),
