@@ -11,6 +11,7 @@ from ..hopper.lazy_max import lazy_max
 from ..hopper.plan import WARP_ROWS
 from ..hopper.softmax import Softmax
 from ..hopper.steps import Steps
+from ..serving.epilogue import Epilogue
 from ..serving.items import Item, ItemRing
 from ..serving.roles import Consumer
 from .flush import Flusher
@@ -30,6 +31,14 @@ class ConsumerItems(ItemRing):
 
 
 @dataclass(frozen=True)
+class Fp8Epilogue(Epilogue):
+    def lane(self, item: Item) -> Int32:
+        """A count has no sign bit, but the compiler cannot tell. Otherwise it would work out this
+        lane's addresses once for all tiles, and spill them."""
+        return cute.arch.lane_idx() ^ (item.queries >> 31)
+
+
+@dataclass(frozen=True)
 class Fp8Softmax(Softmax):
     plan: Plan
     rows: int  # of a thread's two, that may hold a query; the compiler drops the work on the other
@@ -40,9 +49,8 @@ class Fp8Softmax(Softmax):
         tops = [top - offset if offset else top for top in super().tops(scores)]
         return [top if row < self.rows else Float32(0) for row, top in enumerate(tops)]
 
-    def weights(self, scores: cute.Tensor, part: slice = slice(None)) -> list[Float32]:
-        places = zip(range(cute.size(scores))[part], super().weights(scores, part), strict=True)
-        return [weight if i // 2 % 2 < self.rows else Float32(0) for i, weight in places]
+    def power(self, x: Float32, i: int) -> Float32:
+        return super().power(x, i) if i // 2 % 2 < self.rows else Float32(0)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Fp8Consumer(Consumer):
         qk_descale, v_descale = (slot_scales(q)[index] for index in (0, 1))
         row_factors = split_queries(plan, q, warp) if plan.wide_queries else None
         if plan.q_in_registers:
-            products.load_queries()
+            products.load_queries(self.epilogue.lane(item))
             q.release()
         scale, cap_scale = self.steps.softmax.scale, self.cap_scale
         if plan.capped:

@@ -9,10 +9,11 @@ from cutlass import BFloat16, Float8E4M3FN, Float32, GridConstant, Int32, const_
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 from cutlass.experimental.cuda import TensorMap
 
+from ..hopper import ptx
 from ..hopper.channel import Channel, Turn
 from ..hopper.steps import Steps
 from ..serving import kernel as serving
-from ..serving.epilogue import Epilogue, Outputs
+from ..serving.epilogue import Outputs
 from ..serving.geometry import Geometry, Indices, Sizes
 from ..serving.items import ItemRing
 from ..serving.loaders import key_loader
@@ -22,7 +23,7 @@ from ..serving.plan import BARRIERS, EMPTY_ROW
 from ..serving.roles import Producer
 from ..serving.schedule import Policy, Scheduler
 from ..serving.tma import prefetch_map, tensor_map
-from .consumer import ConsumerItems, Fp8Consumer
+from .consumer import ConsumerItems, Fp8Consumer, Fp8Epilogue
 from .converter import WARPS, Transposer, Widener
 from .plan import CONVERTED_BARRIERS, Plan
 from .products import Fp8Products
@@ -117,6 +118,8 @@ class Fp8:
     ) -> None:
         plan = self.plan
         shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
+        if const_expr(plan.keep_addresses):
+            shared = ptx.kept_start(shared)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q, k, v, ring, demand = [serving.open_channel(plan, shared, name) for name in BARRIERS]
         stages = plan.converted_stages
@@ -159,7 +162,7 @@ class Fp8:
                 q,
                 Steps.create(plan, k, converted, turn, products, scale_log2),
                 Mask(plan, sizes.window, warp - 8),
-                Epilogue(plan, shared, warp - 8, outputs),
+                Fp8Epilogue(plan, shared, warp - 8, outputs),
                 Merge(plan, shared, warp - 8, outputs, scratch, counters),
                 cap_scale,
                 sinks,

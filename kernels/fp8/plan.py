@@ -26,6 +26,17 @@ class Plan(serving.Plan):
     converted_stages: int
     converter_registers: int
     flush_blocks: int
+    keep_addresses: bool
+    late_turn: bool
+    paced_exps: int
+
+    @property
+    def holds_turn(self) -> bool:
+        return self.late_turn
+
+    @property
+    def pace(self) -> int:
+        return self.paced_exps if self.lazy else 0
 
     @property
     def pv_type(self) -> str:

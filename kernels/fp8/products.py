@@ -12,7 +12,7 @@ from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 from ..hopper import ptx
 from ..hopper.channel import Channel
 from ..hopper.plan import WARP_ROWS, WARPGROUP_ROWS
-from ..hopper.products import Products
+from ..hopper.products import Products, kept_descriptors
 from ..serving.plan import ROW_BYTES
 from .instructions import narrow_floats
 from .plan import Plan
@@ -43,6 +43,13 @@ def _product(dtype: Any, columns: int, a_in_registers: bool) -> cute.TiledMma:
     )
 
 
+def _keys(plan: Plan, shared: cute.Pointer, qk: cute.TiledMma, count: int) -> cute.Tensor:
+    """The first `count` keys of each slot, as QK's operand."""
+    box = (count, plan.panels("K") * ROW_BYTES)
+    sK = cute.local_tile(_ring(plan, shared, "K", Float8E4M3FN), box, (0, 0, None))
+    return qk.make_fragment_B(qk.get_slice(0).partition_B(sK))
+
+
 def _issue(
     mma: cute.TiledMma, total: cute.Tensor, terms: Sequence[tuple[Any, Any]], add: bool
 ) -> None:
@@ -60,6 +67,7 @@ class Fp8Products(Products):
     plan: Plan
     q: Channel
     warp: Int32  # among the consumers' warps
+    keys: cute.Tensor
     queries: Any  # with `q_in_registers`, their fragments
 
     @staticmethod
@@ -75,10 +83,15 @@ class Fp8Products(Products):
         output = pv.partition_shape_C((WARPGROUP_ROWS, plan.output_columns))
         qk = _product(Float8E4M3FN, plan.tile_n, True)
         queries = qk.partition_shape_A((WARPGROUP_ROWS, 32 * plan.query_steps))
+        values = padded.make_fragment_B(padded.get_slice(0).partition_B(sV))
+        keys = _keys(plan, q.shared, qk, plan.tile_n)
+        if plan.keep_addresses:
+            keys, values = kept_descriptors(keys), kept_descriptors(values)
         return Fp8Products(
             plan=plan,
             pv=pv,
-            values=padded.make_fragment_B(padded.get_slice(0).partition_B(sV)),
+            keys=keys,
+            values=values,
             probabilities=pv.make_fragment_A(pv.partition_shape_A((WARPGROUP_ROWS, plan.tile_n))),
             output=cute.make_rmem_tensor(output, Float32),
             q=q,
@@ -86,9 +99,9 @@ class Fp8Products(Products):
             queries=qk.make_fragment_A(queries) if plan.q_in_registers else None,
         )
 
-    def load_queries(self) -> None:
+    def load_queries(self, lane: Int32) -> None:
         """Fetch this warp's rows into registers, 32 bytes of each at a time."""
-        plan, lane = self.plan, cute.arch.lane_idx()
+        plan = self.plan
         start = self.q.shared.toint() + plan.offset("Q") + self.q.slot * plan.slot_bytes("Q")
         words = cute.recast_tensor(self.queries, Int32)
         for step in range(plan.query_steps):
@@ -101,13 +114,13 @@ class Fp8Products(Products):
         plan, shared = self.plan, self.q.shared
         keys = plan.tile_n // (2 if half else 1)
         qk, a = _product(Float8E4M3FN, keys, plan.q_in_registers), self.queries
-        sQ, sK = (_ring(plan, shared, name, Float8E4M3FN) for name in "QK")
         if not plan.q_in_registers:
             rows = (WARPGROUP_ROWS, plan.panels("Q") * ROW_BYTES)
-            sQ = cute.local_tile(sQ, rows, (self.warp >> 2, 0, None))
+            sQ = cute.local_tile(
+                _ring(plan, shared, "Q", Float8E4M3FN), rows, (self.warp >> 2, 0, None)
+            )
             a = qk.make_fragment_A(qk.get_slice(0).partition_A(sQ))[None, None, None, self.q.slot]
-        sK = cute.local_tile(sK, (keys, plan.panels("K") * ROW_BYTES), (0, 0, None))
-        b = qk.make_fragment_B(qk.get_slice(0).partition_B(sK))[None, None, None, slot]
+        b = (_keys(plan, shared, qk, keys) if half else self.keys)[None, None, None, slot]
         # The remainders of split queries go first, since a large sum would drop their low bits.
         parts = plan.element_bytes("Q")
         steps = sorted(range(plan.query_steps), key=lambda step: -(step % parts))

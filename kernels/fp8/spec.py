@@ -56,8 +56,10 @@ class Fp8(serving.Serving):
         constraints.check(self.plan(workload, config))
 
     def canonical(self, workload: Attention, config: Config) -> Config:
-        idle = {} if self.plan(workload, config).narrow else {"flush_blocks": 0}
-        return super().canonical(workload, config) | idle
+        plan = self.plan(workload, config)
+        turn = plan.late_turn and plan.lazy and plan.pingpong
+        used = {"flush_blocks": plan.flush_blocks, "paced_exps": plan.pace, "late_turn": turn}
+        return super().canonical(workload, config) | used
 
     def compile(self, parameters: dict[str, Any], options: str) -> Any:
         from .kernel import compile_fp8

@@ -87,8 +87,7 @@ class Forward:
         plan = self.plan
         shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
         if cutlass.const_expr(plan.keep_addresses):
-            start, space = ptx.kept(shared.toint()), cutlass.AddressSpace.smem
-            shared = cute.make_ptr(cutlass.Uint8, start, space, assumed_align=1024)
+            shared = ptx.kept_start(shared)
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         q, k, v = [Channel.open(plan, shared, name) for name in "QKV"]
         relay = Relay.open(plan, shared)

@@ -109,6 +109,13 @@ KNOBS = (
         needs={"lazy_max": (True,), "pingpong": (True,)},
     ),
     Knob(
+        name="paced_exps",
+        values=(0, 4, 8),
+        plain=0,
+        doc="With lazy_max, deal the other work out among groups of this many exponentials.",
+        needs={"lazy_max": (True,)},
+    ),
+    Knob(
         name="tile_order",
         values=("linear", "lpt", "lpt_global", "paired"),
         plain="linear",

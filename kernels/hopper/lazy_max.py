@@ -47,15 +47,15 @@ class LazyMax:
 
     @cute.jit
     def _check(self, sum0: Float32, sum1: Float32, scores: cute.Tensor) -> None:
-        if self._is_lost(sum0, sum1):
-            self._recover(sum0, sum1, scores)
+        if self.is_lost(sum0, sum1):
+            self.recover(sum0, sum1, scores)
         else:
             self.softmax.count(sum0, sum1)
 
-    def _is_lost(self, sum0: Float32, sum1: Float32) -> Boolean:
+    def is_lost(self, sum0: Float32, sum1: Float32) -> Boolean:
         return _any_over(sum0, sum1, self.limit)
 
-    def _recover(self, sum0: Float32, sum1: Float32, scores: cute.Tensor) -> None:
+    def recover(self, sum0: Float32, sum1: Float32, scores: cute.Tensor) -> None:
         self._redo(scores)
 
     def _redo(self, scores: cute.Tensor) -> None:
@@ -75,7 +75,7 @@ class ScalingMax(LazyMax):
         return 2.0 ** (BF16_REACH * self.softmax.plan.rescale_threshold)
 
     @cute.jit
-    def _recover(self, sum0: Float32, sum1: Float32, scores: cute.Tensor) -> None:
+    def recover(self, sum0: Float32, sum1: Float32, scores: cute.Tensor) -> None:
         if _any_over(sum0, sum1, LARGEST_SUM):
             self._redo(scores)
         else:
@@ -118,11 +118,11 @@ class WaryMax(LazyMax):
     def _look(self, scores: cute.Tensor) -> None:
         self.softmax.raise_max(*self.softmax.tops(scores))
 
-    def _is_lost(self, sum0: Float32, sum1: Float32) -> Boolean:
+    def is_lost(self, sum0: Float32, sum1: Float32) -> Boolean:
         return _any_over(sum0, sum1, self.limit) | (self.rising[0] != 0)
 
     @cute.jit
-    def _recover(self, sum0: Float32, sum1: Float32, scores: cute.Tensor) -> None:
+    def recover(self, sum0: Float32, sum1: Float32, scores: cute.Tensor) -> None:
         if self.rising[0] == 0:
             self._redo(scores)
         else:

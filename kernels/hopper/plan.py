@@ -92,6 +92,11 @@ class Pipeline:
         return False
 
     @property
+    def pace(self) -> int:
+        """The exponentials between two fences of a lazy step, or 0 to leave its order to ptxas."""
+        return 0
+
+    @property
     def consumer_registers(self) -> int:
         """An equal share of what the CTA was launched with, less the producer's."""
         at_launch = 65536 // self.threads // 8 * 8
@@ -120,6 +125,7 @@ class Plan(Pipeline):
     chain_tiles: bool
     keep_addresses: bool
     late_turn: bool
+    paced_exps: int
     persistence: str
     tile_order: str
     cluster: int
@@ -134,6 +140,10 @@ class Plan(Pipeline):
     @property
     def holds_turn(self) -> bool:
         return self.late_turn
+
+    @property
+    def pace(self) -> int:
+        return self.paced_exps if self.lazy else 0
 
     @property
     def chained(self) -> bool:

@@ -171,6 +171,12 @@ def kept(value: Int32) -> Int32:
     return cute.arch.make_warp_uniform(value + cute.arch.block_idx()[1])
 
 
+def kept_start(shared: cute.Pointer) -> cute.Pointer:
+    """The same for the start of dynamic shared memory."""
+    space = cutlass.AddressSpace.smem
+    return cute.make_ptr(cutlass.Uint8, kept(shared.toint()), space, assumed_align=1024)
+
+
 def variable(value: Any) -> cute.Tensor:
     """A mutable register, `v[0]`, so that frozen objects can carry state through loops."""
     cell = cute.make_rmem_tensor(1, type(value))

@@ -16,6 +16,7 @@ from .epilogue import Epilogue, Work
 from .geometry import Sizes, Tile, divide, own_part, strip_of
 from .loaders import DenseLoader
 from .masks import DenseMask
+from .paced import PacedLoop
 from .plan import Plan
 from .products import DenseProducts
 from .schedule import Mailbox, Schedule
@@ -162,8 +163,11 @@ class Consumer(Role):
     @cute.jit
     def later_steps(self, tile: Tile) -> None:
         first, last = tile.bounds
-        for done in cutlass.range(last - first, unroll=1):
-            self.steps.step(partial(self.receive, tile, last - done - 1))
+        if const_expr(self.plan.pace > 0):
+            PacedLoop(self.steps).run(first, last, partial(self.receive, tile))
+        else:
+            for done in cutlass.range(last - first, unroll=1):
+                self.steps.step(partial(self.receive, tile, last - done - 1))
 
     def receive(self, tile: Tile, block: Int32, scores: cute.Tensor) -> None:
         """Give Q back after its last product, and mask that product's scores."""

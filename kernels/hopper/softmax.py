@@ -93,7 +93,11 @@ class Softmax:
 
     def weights(self, scores: cute.Tensor, part: slice = slice(None)) -> list[Float32]:
         """2^(score - row_max) for that part of the scores, which stay as they are."""
-        return [self._weight(scores[i], i) for i in range(cute.size(scores))[part]]
+        places = range(cute.size(scores))[part]
+        return [self.power(self._exponent(scores[i], i), i) for i in places]
+
+    def exponents(self, scores: cute.Tensor, part: slice) -> list[Float32]:
+        return [self._exponent(scores[i], i) for i in range(cute.size(scores))[part]]
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:
         """Each row's normalizer and natural log-sum-exp: 0 and -inf for a row with no keys."""
@@ -139,8 +143,12 @@ class Softmax:
             scores[i] = weight
         return row_sums(weights)
 
-    def _weight(self, score: Float32, i: int) -> Float32:
-        plan, x = self.plan, ptx.fma(score, self.scale, -self.row_max[i // 2 % 2])
+    def _exponent(self, score: Float32, i: int) -> Float32:
+        return ptx.fma(score, self.scale, -self.row_max[i // 2 % 2])
+
+    def power(self, x: Float32, i: int) -> Float32:
+        """2^x, for this thread's element `i`."""
+        plan = self.plan
         place = 2 * (i // 4) + i % 2  # among this thread's elements of the row
         if int((place + 1) * plan.exp_emu_ratio) == int(place * plan.exp_emu_ratio):
             return ptx.exp2(x)

@@ -89,6 +89,7 @@ class Hopper(KernelSpec):
             "adaptive_max": not lazy,
             "early_exps": not lazy,
             "late_turn": not lazy or not config["pingpong"],
+            "paced_exps": not lazy,
             "pv_wait": not config["overlap"] or lazy,
             "final_store_wait": not config["store_columns"],
         }

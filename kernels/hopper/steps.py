@@ -82,11 +82,7 @@ class Steps(Generic[AnyProducts]):
         the previous PV reads.
         """
         early = self.plan.early_exps
-        scores = self.issue_both(keep_turn=self.plan.holds_turn)
-        self.products.wait(leave=1 if early else 0)
-        self.k.release()
-        inspect(scores)
-        self.lazy_max.prepare(scores)
+        scores = self.start_lazily(inspect, leave=1 if early else 0)
         weights = self.softmax.weights(scores, slice(early))
         if early:
             ptx.compute_first(*row_sums(weights))
@@ -98,6 +94,15 @@ class Steps(Generic[AnyProducts]):
         self.v.release()
         weights += self.softmax.weights(scores, slice(early, None))
         self.lazy_max.accept(weights, scores)
+
+    def start_lazily(self, inspect: Inspect, leave: int) -> cute.Tensor:
+        """A lazy step as far as its scores, with `leave` products still running."""
+        scores = self.issue_both(keep_turn=self.plan.holds_turn)
+        self.products.wait(leave)
+        self.k.release()
+        inspect(scores)
+        self.lazy_max.prepare(scores)
+        return scores
 
     def serial_step(self, inspect: Inspect) -> None:
         """One thing at a time, so S and P can share registers."""

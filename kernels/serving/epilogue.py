@@ -68,8 +68,11 @@ class Epilogue:
         for row, value in zip(own_rows(self.warp), lse, strict=True):
             self.outputs.store_lse(item, row, value, self.outputs.has(item, row) & (lane & 3 == 0))
 
+    def lane(self, item: Item) -> Int32:
+        return cute.arch.lane_idx()
+
     def _store_staged(self, item: Item, words: Sequence[Int32]) -> None:
-        plan, lane = self.plan, cute.arch.lane_idx()
+        plan, lane = self.plan, self.lane(item)
         start = self.shared.toint() + plan.offset("O") + self.warp * plan.store_panels * PANEL_BYTES
         rows = [4 * turn + (lane >> 3) for turn in range(WARP_ROWS // 4)]
         present = [self.outputs.has(item, self.warp * WARP_ROWS + row) for row in rows]

@@ -12,6 +12,7 @@ from cutlass import Float32, Int32, const_expr
 
 from ..hopper import ptx
 from ..hopper.channel import Channel
+from ..hopper.paced import PacedLoop
 from ..hopper.plan import WARPGROUP_ROWS, WARPGROUP_THREADS
 from ..hopper.steps import Steps
 from .epilogue import Epilogue
@@ -102,8 +103,11 @@ class Consumer:
         else:
             self.first_step(item, last)
         self.zero_tail(item, last)
-        for done in cutlass.range(last - first, unroll=1):
-            self.step(item, last - done - 1)
+        if const_expr(self.plan.pace > 0):
+            PacedLoop(self.steps).run(first, last, partial(self.receive, item))
+        else:
+            for done in cutlass.range(last - first, unroll=1):
+                self.step(item, last - done - 1)
         self.last_step()
 
     def step(self, item: Item, block: Int32) -> None:
