@@ -106,9 +106,10 @@ def describe(
     path: Sequence[Instruction], detours: Sequence[Instruction], labels: Labels
 ) -> tuple[str, tuple[str, ...]]:
     """The phase that a path belongs to, and all that it and its detours do."""
-    if _merges([*path, *detours]):
-        return MERGE, (MERGE,)
     always, sometimes = _activities(path, labels), _activities(detours, labels)
+    # A tile that is not split is stored on a way from which a merge could also be reached.
+    if _merges(path) or (_merges([*path, *detours]) and not always):
+        return MERGE, (MERGE,)
     does = (*always, *(f"{name}?" for name in sometimes if name not in always))
     phase = next(iter(always.values()), "other")
     # Stores that are guarded by a bounds check lie on a detour.
