@@ -34,6 +34,9 @@ def with_dense_queries(ragged: Launch) -> Launch:
     def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, _: None, *rest: Any) -> None:
         batch, length, heads, _size = q.shape
         starts = progression(q.device, 0, length, batch + 1)
+        if batch == 1 and lse is None:
+            ragged(q[0], k, v, out[0], None, scale, starts, *rest)
+            return
         rows = out.flatten(0, 1)
         packed_lse = None if lse is None else lse.new_empty((heads, batch * length))
         ragged(q.flatten(0, 1), k, v, rows, packed_lse, scale, starts, *rest)
@@ -53,6 +56,8 @@ def packed_keys(
     There may be rows between two requests, as there are when heads come before lengths in memory.
     """
     _, length, heads, size = k.shape  # unpacking a shape is much faster than slicing it
+    if requests == 1 and (end := 1 << length.bit_length()) <= MAX_TOKENS:
+        return k[0], v[0], progression(k.device, 0, end, 2)  # it lasts while a cache grows
     step = length if requests == 1 else _rows_apart(k)
     if requests > 1 and (step < length or step != _rows_apart(v) or step * requests > MAX_TOKENS):
         k, v, step = contiguous_copy(k[:requests]), contiguous_copy(v[:requests]), length
