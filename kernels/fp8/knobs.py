@@ -6,7 +6,7 @@ from ..hopper import knobs as dense
 from ..serving import knobs as serving
 
 _SHARED = {knob.name: knob for knob in serving.KNOBS}
-_FROM_DENSE = ("q_in_registers", "keep_addresses", "late_turn", "paced_exps")
+_FROM_DENSE = ("q_in_registers", "keep_addresses", "paced_exps")
 
 KNOBS = (
     *(_SHARED | {"tile_n": _SHARED["tile_n"].but(values=(64, 96, 128, 160, 192, 256))}).values(),

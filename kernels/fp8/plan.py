@@ -27,12 +27,7 @@ class Plan(serving.Plan):
     converter_registers: int
     flush_blocks: int
     keep_addresses: bool
-    late_turn: bool
     paced_exps: int
-
-    @property
-    def holds_turn(self) -> bool:
-        return self.late_turn
 
     @property
     def pace(self) -> int:

@@ -57,8 +57,7 @@ class Fp8(serving.Serving):
 
     def canonical(self, workload: Attention, config: Config) -> Config:
         plan = self.plan(workload, config)
-        turn = plan.late_turn and plan.lazy and plan.pingpong
-        used = {"flush_blocks": plan.flush_blocks, "paced_exps": plan.pace, "late_turn": turn}
+        used = {"flush_blocks": plan.flush_blocks, "paced_exps": plan.pace}
         return super().canonical(workload, config) | used
 
     def compile(self, parameters: dict[str, Any], options: str) -> Any:

@@ -11,11 +11,11 @@ from tests.test_verify import commit, copy_of
 pytestmark = pytest.mark.gpu
 
 SHAPE = "b32s1024-causal"
-# The file, its text before and after, and the verdict. Four SMs are 3% of an H100.
+# The file, its text before and after, and the verdict. Eight idle SMs cost an H100 about 3%.
 CHANGES = {
     "unchanged": ("roles.py", "def begin", "def begin", "same"),
     "one key too many": ("masks.py", "seqlen_q - 1 - query", "seqlen_q - 2 - query", "wrong"),
-    "four idle SMs": ("spec.py", "resident = sms -", "resident = sms - 4 -", "slower"),
+    "eight idle SMs": ("spec.py", "resident = sms -", "resident = sms - 8 -", "slower"),
 }
 
 
