@@ -91,6 +91,17 @@ def traced(name, *script, options=QUICK, ctas=None):
         return record_trace(runner, gpu.workload, gpu.config, options), gpu
 
 
+@pytest.mark.parametrize(("cost", "shared"), [(1.01, False), (1.05, True)])
+def test_probes_that_cost_more_than_they_seemed_to_are_shared_out(monkeypatch, cost, shared):
+    def time(self, contenders, workload, rounds, regime="burst"):
+        probed = 1 if regime == "short" else cost
+        return Timings(ms=[[probed if each.cubin else 1] * rounds for each in contenders])
+
+    monkeypatch.setattr(ScriptedGpu, "time", time)
+    trace, _ = traced("hopper", options=replace(QUICK, alignments=2))
+    assert bool(trace.later) == shared
+
+
 def test_a_kernel_with_no_spec_tests_its_probes_and_is_named_from_its_binary():
     gpu = ScriptedGpu("hopper", [])
     with noting_moves(), GpuRunner(gpu.kernel, gpu) as runner:

@@ -124,10 +124,9 @@ def record_subject(
             say("counting records")
             recorder.size_buffer(choices[0][0])
         say("timing the probes")
-        launches = _lightest_needed(recorder, choices, options)
+        launches, overheads = _timed_launches(recorder, choices, options)
         say("recording")
         events = options.max_events // len(launches)
-        overheads = recorder.overheads(launches)
         recordings = [probing.run(launch.variant) for launch in launches]
         first, *later = map(partial(recorder.trace, events), launches, recordings, overheads)
     listed = options.listing and not probing.method.ends_only
@@ -135,10 +134,22 @@ def record_subject(
     return replace(first, later=tuple(later), listing=listing)
 
 
-def _lightest_needed(recorder: "Recorder", choices: list[Plan], options: Options) -> list[Probed]:
-    """The first plan whose launches all stay under the limit, or else the last."""
+def _timed_launches(
+    recorder: "Recorder", choices: list[Plan], options: Options
+) -> tuple[list[Probed], Sequence[Comparison | None]]:
+    """The short timings that choose a plan may flatter it. Then the lightest takes its place."""
     limit = GRID_OVERHEAD_PCT if options.level == "grid" else options.max_overhead_pct
-    limit *= CHOOSING_MARGIN
+    launches = _lightest_needed(recorder, choices, limit * CHOOSING_MARGIN)
+    overheads = recorder.overheads(launches)
+    too_costly = any(each and each.gain_pct > limit for each in overheads)
+    if too_costly and options.alignments > 1 and len(launches) < len(choices[-1]):
+        launches = recorder.align(choices[-1], limit * CHOOSING_MARGIN)
+        overheads = recorder.overheads(launches)
+    return launches, overheads
+
+
+def _lightest_needed(recorder: "Recorder", choices: list[Plan], limit: float) -> list[Probed]:
+    """The first plan whose launches all stay under the limit, or else the last."""
     program, (single, *shared) = recorder.probing.program, choices
     (whole,) = recorder.align(single, limit)
     if whole.estimate_pct <= limit or not shared:
