@@ -21,6 +21,7 @@ MEMORY, TENSOR = "memory", "tensor core"
 BLOCKED_CYCLES = 2 * OPEN_BARRIER_CYCLES  # a shorter wait is the cost of looking, and holds nobody
 FLIGHT_CYCLES = 1500  # an older load has probably arrived, unless memory is busy
 MAX_SPANS = 60_000  # of each lane, from the CTA's end
+SHARE_SPANS = 12_000  # as many are enough for the path's shares
 
 
 class Segment(NamedTuple):
@@ -66,7 +67,7 @@ class _Lane:
         return None if held and long else self.starts[index]
 
 
-def critical_path(trace: Trace, cta: int) -> list[Segment]:
+def critical_path(trace: Trace, cta: int, spans: int = MAX_SPANS) -> list[Segment]:
     """In order of time, from the first launch's events."""
     first, last = np.searchsorted(trace.events["cta"], [cta, cta + 1])
     own = replace(trace, events={name: rows[first:last] for name, rows in trace.events.items()})
@@ -75,7 +76,7 @@ def critical_path(trace: Trace, cta: int) -> list[Segment]:
     if not workers:
         return []
     lane = max(workers, key=lambda each: each.ends[-1])
-    earliest = lane.starts[-min(MAX_SPANS, len(lane.starts))]
+    earliest = lane.starts[-min(spans, len(lane.starts))]
     return list(_walk_back(lanes, lane, earliest))[::-1]
 
 
@@ -135,7 +136,7 @@ def path_shares(trace: Trace) -> tuple[PathShare, ...]:
         return ()
     ctas = trace.sampled_ctas()
     spent: Counter[tuple[str, str]] = Counter()
-    for each in critical_path(trace, int(ctas[trace.ctas["end_ns"][ctas].argmax()])):
+    for each in critical_path(trace, int(ctas[trace.ctas["end_ns"][ctas].argmax()]), SHARE_SPANS):
         spent[each.role, each.phase] += each.end - each.start
     total = max(1, spent.total())
     return tuple(

@@ -92,7 +92,7 @@ def analyse_lanes(trace: Trace) -> list[Lane]:
         spans = {warp: lane_spans(trace, warp) for warp in warps}
         aside = _standing_by(role, spans)
         standby = {warp: take(spans[warp], aside[warp]) for warp in warps}
-        spans = {warp: take(spans[warp], ~aside[warp]) for warp in warps}
+        spans |= {warp: take(spans[warp], ~aside[warp]) for warp in warps if aside[warp].any()}
         late = {
             int(wait_key(site.id)): _lateness(list(spans.values()), int(wait_key(site.id)))
             for site in role.waits

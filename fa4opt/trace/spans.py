@@ -69,4 +69,4 @@ def lane_spans(trace: Trace, warp: int, ctas: Column | None = None) -> Table:
         "cycles": interleave(rows["cycles"], np.maximum(0, np.roll(rows["start"], -1) - end)),
     }
     real = np.stack([(site != ENTRY) & (site != EXIT), site != EXIT], axis=1).ravel()
-    return take(spans, real)
+    return {name: column[real] for name, column in spans.items()}  # few rows drop out

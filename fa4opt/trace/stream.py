@@ -78,7 +78,9 @@ class _Lane:
         self.spans["sm"] = trace.ctas["sm"].astype(np.int32)[cta]
 
     def having(self, keys: list[int]) -> np.ndarray:
-        return np.isin(self.spans["key"], keys)
+        wanted = np.zeros(KEYS, bool)
+        wanted[keys] = True
+        return wanted[self.spans["key"]]
 
     def loads(self) -> np.ndarray:
         does = {key: kind.stretch.does for key, kind in self.kinds.items() if kind.stretch}
@@ -116,9 +118,13 @@ class _Lane:
 
 
 def analyse_stream(trace: Trace) -> Stream | None:
-    """None where the bytes are not known, or no probe shows data arriving."""
+    """None where the bytes are not known, or no probe shows data arriving. A kernel that is bound
+    by arithmetic has none either, unless it can merge."""
     header = trace.header
     if not header.bytes or header.call or header.level == "grid":
+        return None
+    phases = {stretch.phase for role in header.program.roles for stretch in role.stretches}
+    if not is_streaming(header.flops, header.bytes) and MERGE not in phases:
         return None
     lanes = [_Lane(trace, warp) for warp in header.lanes]
     workers = [lane for lane in lanes if lane.data_waits().any()]

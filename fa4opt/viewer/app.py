@@ -102,6 +102,7 @@ class Timeline(Screen[None]):
         self.navigator = navigator
         self._rows: list[Row] = []
         self._beside: object = None  # what the side panel was last drawn for
+        self._most_rows = 0  # the panel keeps its height on an SM with fewer, as a new map is slow
 
     def compose(self) -> ComposeResult:
         yield Static(id="timeline")
@@ -111,6 +112,7 @@ class Timeline(Screen[None]):
         yield Static(id="keys")
 
     def on_resize(self) -> None:
+        self._most_rows = 0
         self._redraw()
 
     def action_go(self, move: str, *arguments: float) -> None:
@@ -162,10 +164,11 @@ class Timeline(Screen[None]):
         beside.display = width >= WIDE
         half = width // 2 if beside.display else width
         self.query_one("#details", Static).update(Group(*draw_details(navigator, half)))
-        subject = (navigator.active, navigator.active.sm, width, room - len(self._rows))
+        self._most_rows = max(self._most_rows, len(self._rows))
+        subject = (navigator.active, navigator.active.sm, width, room - self._most_rows)
         if beside.display and subject != self._beside:
             self._beside = subject
-            beside.update(Group(*self._side_panel(width - half - 2, room - len(self._rows))))
+            beside.update(Group(*self._side_panel(width - half - 2, room - self._most_rows)))
 
     def _side_panel(self, width: int, height: int) -> Lines:
         findings, console = draw_findings(self.navigator.active), self.app.console
