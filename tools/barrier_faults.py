@@ -18,13 +18,16 @@ from fa4opt.knobs import Config
 from fa4opt.workloads import parse_workload
 
 STATEMENT = re.compile(
-    r"self\.(?:[qkv]|turn)\.(?:acquire|wait|release|start|take|give|outlast)\(.*"
+    r"self\.(?:steps\.)?(?:[qkv]|turn)\.(?:acquire|wait|release|start|take|give|outlast)\(.*"
 )
 USUAL: Config = {"overlap": True, "pingpong": True, "persistence": "dynamic", "cluster": 2}
+PACED: Config = {"lazy_max": True, "rescale_threshold": 8, "paced_exps": 4, "late_turn": True}
 # What it takes for a function, or the lines after a test of a knob, to be compiled.
 NEEDS: dict[str, Config] = {
     "def ": {},
     "def lazy_step": {"lazy_max": True, "rescale_threshold": 8},
+    "def start_lazily": {"lazy_max": True, "rescale_threshold": 8},
+    "def _wait_for_pv": PACED,
     "def serial_step": {"overlap": False},
     "if self.plan.pv_wait": {"pv_wait": "after_exp"},
     "if self.plan.holds_turn": {"lazy_max": True, "rescale_threshold": 8, "late_turn": True},
@@ -41,7 +44,7 @@ def main() -> None:
         Builder(kernel.arch) as builder,
     ):
         files = sources.files()
-        for name in ("roles.py", "steps.py", "chain.py"):
+        for name in ("roles.py", "steps.py", "chain.py", "paced.py"):
             lines, turned = files[name].split("\n"), NEEDS["def "]
             usual = kernel.info.plain | USUAL | {"chain_tiles": name == "chain.py"}
             for index, line in enumerate(lines):
