@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa4opt
 from fa4opt.core.errors import BadInput
@@ -45,6 +46,20 @@ def bindings(monkeypatch, kernel):
 @pytest.fixture
 def device():
     return "cpu"
+
+
+def test_a_dispatch_mode_sees_the_operators_and_changes_no_gradient():
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+            seen.add(operator.name())
+            return operator(*arguments, **named or {})
+
+    inputs, seen = leaves((1, 8), (1, 8)), set()
+    direct = torch.autograd.grad(causal_attention(*inputs).sum(), inputs)
+    with Watching():
+        watched = torch.autograd.grad(causal_attention(*inputs).sum(), inputs)
+    assert {"fa4opt::trainable", "fa4opt::trainable_backward"} <= seen
+    assert all(map(torch.equal, direct, watched))
 
 
 def test_each_way_to_ask_selects_the_deterministic_kernel(bindings):

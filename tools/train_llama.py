@@ -24,7 +24,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fa4opt
 
 BATCH, LENGTH, STEPS, WARM_UP_STEPS, LEARNING_RATE = 2, 4096, 200, 20, 5e-4
-TIMED_ROUNDS, TIMED_STEPS = 5, 4
+TIMED_ROUNDS, TIMED_STEPS = 5, 3
+TIMED_LENGTHS = (LENGTH, 4 * LENGTH)  # at the first, the host cannot keep the GPU busy
 MODEL = {
     "vocab_size": 256,
     "hidden_size": 1024,
@@ -32,7 +33,7 @@ MODEL = {
     "num_hidden_layers": 4,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
-    "max_position_embeddings": LENGTH,
+    "max_position_embeddings": max(TIMED_LENGTHS),
     "use_cache": False,
 }
 
@@ -42,13 +43,13 @@ class Run:
         torch.manual_seed(0)
         with torch.device("cuda"):
             self.model = LlamaForCausalLM(LlamaConfig(**MODEL, attn_implementation=attention))
-        self.deterministic, self.text = deterministic, text
+        self.deterministic, self.text, self.length = deterministic, text, LENGTH
         self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, fused=True)
         self.losses: list[torch.Tensor] = []
 
     def batch(self, step: int) -> torch.Tensor:
-        starts = random.Random(step).sample(range(len(self.text) - LENGTH), BATCH)
-        return torch.stack([self.text[start : start + LENGTH] for start in starts]).long()
+        starts = random.Random(step).sample(range(len(self.text) - self.length), BATCH)
+        return torch.stack([self.text[start : start + self.length] for start in starts]).long()
 
     def backward(self, tokens: torch.Tensor, autocast: bool = True) -> torch.Tensor:
         self.optimizer.zero_grad()
@@ -105,9 +106,11 @@ def gradient_errors(runs: dict[str, Run]) -> dict[str, dict[str, float]]:
     return errors
 
 
-def step_times(runs: dict[str, Run]) -> dict[str, float]:
+def step_times(runs: dict[str, Run], length: int) -> dict[str, float]:
     """The median milliseconds of a step, from rounds in shuffled order."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
+    for run in runs.values():
+        run.length = length
     for _ in range(TIMED_ROUNDS):
         for name in random.sample([*runs], len(runs)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -143,7 +146,7 @@ def measure() -> dict[str, Any]:
         name: [round(float(loss), 4) for loss in run.losses] for name, run in trained.items()
     }
     result["last_gradient_errors"] = gradient_errors(runs)
-    return result | {"step_ms": step_times(runs)}
+    return result | {"step_ms": {length: step_times(runs, length) for length in TIMED_LENGTHS}}
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import torch
 from fa4opt.core.errors import BadInput
 from fa4opt.flash.checks import Checker, mask_of
 from fa4opt.flash.operands import NAMES, Operands, Options
-from fa4opt.runtime.autograd import trainable
+from fa4opt.runtime.autograd import attend
 from fa4opt.runtime.custom_op import settings_text
 from fa4opt.workloads.quantizing import E4M3
 
@@ -30,7 +30,7 @@ def attend_with_gradients(
             q, layout[0] = q.flatten(0, 1), steps * q.shape[1]
         if k.ndim == 4:
             k, v, layout[1] = k.flatten(0, 1), v.flatten(0, 1), steps * k.shape[1]
-    out, lse = trainable(
+    out, lse = attend(
         *(q, k, v, call.sinks, *layout),
         *(scale, causal, window, options.softcap, max_queries, bool(deterministic)),
         *(options.batch_invariant, settings_text(dict(options.overrides))),

@@ -10,7 +10,7 @@ import torch
 from fa4opt.core.errors import BadInput, Fa4optError
 from fa4opt.knobs import Value
 from fa4opt.runtime import launchers, tensors
-from fa4opt.runtime.autograd import autocast, trainable
+from fa4opt.runtime.autograd import attend, autocast
 from fa4opt.runtime.choices import backward_kernel
 from fa4opt.runtime.custom_op import attention_op, settings_text
 from fa4opt.runtime.launchers import KEPT_CALLS
@@ -80,7 +80,7 @@ def attention(
         scale = None if softmax_scale is None else real_number("softmax_scale", softmax_scale)
         mask = bool(causal), whole_number("window", window), real_number("softcap", softcap)
         modes = bool(deterministic), False, settings_text(config)
-        out, lse = trainable(q, k, v, sinks, None, None, None, scale, *mask, 0, *modes)
+        out, lse = attend(q, k, v, sinks, None, None, None, scale, *mask, 0, *modes)
         return (out, lse) if return_lse else out
     features: tuple[Any, ...] = ()
     if window is not None or softcap is not None or sinks is not None:

@@ -1,6 +1,7 @@
 """Attention that has a gradient, as two operators that autograd and `torch.compile` leave whole.
 
-Calls that need no gradient do not come here, since an operator adds host time.
+An operator adds host time. So calls that need no gradient do not come here, and `attend` passes the
+operators by where nothing is watching for them.
 """
 
 from dataclasses import replace
@@ -12,6 +13,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.knobs import split_settings
 from fa4opt.runtime import backward, launchers, tensors
 from fa4opt.runtime.backward import Inputs, Settings
+from fa4opt.runtime.profiling import is_profiling
 
 Tensor = torch.Tensor
 
@@ -29,8 +31,7 @@ def autocast(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@torch.library.custom_op("fa4opt::trainable", mutates_args=())
-def trainable(
+def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -65,6 +66,9 @@ def trainable(
     return result
 
 
+trainable = torch.library.custom_op("fa4opt::trainable", _forward, mutates_args=())
+
+
 def _packed_forward(
     given: Inputs, settings: Settings, batch_invariant: bool, overrides: launchers.Overrides
 ) -> tuple[Tensor, Tensor]:
@@ -96,8 +100,7 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:-1], v.shape[-1])), lse
 
 
-@torch.library.custom_op("fa4opt::trainable_backward", mutates_args=())
-def trainable_backward(
+def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -123,6 +126,11 @@ def trainable_backward(
     return dq, dk, dv, lse.new_empty(0) if d_sinks is None else d_sinks
 
 
+trainable_backward = torch.library.custom_op(
+    "fa4opt::trainable_backward", _backward, mutates_args=()
+)
+
+
 @trainable_backward.register_fake
 def _gradient_sizes(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *_: Any) -> Any:
     d_sinks = q.new_empty(0 if sinks is None else sinks.shape, dtype=torch.float32)
@@ -141,7 +149,10 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     d_out = torch.zeros_like(out) if d_out is None else d_out
     *settings, deterministic = ctx.settings
     settings.append(deterministic or torch.are_deterministic_algorithms_enabled())
-    dq, dk, dv, d_sinks = trainable_backward(*given, *settings, out, lse, d_out, d_lse)
+    # Only the operator can refuse a second derivative.
+    direct = _is_unwatched(d_out, out) and not torch.is_grad_enabled()
+    run: Any = _backward if direct else trainable_backward
+    dq, dk, dv, d_sinks = run(*given, *settings, out, lse, d_out, d_lse)
     sinks = Inputs(*given).sinks
     gradients = dq, dk, dv, None if sinks is None else d_sinks.to(sinks.dtype)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
@@ -153,3 +164,33 @@ def _refuse_second_derivatives(*_: Any) -> None:
 
 trainable.register_autograd(_differentiate, setup_context=_save)
 trainable_backward.register_autograd(_refuse_second_derivatives)
+
+
+class _Direct(torch.autograd.Function):
+    """`trainable` and its gradient, with no dispatcher in between."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_differentiate)
+
+
+def attend(*inputs: Any) -> tuple[Tensor, Tensor]:
+    """Takes the arguments of `trainable`."""
+    run: Any = _Direct.apply if _is_unwatched(*inputs[:3]) else trainable
+    out, lse = run(*inputs)
+    return out, lse
+
+
+def _is_unwatched(*operands: Tensor) -> bool:
+    """Compilers, profilers, dispatch modes, transforms and tensor subclasses all need operators."""
+    return not (
+        torch.compiler.is_compiling()
+        or is_profiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(each) is not Tensor for each in operands)
+    )

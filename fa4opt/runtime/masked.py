@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fa4opt.runtime import launchers, packing, tensors
-from fa4opt.runtime.autograd import trainable
+from fa4opt.runtime.autograd import attend
 from fa4opt.runtime.choices import SizeClass, ragged_kernel
 from fa4opt.runtime.masks import Requests, read_mask
 from fa4opt.runtime.profiling import recorded
@@ -87,7 +87,7 @@ def _with_gradients(
     out = torch.zeros_like(rows)
     for call in calls:
         key_starts = call.owners.int() * length + call.first_keys
-        result, _ = trainable(
+        result, _ = attend(
             *(rows.index_select(0, call.rows), k, v, sinks),
             *(call.query_starts, key_starts, call.key_lengths),
             *(scale, call.causal, call.window, float(softcap), call.max_queries),
