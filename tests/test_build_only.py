@@ -85,7 +85,7 @@ def test_each_arrival_of_a_ring_or_a_turn_is_missed_when_it_is_taken_out(kernel,
         for at, each in code.items()
         if each.opcode.startswith(("SYNCS.ARRIVE.TRANS64.RED", "BAR.ARV"))
     ]
-    assert len(releases) == 6  # of K and V, in the main loop and outside it, and two turns
+    assert len(releases) == 10  # K, V and the turn in three steps each, and the first turn
     for at in releases:
         without = code | {at: replace(code[at], opcode="NOP", operands="")}
         faults = {each.fault for each in Protocol(without, labels, 168).problems()}

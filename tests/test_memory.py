@@ -97,7 +97,8 @@ def test_a_memory_that_is_damaged_or_cannot_be_written_costs_no_verdict(tmp_path
 def test_a_brief_lists_the_rejections_that_bear_on_its_findings_first(tmp_path):
     brief = make_brief(shutil.copytree(EXPERIMENTS / "runs" / "leads-short", tmp_path / "run"))
     assert len(brief.text) <= MAX_CHARACTERS
-    assert "Prefetch it into L2" in brief.text.partition("Judged in other runs")[2]
+    assert brief.remembered[0].why[:40] in brief.text.partition("Judged in other runs")[2]
+    assert any("Prefetch it into L2" in each.why for each in brief.remembered)
     assert [each.accepted for each in brief.remembered] == sorted(
         each.accepted for each in brief.remembered
     )

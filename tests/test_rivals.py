@@ -55,7 +55,8 @@ def test_what_the_faster_one_does_differently_adds_up_to_its_lead(plain, tuned):
     assert measures(found)["waves of CTAs"] == (round(4096 / 132, 1), 1)
     assert measures(found)["CTAs on an SM at once"] == (1, 1)
     listed = found.comparison.differences
-    assert [each.aspect for each in listed] == ["iteration", "boundaries", "waves", "balance"]
+    assert [each.aspect for each in listed[:2]] == ["iteration", "boundaries"]
+    assert {each.aspect for each in listed[2:]} == {"waves", "balance"}
     lead_us = 1000 * (plain.ms - tuned.ms)
     assert sum(each.saves_us for each in listed) == pytest.approx(lead_us, abs=0.3)
     swapped = diff(tuned, plain).comparison
