@@ -227,18 +227,21 @@ def test_ideas_are_built_with_no_gpu_and_no_entry(cli):
     assert not (cli.folder / "run" / "ledger.jsonl").exists()
 
 
-@pytest.mark.parametrize(
-    "run", sorted((EXPERIMENTS / "runs").iterdir()), ids=lambda path: path.name
-)
+# FlashAttention-2's run needs that package's source.
+RUNS = sorted(path for path in (EXPERIMENTS / "runs").iterdir() if path.name != "flash2")
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda path: path.name)
 def test_a_brief_of_a_real_run_is_short_and_whole(run, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)  # one run names its kernel by a relative path
     text = make_brief(shutil.copytree(run, tmp_path / "run")).text
     assert len(text) <= MAX_CHARACTERS
-    knobs = {"triton": "warps=4*|8", "tile": "occupancy=1*|2"} | dict.fromkeys(
-        ("decode-small", "short-window"), "code_shift=0*|1"
-    )
+    knobs = {"triton": "warps=4*|8", "tile": "occupancy=1*|2", "fa3": "sm_margin=0*|4"}
+    knobs |= {"cuda": "cluster=1*|2", "function": "band=256|512"}
+    knobs |= dict.fromkeys(("decode-small", "short-window", "backward"), "code_shift=0*|1")
     knob = knobs.get(run.name, "tile_order=linear*|lpt")
-    assert all(part in text for part in ("incumbent #", knob, "Rejected"))
+    assert all(part in text for part in ("incumbent #", knob))
+    assert "Rejected" in text or run.name == "function"  # both of its trials won
     assert ("no longer apply" in text) == ("Accepted patch" in text)  # the kernel has them now
 
 

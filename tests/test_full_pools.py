@@ -49,6 +49,13 @@ def test_each_grid_is_recorded_whole_with_findings_on_a_card_of_its_own(name):
     assert pool.telemetry.other_processes == 0
 
 
+def test_the_held_out_grid_is_recorded_whole():
+    grid = ALL_GRIDS["mixed-h40"]
+    pool = bundled_pools(grid.kernel)[grid.shape]
+    assert {axis.name: axis.values for axis in pool.axes} == grid.axes and len(pool.points) == 96
+    assert all(len(p.ms) == 14 and p.findings and not p.errors.failure for p in pool.points)
+
+
 @pytest.mark.parametrize("name", GRIDS)
 def test_findings_reach_the_best_in_fewer_trials_than_random_search_and_optuna(name):
     trials = benchmark.score(POOLS[GRIDS[name].shape]).median_trials

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 ROOT = Path(__file__).parent.parent
 TITLES = {"random": "Normal random inputs", "model": "SmolLM2-135M-Instruct"}
@@ -29,6 +29,7 @@ def main() -> None:
         axes.set_title(f"{title}\n{plain['shape']}", fontsize=10)
         axes.set(xlabel=f"TFLOPS on an {study['device']}", ylabel="Error against float64")
         axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(

@@ -12,9 +12,10 @@ from fa4opt.search.benchmark import STRATEGIES, score
 
 
 def main(paths: list[str]) -> None:
-    grids = map(Grid.read, bundled("experiments").glob("grids/*.json"))
+    grids = [Grid.read(path) for path in sorted(bundled("experiments").glob("grids/*.json"))]
     held_out = {grid.shape for grid in grids if grid.held_out}
-    pools = [Pool.read(Path(path)) for path in paths] or bundled_pools("hopper").values()
+    pools = [Pool.read(Path(path)) for path in paths]
+    pools = pools or [bundled_pools(grid.kernel)[grid.shape] for grid in grids]
     print("| Shape | Configs | With findings | Near the best |", " | ".join(STRATEGIES), "|")
     for found in map(score, sorted(pools, key=lambda pool: pool.shape in held_out)):
         name = found.shape + ", held out" * (found.shape in held_out)
