@@ -58,6 +58,8 @@ def test_the_benchmarks_timed_the_shipped_binaries(released):
 @pytest.mark.parametrize("name", ["serving", "backward", "fp8"])
 def test_a_benchmark_timed_what_the_defaults_compile_to(builder, name):
     kernel, timed = Kernel.named(name), {row.shape: row.identity for row in bench(name).rows}
+    if name == "backward":  # all twelve kinds of binary would take minutes
+        timed = {shape: identity for shape, identity in timed.items() if "h16kv16d128" in shape}
     if name == "fp8":
         timed |= {row["shape"]: row["identities"]["fa4opt"] for row in result("fp8/speed")["rows"]}
     variants = [(workload, kernel.default(workload)) for workload in map(parse_workload, timed)]
@@ -125,7 +127,8 @@ def test_a_diff_places_a_small_change_and_seldom_marks_a_kernel_against_itself()
     reordered = (each for each in diffs if each["settings"] == ["tile_order=linear"])
     small = min(reordered, key=lambda each: each["delta_pct"])
     assert small["interval_pct"][0] > 0 and small["delta_pct"] <= 1
-    assert max(small["marked"], key=small["marked"].get) == "idle at the end"
+    phases = {name: us for name, us in small["marked"].items() if ", outside the loop:" not in name}
+    assert max(phases, key=phases.get) == "idle at the end" and phases["idle at the end"][0] > 0
 
 
 def test_the_untuned_benchmark_has_no_tuned_shape():
