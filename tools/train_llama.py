@@ -25,7 +25,7 @@ import fa4opt
 
 BATCH, LENGTH, STEPS, WARM_UP_STEPS, LEARNING_RATE = 2, 4096, 200, 20, 5e-4
 TIMED_ROUNDS, TIMED_STEPS = 5, 3
-TIMED_LENGTHS = (LENGTH, 4 * LENGTH)  # at the first, the host cannot keep the GPU busy
+TIMED_LENGTHS = (LENGTH, 4 * LENGTH)  # the longer one lets attention outweigh the host's time
 MODEL = {
     "vocab_size": 256,
     "hidden_size": 1024,
