@@ -3,14 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fa4opt import released
-
 if TYPE_CHECKING:
     from fa4opt.runtime.attention import attention
     from fa4opt.runtime.huggingface import register_transformers
     from fa4opt.trace.file import load_trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__", "attention", "load_trace", "register_transformers"]
 
 _HOMES = {
@@ -18,8 +16,6 @@ _HOMES = {
     "load_trace": "fa4opt.trace.file",
     "register_transformers": "fa4opt.runtime.huggingface",
 }
-
-released.install()
 
 
 def __getattr__(name: str) -> Any:

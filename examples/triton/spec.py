@@ -6,7 +6,7 @@ from typing import Any
 
 from fa4opt.build.toolchain import installed_version
 from fa4opt.build.triton import compile_triton
-from fa4opt.errors import BadInput, RunFailed
+from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.knobs import Config, Knob, Value
 from fa4opt.spec import KernelInfo, KernelSpec, Labels, Launch
 from fa4opt.workloads.dense import Shape
