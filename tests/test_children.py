@@ -10,7 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from fa4opt.core.children import Child
+from fa4opt.core.children import KEY_VARIABLE, Child, run
+from fa4opt.core.remote import Remote
+
+
+@pytest.fixture(autouse=True)
+def hangups_are_heard():
+    """Under nohup SIGHUP is ignored, and a child would inherit that. It inherits no handler."""
+    before = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, before)
 
 
 def children(pid):
@@ -79,3 +88,15 @@ def test_a_child_that_ends_or_never_starts_leaves_no_guard():
     with pytest.raises(FileNotFoundError):
         Child(["/no/such/program"])
     assert set(children(os.getpid())) <= before
+
+
+def test_no_child_inherits_the_endpoints_key(monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "secret-of-mine")
+    remote = Remote("fa4opt.build.compiler", {"ADDED": "1"})
+    seen = [run(["env"]).stdout, run(["env"], env=os.environ | {"ADDED": "1"}).stdout]
+    seen.append(Child(["env"], stdout=subprocess.PIPE).communicate()[0])
+    environ = Path(f"/proc/{remote.start().pid}/environ")
+    wait_until(environ.read_bytes)
+    seen.append(environ.read_bytes())
+    remote.close()
+    assert all(b"PATH=" in each and b"secret-of-mine" not in each for each in seen)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import stat
 import subprocess
 from pathlib import Path
@@ -10,9 +11,10 @@ import pytest
 
 from fa4opt.cli.output import emit
 from fa4opt.core.errors import BadInput
+from fa4opt.core.outputs import TRACE, require_outputs
 from fa4opt.core.records import replacing
 from fa4opt.runtime import tuned
-from tests.conftest import RELEASED
+from tests.conftest import EXPERIMENTS, RELEASED, SMALL_POOLS, TRACES
 
 
 def write(path, text="new"):
@@ -110,3 +112,42 @@ def test_tuned_configs_are_saved_through_a_link_and_into_a_pipe(tmp_path, monkey
         tuned.save(first)
         assert tuned.Store.parse(reader.read(), pipe).entries == (first,)
     assert pipe.is_fifo() and not tuned.stores()["yours"]
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """One of each kind of stored data, under names that do and do not give it away."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FA4OPT_TUNED", "tuned")
+    monkeypatch.setenv("FA4OPT_IDEAS", "ideas")
+    shutil.copytree(EXPERIMENTS / "runs" / "ideas-launch", "run")
+    shutil.copytree("run/patches", "ideas")
+    shutil.copy("run/ledger.jsonl", "copy.txt")
+    shutil.copy(SMALL_POOLS / "b8s8192.json", "pool")
+    shutil.copy(TRACES / "decode-small-tuned.fa4trace", "trace")
+    Path("link.html").symlink_to("run/ledger.jsonl")
+    Path("batches.csv").write_text("shape,calls\nb1s128,3\n")
+    Path("run/mix.json").unlink()
+    Path("run/report.html").write_text("<!doctype html>")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("run/ledger.jsonl", "run/run.json", "run/mix.json", "run/patches/6db62aa980.patch"),
+        *("link.html", "copy.txt", "pool", "tuned", "trace", "batches.csv"),
+        "ideas/6db62aa980.patch",
+    ],
+)
+def test_no_output_may_replace_stored_data(stored, name):
+    with pytest.raises(BadInput, match="would be overwritten"):
+        require_outputs(Path(name))
+
+
+def test_an_output_may_replace_its_own_kind_but_not_its_input_or_another_output(stored):
+    require_outputs(Path("run/report.html"), None, Path("run/new.csv"), Path(os.devnull))
+    require_outputs(Path("trace"), kind=TRACE)
+    with pytest.raises(BadInput, match="input"):
+        require_outputs(Path("trace"), kind=TRACE, inputs=[Path("run/../trace")])
+    with pytest.raises(BadInput, match="two exports"):
+        require_outputs(Path("new"), Path("new").absolute())

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from fa4opt.build.toolchain import TOOLCHAIN, host_cpu
 from fa4opt.core.backends import CUTE, Backend
+from fa4opt.core.paths import MANIFEST
 from fa4opt.core.records import Record, Stored
 from fa4opt.knobs import Value
 from fa4opt.spec import MAIN, Labels, Launch
 
 RECIPE = 2  # raise this when a change to compiling or linking makes old entries unusable
 ENTRY_POINT = "launch"
-LIBRARY, CUBIN, MANIFEST = "kernel.so", "kernel.cubin", "artifact.json"
+LIBRARY, CUBIN = "kernel.so", "kernel.cubin"
 SIGNATURE = "signature.json"
 FUNCTION = "function.json"
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from fa4opt.core.cards import ARCHS
 from fa4opt.core.errors import BadInput
 from fa4opt.knobs import Config, Knob, Value, spell_config
 from fa4opt.spec import DENSE_FIELDS, KernelInfo, KernelSpec, Launch, Support
@@ -26,9 +27,8 @@ class FunctionKernel(KernelSpec):
         the outputs on the current stream, in a way that a CUDA graph can capture."""
         if isinstance(takes, Family):
             takes = Support(family=takes.name, fields=("sizes",))
-        archs = ("sm_90a", "sm_100a", "sm_103a")
         self.info = KernelInfo(
-            name=name, archs=archs, knobs=tuple(knobs), supports=(takes,), compiled=False
+            name=name, archs=tuple(ARCHS), knobs=tuple(knobs), supports=(takes,), compiled=False
         )
         self._run, self._allows = run, allows
 

@@ -1,12 +1,12 @@
 """Compiles CUDA C++ with nvcc, with no GPU, for a spec's `compile`."""
 
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fa4opt.build.device_code import DeviceCode, Signature, arch_in, macro_flags
 from fa4opt.core.backends import nvcc_path
+from fa4opt.core.children import run
 from fa4opt.core.errors import RunFailed
 
 
@@ -30,9 +30,7 @@ def compile_nvcc(
         cubin = Path(folder, "kernel.cubin")
         command = [nvcc, "-cubin", f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"]
         command += ["-lineinfo", f"-I{source.parent}", *macro_flags(defines), *flags]
-        done = subprocess.run(
-            [*command, str(source), "-o", str(cubin)], capture_output=True, errors="replace"
-        )
+        done = run([*command, source, "-o", cubin], errors="replace")
         if done.returncode:
             raise ValueError(_from_first_error(done.stderr + done.stdout))
         return DeviceCode(cubin.read_bytes(), signature)

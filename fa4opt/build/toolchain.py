@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from fa4opt.core.backends import CUTE, DSL_PACKAGE
 from fa4opt.core.backends import installed_version as installed_version  # specs import it from here
+from fa4opt.core.children import run
 from fa4opt.core.errors import RunFailed
 
 DSL_VERSION = "4.9.0"  # the shipped identities are those that this version compiles
@@ -68,8 +68,7 @@ def linker() -> str:
 
 def link(arguments: Sequence[str]) -> None:
     """Make a shared library of C sources and objects."""
-    command = [linker(), "-shared", "-fPIC", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = run([linker(), "-shared", "-fPIC", *arguments], errors="replace")
     if done.returncode:
         raise RunFailed(f"linking failed: {done.stderr.strip()}")
 

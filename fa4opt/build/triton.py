@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from fa4opt.build.device_code import DeviceCode, Signature, Tile
+from fa4opt.build.device_code import DeviceCode, Signature, Tile, arch_in
+from fa4opt.core.cards import ARCHS
 
-_SHARED_LIMIT = 227 * 1024  # for a CTA, on Hopper and on data-centre Blackwell
 _UNSUPPORTED = ("global_scratch_size", "profile_scratch_size", "launch_cooperative_grid")
 
 
@@ -41,8 +41,8 @@ def compile_triton(
         dict(constants),
         {(names.index(name),): [["tt.divisibility", n]] for name, n in multiples.items()},
     )
-    (capability,) = re.findall(r"--gpu-arch sm_(\d+)", options)
-    target = triton.backends.compiler.GPUTarget("cuda", int(capability), 32)
+    arch = ARCHS[arch_in(options)]
+    target = triton.backends.compiler.GPUTarget("cuda", arch.capability, 32)
     cache, tools = triton.knobs.cache, triton.knobs.nvidia
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder, cache.scope(), tools.scope():
         cache.dir = folder  # a night's variants would be kept twice
@@ -56,9 +56,10 @@ def compile_triton(
             "fa4opt cannot launch a Triton kernel that needs a cooperative launch or scratch "
             "memory (as tl.make_tensor_descriptor does; pass a tensordesc argument instead)"
         )
-    if made.shared > _SHARED_LIMIT:
+    if made.shared > arch.shared_bytes:
         raise ValueError(
-            f"the kernel needs {made.shared} bytes of shared memory; a CTA can have {_SHARED_LIMIT}"
+            f"the kernel needs {made.shared} bytes of shared memory; "
+            f"a CTA can have {arch.shared_bytes}"
         )
     passed = [kind for name in names if name not in constants for kind in _parameters(types[name])]
     (declared,) = re.findall(r"\.entry [^(]*\((.*?)\)", compiled.asm["ptx"], re.DOTALL)

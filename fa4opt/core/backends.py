@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
+
+from fa4opt.core.children import run
 
 DSL_PACKAGE = "nvidia-cutlass-dsl-libs-cu13"
 
@@ -46,7 +47,7 @@ def _triton_version() -> str | None:
 @cache
 def _says_its_version(program: str) -> str:
     try:
-        return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        return run([program, "--version"], errors="replace").stdout
     except OSError:
         return "missing"  # compiling will say so
 

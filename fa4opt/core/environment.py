@@ -5,20 +5,11 @@ import os
 from pathlib import Path
 from typing import Protocol
 
+from fa4opt.core.cards import ARCHS, MEMORY_RATES, SM90
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.records import Record
 
-SM_PEAK_FLOPS = {"sm_90a": 4096 * 1.98e9}
-# A GH200's 4.9 TB/s, and the eighth of 400 MB of caches that its L2 could hold.
-PEAK_CACHE_BYTES_PER_S = {"sm_90a": 5.6e12}
-# Bytes a second, from NVIDIA's data sheets, by words in the card's name. The first match counts.
-MEMORY_RATES = {
-    "H100 80GB HBM3": 3.35e12,
-    "H100 NVL": 3.9e12,
-    "H100 PCIe": 2.0e12,
-    "NVIDIA H200": 4.8e12,
-    "NVIDIA B200": 8.0e12,
-}
+PEAK_CACHE_BYTES_PER_S = {SM90.name: SM90.cache_bytes_per_s or math.inf}
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/proc/driver/nvidia"), Path("/dev/dxg"))
 
 
@@ -38,8 +29,18 @@ def arch_of(major: int, minor: int) -> str:
 
 def peak_flops(environment: Environment, dtype: str = "bf16") -> float:
     """What the tensor cores can do, at the highest clock of any such card. FP8 doubles it."""
-    sixteen_bit = environment.sms * SM_PEAK_FLOPS.get(environment.arch, math.inf)
-    return 2 * sixteen_bit if dtype == "fp8" else sixteen_bit
+    arch = ARCHS.get(environment.arch)
+    if not (arch and arch.sm_flops_per_cycle and arch.highest_hz):
+        return math.inf
+    return (
+        environment.sms * arch.sm_flops_per_cycle * arch.highest_hz * (2 if dtype == "fp8" else 1)
+    )
+
+
+def peak_cache_bytes(environment: Environment) -> float:
+    """The most that any such card can read of cold KV caches in a second."""
+    arch = ARCHS.get(environment.arch)
+    return (arch and arch.cache_bytes_per_s) or math.inf
 
 
 def peak_bytes(environment: Environment) -> float | None:

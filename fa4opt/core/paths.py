@@ -13,6 +13,9 @@ PACKAGE = Path(__file__).resolve().parents[1]
 MAX_STEM = 160  # characters; file systems allow names of 255
 LEAST_ROOM = 16 * 2**20  # bytes; a compile needs a few MiB
 
+SETTINGS, LEDGER, MIX, PATCHES = "run.json", "ledger.jsonl", "mix.json", "patches"  # of a run
+MANIFEST = "artifact.json"  # of a build, in the cache or in a bundle
+
 
 def bundled(folder: str) -> Path:
     """`kernels`, `traces` or `experiments`: inside an installed wheel, else in the checkout."""
