@@ -96,7 +96,7 @@ def test_a_closed_stdout_is_a_clear_error(cli):
 
 def test_a_name_that_json_cannot_hold_is_a_clear_error():
     with pytest.raises(BadInput, match="not UTF-8"):
-        emit(True, {"run": Path(os.fsdecode(b"caf\xe9"))}, list)
+        emit(True, {"run": Path(os.fsdecode(b"caf\xe9"))})
 
 
 def test_tuned_configs_are_saved_through_a_link_and_into_a_pipe(tmp_path, monkeypatch):

@@ -2,17 +2,19 @@
 
 import os
 import sys
-from typing import Annotated, Any
+from typing import Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from fa4opt import __version__
-from fa4opt.cli import agents, building, kernels, production, recording, tracing, tuning
+from fa4opt.cli import agents, kernels, production, tracing, tuning
 from fa4opt.cli.signals import stoppable
 from fa4opt.cli.streams import prepare_streams
 from fa4opt.core.errors import BadInput, Fa4optError
+from fa4opt.render.text import printable
 
+JOBS = (tracing.JOB, tuning.JOB, agents.JOB, production.JOB, kernels.JOB)
 # Options that name the work. If one of these came twice, part of the work would be dropped.
 _NEVER_OVERRIDDEN = ("--shape", "--shapes", "--model", "--patch", "--ideas", "--drop", "--grid")
 
@@ -28,30 +30,28 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+class _ByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for job in JOBS:
+            summaries = {
+                name: str(self.commands[name].help).split("\n")[0] for name in job.commands
+            }
+            with formatter.section(job.title):
+                formatter.write_dl([(name.ljust(width), text) for name, text in summaries.items()])
+
+
 app = typer.Typer(
+    cls=_ByJob,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    *(
-        tracing.trace,
-        tracing.show,
-        tracing.view,
-        tracing.diff,
-        tuning.search,
-        tuning.log,
-        kernels.bench,
-        kernels.tuned,
-    ),
-    *(agents.try_, agents.brief, agents.agent, agents.mcp),
-    *(building.build, tracing.inspect, recording.record, building.knobs),
-    *(production.bundle, production.verify, production.cache),
-    *(kernels.shapes, kernels.doctor),
-):
-    app.command(command.__name__.rstrip("_"), cls=_Command)(command)
+for job in JOBS:
+    for name, command in job.commands.items():
+        app.command(name, cls=_Command)(command)
 
 
 def _version(wanted: bool) -> None:
@@ -62,9 +62,7 @@ def _version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
+    _: bool = typer.Option(False, "--version", callback=_version, help="Print the version."),
 ) -> None:
     """Trace, tune and verify FlashAttention-4 kernels.
 
@@ -81,7 +79,5 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (Fa4optError, OSError) as error:
-        from fa4opt.render.text import printable
-
         print(f"error: {printable(error)}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))

@@ -1,143 +1,115 @@
 """`try`, `brief`, `agent` and `mcp`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option
-
-from fa4opt.cli import endpoints
 from fa4opt.cli import options as o
+from fa4opt.cli.declaring import Job, argument, option, take
+from fa4opt.cli.output import emit, progress
 from fa4opt.core.errors import BadInput, RunFailed
+from fa4opt.render.text import printable
 
 if TYPE_CHECKING:
     from fa4opt.commands.session import Request
 
-Out = Annotated[Path, Option(metavar="DIR", help="The run's folder. A new one needs --shape.")]
+JOB = Job("Let an agent work")
+OUT = option("--out DIR", Path, "The run's folder. A new one needs --shape.", "folder", default=...)
+REQUEST = (OUT, o.SHAPES, o.KERNEL, o.START, o.DEVICE, o.JOBS)
 
 
-def try_(
-    out: Out,
-    shape: o.Shapes = None,
-    settings: o.Settings = None,
-    patch: o.Patch = None,
-    drop: Annotated[
-        str | None, Option(metavar="PATCH", help="Take an accepted patch out again.")
-    ] = None,
-    why: Annotated[str | None, Option(metavar="TEXT", help="The reason, for the ledger.")] = None,
-    predict: Annotated[
-        float | None, Option(metavar="PERCENT", help="The gain that you expect.")
-    ] = None,
-    ideas: Annotated[
-        Path | None, Option(metavar="FILE", help="A JSON list of ideas, judged in turn.")
-    ] = None,
-    build_only: Annotated[bool, Option("--build-only", help="Only compile. Needs no GPU.")] = False,
-    trace: Annotated[bool, Option(help="Trace each idea, to say how the findings moved.")] = True,
-    proposer: Annotated[
-        str, Option(metavar="NAME", help="Who is proposing, for the ledger.")
-    ] = "try",
-    start: o.From = None,
-    kernel: o.KernelName = None,
-    device: o.Device = o.DeviceChoice.auto,
-    jobs: o.Jobs = None,
-    as_json: o.Json = False,
-    check_barriers: Annotated[
-        bool, Option(help="Keep a patch whose waits and releases do not pair up from the GPU.")
-    ] = True,
-) -> None:
+def _take_request(given: dict[str, Any]) -> "Request":
+    from fa4opt.commands.arguments import load_family, workloads_of
+    from fa4opt.commands.session import Request
+
+    asked = take(given, "folder", "kernel", "start", "device", "jobs")
+    load_family(Request(**asked).kernel_name)
+    return Request(**asked, workloads=workloads_of(given.pop("shapes", ())))
+
+
+@JOB.command(
+    (*REQUEST, o.SETTINGS, o.PATCH),
+    option("--drop PATCH", str, "Take an accepted patch out again."),
+    option("--why TEXT", str, "The reason, for the ledger."),
+    option("--predict PERCENT", float, "The gain that you expect.", to="predicted_gain_pct"),
+    option("--ideas FILE", Path, "A JSON list of ideas, judged in turn."),
+    option("--proposer NAME", str, "Who is proposing, for the ledger [default: try]."),
+    option("--build-only", bool, "Only compile. Needs no GPU."),
+    option("--trace/--no-trace", bool, "Trace it, to say how the findings moved.", default=True),
+    option(
+        "--check-barriers/--no-check-barriers",
+        bool,
+        "Keep a patch whose waits and releases do not pair up from the GPU.",
+        default=True,
+    ),
+)
+def try_(as_json: bool, ideas: Path | None = None, build_only: bool = False, **given: Any) -> None:
     """Judge an idea: knob values, a patch, or both.
 
     It is judged on all of the run's shapes. A rejection is a success, and exits with 0.
     """
     from fa4opt.agent.idea import read_idea, read_ideas, read_patch
     from fa4opt.cli.live import watching
-    from fa4opt.cli.output import emit, progress
     from fa4opt.commands.ideas import build_ideas, try_ideas
     from fa4opt.knobs import split_settings
     from fa4opt.render.building import draw_built_ideas
     from fa4opt.render.search import draw_answer
 
-    if ideas and (settings or patch or drop or why or predict is not None):
+    one = take(given, "settings", "patch", "drop", "why", "predicted_gain_pct")
+    if ideas and one:
         raise BadInput("--ideas cannot be combined with --set, --patch, --drop, --why or --predict")
-    if not ideas and not why:
+    if not (ideas or one.get("why")):
         raise BadInput("an idea needs its reason: give --why TEXT")
-    one = {
-        "why": why,
-        "set": split_settings(settings or []),
-        "drop": drop,
-        "predicted_gain_pct": predict,
-    }
-    queue = (
-        read_ideas(ideas) if ideas else [read_idea(one | {"patch": patch and read_patch(patch)})]
-    )
-    if not check_barriers:
+    one["set"] = split_settings(one.pop("settings", []))
+    one["patch"] = read_patch(one["patch"]) if "patch" in one else None
+    queue = read_ideas(ideas) if ideas else [read_idea(one)]
+    if not given.pop("check_barriers"):
         queue = [each.but(check_barriers=False) for each in queue]
-    request = _request(out, shape, kernel, start, device, jobs)
+    request = _take_request(given)
     if build_only:
         with progress("compiling"):
             built = build_ideas(request, queue)
-        return emit(as_json, built, lambda: draw_built_ideas(built.builds))
+        return emit(as_json, built, lambda _: draw_built_ideas(built.builds))
     with watching(quiet=True) as live:
-        tried = try_ideas(request, queue, proposer=proposer, trace=trace, watcher=live)
-    data = tried if ideas else tried.entries[0]
-    return emit(as_json, data, lambda: [line for e in tried.entries for line in draw_answer(e)])
+        tried = try_ideas(request, queue, **given, watcher=live)
+    lines = (line for entry in tried.entries for line in draw_answer(entry))
+    emit(as_json, tried if ideas else tried.entries[0], lambda _: lines)
 
 
-def brief(
-    folder: Annotated[Path, Argument(metavar="DIR")],
-    shape: o.Shapes = None,
-    as_json: o.Json = False,
-) -> None:
+@JOB.command(o.RUN, o.SHAPES)
+def brief(as_json: bool, **given: Any) -> None:
     """Print what an agent needs for its next idea."""
-    from fa4opt.cli.output import emit
     from fa4opt.commands.brief import brief
-    from fa4opt.render.text import printable
 
-    made = brief(folder, shape or ())
-    if as_json:
-        emit(True, made, list)
-    else:
-        print(printable(made.text))
+    made = brief(**given)
+    return emit(as_json, made) if as_json else print(printable(made.text))
 
 
-def agent(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND", default_factory=list)],
-    out: Out,
-    shape: o.Shapes = None,
-    steps: endpoints.Steps = endpoints.DEFAULT_STEPS,
-    step_time: endpoints.StepTime = endpoints.DEFAULT_STEP_TIME,
-    time: o.Time = None,
-    start: o.From = None,
-    kernel: o.KernelName = None,
-    device: o.Device = o.DeviceChoice.auto,
-    jobs: o.Jobs = None,
-    as_json: o.Json = False,
-    url: endpoints.Url = None,
-    llm: endpoints.Llm = None,
-    tokens: endpoints.Tokens = endpoints.DEFAULT_TOKENS,
-    reply_tokens: endpoints.ReplyTokens = endpoints.DEFAULT_REPLY_TOKENS,
-) -> None:
-    """Let a headless coding agent, or the model at an endpoint, drive the loop.
+@JOB.command(argument("-- COMMAND", list[str], "command", False), REQUEST, o.TIME, o.ENDPOINT)
+def agent(as_json: bool, time: str | None = None, **given: Any) -> None:
+    """Let a coding agent, or an endpoint's model, drive the loop.
 
-    COMMAND runs once a step, with a brief on stdin, and prints an idea as JSON. The agent and its
-    patches run with your permissions: this is not a sandbox.
+    COMMAND runs headless once a step, with a brief on stdin, and prints an idea as JSON. The agent
+    and its patches run with your permissions: this is not a sandbox.
     """
-    from fa4opt.agent.driver import Limits
     from fa4opt.cli.live import watching
-    from fa4opt.cli.output import emit
-    from fa4opt.commands import ideas
+    from fa4opt.commands.ideas import agent
     from fa4opt.render.search import draw_searched
 
-    endpoint = endpoints.endpoint_of(url, llm, reply_tokens)
+    endpoint, command = o.take_endpoint(given), given.get("command", ())
     if bool(endpoint) == bool(command):
         raise BadInput("give either the agent's command after --, or --endpoint and --llm")
-    limits = Limits(steps, o.seconds(step_time), o.seconds(time), tokens)
-    request = _request(out, shape, kernel, start, device, jobs)
+    if command and take(given, "tokens", "reply_tokens"):
+        raise BadInput(
+            "--tokens and --reply-tokens are for --endpoint; a command's are not counted"
+        )
+    limits, request = o.take_limits(given, time), _take_request(given)
     with watching() as live:
-        found = ideas.agent(request, endpoint or command, limits, watcher=live)
-    emit(as_json, found, lambda: draw_searched(found))
+        found = agent(request, endpoint or command, limits, watcher=live)
+    emit(as_json, found, draw_searched)
 
 
-def mcp(as_json: o.Json = False) -> None:
+@JOB.command()
+def mcp(as_json: bool) -> None:
     """Serve these commands to an MCP client, over stdio."""
     try:
         from fa4opt.commands.mcp import serve_mcp
@@ -146,18 +118,3 @@ def mcp(as_json: o.Json = False) -> None:
             f"the MCP SDK is missing ({error}); fa4opt's `mcp` extra brings it"
         ) from None
     serve_mcp()
-
-
-def _request(
-    out: Path,
-    shape: list[str] | None,
-    kernel: str | None,
-    start: o.StartChoice | None,
-    device: o.DeviceChoice,
-    jobs: int | None,
-) -> "Request":
-    from fa4opt.commands.arguments import load_family, workloads_of
-    from fa4opt.commands.session import Request
-
-    load_family(Request(out, kernel=kernel).kernel_name)
-    return Request(out, workloads_of(shape), kernel, o.value(start), 0, o.value(device), jobs)

@@ -1,7 +1,7 @@
 """A run's progress, as it happens."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -9,25 +9,22 @@ from rich.console import RenderableType
 
 from fa4opt.agent.driver import Step
 from fa4opt.agent.idea_judge import Answer
-from fa4opt.commands.searching import closing_report
-from fa4opt.commands.session import Request
-from fa4opt.commands.watching import Watcher, watched_session
+from fa4opt.cli.output import say_coverage
+from fa4opt.commands.watching import Watcher
 from fa4opt.judge.session import Session
 from fa4opt.knobs import Config
 from fa4opt.ledger.entries import Entry
-from fa4opt.ledger.history import ShapeHistory
-from fa4opt.render.reports import draw_coverage
-from fa4opt.render.search import disturbances, draw_answer, draw_searched, entry_row
-from fa4opt.render.text import Lines, console, heading, recorded_banner, text, warning
+from fa4opt.render.search import disturbances, draw_answer, entry_row
+from fa4opt.render.text import console, heading, recorded_banner, text, warning
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.mix import Coverage
 from fa4opt.workloads.suites import title_of
 
 
 class Live(Watcher):
-    def __init__(self, quiet: bool) -> None:
+    def __init__(self, quiet: bool, first: str) -> None:
         self._console, self._quiet, self._shape = console(stderr=True), quiet, ""
-        self.spinner = self._console.status(text("starting"))
+        self.spinner = self._console.status(text(first))
         self.configs: dict[int, Config] = {}
         self.folder: Path | None = None  # of the run, once it is open
         self._warned: set[tuple[str, str | None]] = set()
@@ -40,8 +37,7 @@ class Live(Watcher):
         self.say(warning(message))
 
     def covered(self, coverage: Coverage) -> None:
-        for line in draw_coverage(coverage):
-            self.say(line)
+        say_coverage(coverage)
 
     def opened(self, session: Session) -> None:
         reopened = self.folder == session.run.folder
@@ -101,8 +97,7 @@ class Live(Watcher):
 @contextmanager
 def watching(quiet: bool = False, first: str = "starting") -> Iterator[Live]:
     """`quiet` shows only new baselines. The spinner says `first` until there is an entry."""
-    live = Live(quiet)
-    live.spinner.update(text(first))
+    live = Live(quiet, first)
     with live.spinner if console(stderr=True).is_terminal else nullcontext():
         try:
             yield live
@@ -111,18 +106,3 @@ def watching(quiet: bool = False, first: str = "starting") -> Iterator[Live]:
             if live.folder:
                 live.say(text(f"Stopped. Resume with --out {live.folder}"))
             raise
-
-
-@contextmanager
-def live_session(request: Request, quiet: bool = False) -> Iterator[tuple[Session, Live]]:
-    """For a program that drives a run itself, and wants the command line's progress."""
-    with watching(quiet) as live, watched_session(request, live) as session:
-        yield session, live
-
-
-def run_report(
-    session: Session, reached: Sequence[ShapeHistory] | None = None
-) -> tuple[dict[str, object], Lines]:
-    """What such a program ends with, as data and as text."""
-    found = closing_report(session, reached)
-    return {name: getattr(found, name) for name in found.model_dump()}, draw_searched(found)

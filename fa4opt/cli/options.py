@@ -1,97 +1,15 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the readers of values that are typed as text."""
 
 import re
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from typer import Option
-
+from fa4opt.cli.declaring import argument, option, take
 from fa4opt.core.errors import BadInput
 
 if TYPE_CHECKING:
-    from fa4opt.kernel import Kernel
-    from fa4opt.workloads.mix import Coverage
-    from fa4opt.workloads.models import Model
-
-
-class DeviceChoice(StrEnum):
-    auto = "auto"
-    cuda = "cuda"
-    recorded = "recorded"
-
-
-class StartChoice(StrEnum):
-    tuned = "tuned"
-    plain = "plain"
-
-
-_SHAPE = "Such as b8s8192, b4s2kh32kv8d64-causal-fp16 or decode-small."
-_SHAPES = "A list, a CSV, a PyTorch profiler trace, or a suite: core, serving, model or backward."
-_START = "Start from what fa4opt.attention would use (the default), or from the textbook values."
-
-Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
-Shape = Annotated[list[str], Option("--shape", metavar="SHAPE", help=f"{_SHAPE} Repeatable.")]
-OptionalShape = Annotated[str | None, Option("--shape", metavar="SHAPE", help=_SHAPE)]
-Shapes = Annotated[
-    list[str] | None, Option("--shape", metavar="SHAPE", help=f"{_SHAPE} Repeatable.")
-]
-ShapeFile = Annotated[
-    Path | None,
-    Option(
-        "--shapes",
-        metavar="FILE",
-        help=_SHAPES,
-    ),
-]
-ModelConfig = Annotated[
-    Path | None,
-    Option("--model", metavar="CONFIG", help="A Hugging Face config.json, or its folder."),
-]
-Tp = Annotated[
-    int | None,
-    Option("--tp", min=1, metavar="N", help="GPUs that share --model's heads [default: 1]."),
-]
-PageSize = Annotated[
-    int | None,
-    Option(min=0, metavar="N", help="Keys in a page of --model's cache; 0 is none [default: 16]."),
-]
-
-
-class CacheDtype(StrEnum):
-    auto = "auto"
-    fp8 = "fp8"
-
-
-KvCacheDtype = Annotated[
-    CacheDtype | None, Option(help="The type of --model's cache [default: auto, the model's own].")
-]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KNOB=VALUE", help="Repeatable.")]
-Patch = Annotated[
-    Path | None, Option("--patch", metavar="FILE", help="A unified diff of the kernel's files.")
-]
-KernelName = Annotated[
-    str | None,
-    Option(
-        "--kernel",
-        metavar="NAME",
-        help="A bundled kernel, or a folder with a spec.py [default: the one for GPU and shape].",
-    ),
-]
-From = Annotated[StartChoice | None, Option("--from", help=_START)]
-Device = Annotated[
-    DeviceChoice,
-    Option("--device", help="auto replays recordings only if there is no sign of a GPU."),
-]
-Jobs = Annotated[
-    int | None, Option("--jobs", min=1, max=256, help="Compiles at once [default: cores].")
-]
-Time = Annotated[
-    str | None, Option("--time", metavar="DURATION", help="Stop after, say, 90s, 30m or 8h.")
-]
-Role = Annotated[
-    str | None, Option("--role", metavar="NAME", help="Only roles whose name starts so.")
-]
+    from fa4opt.agent.driver import Limits
+    from fa4opt.agent.endpoint import Endpoint
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"([0-9]{1,9}(?:\.[0-9]+)?) *([smhd])(?:ec|in|r)?s? *"
@@ -117,21 +35,6 @@ def gpu_indexes(text: str | None) -> list[int] | None:
     return list(dict.fromkeys(indexes))
 
 
-def model(
-    config: Path | None, tp: int | None, page_size: int | None, cache: CacheDtype | None = None
-) -> "Model | None":
-    from fa4opt.workloads.models import DEFAULT_PAGE_SIZE, Model
-
-    if config:
-        page_size = DEFAULT_PAGE_SIZE if page_size is None else page_size
-        return Model(config, tp or 1, page_size, cache == CacheDtype.fp8)
-    if tp is not None or page_size is not None:
-        raise BadInput("--tp and --page-size describe a model, so they need --model")
-    if cache is not None:
-        raise BadInput("--kv-cache-dtype describes a model, so it needs --model; shapes take -fp8")
-    return None
-
-
 def error_share(text: str | None) -> float | None:
     """0.01 and 1% are the same."""
     from fa4opt.workloads.cells import number
@@ -148,15 +51,90 @@ def error_share(text: str | None) -> float | None:
     return round(share, 9)
 
 
-def value(choice: StrEnum | None) -> Any:
-    return choice.value if choice else None
+SHAPE_HELP = "Such as b8s8192, b4s2kh32kv8d64-causal-fp16 or decode-small."
+SHAPE = option("--shape SHAPE", str, SHAPE_HELP)
+SHAPES = option("--shape SHAPE", list[str], f"{SHAPE_HELP} Repeatable.", to="shapes")
+SHAPE_FILE = option(
+    "--shapes FILE",
+    Path,
+    "A list, a CSV, a PyTorch profiler trace, or a suite: core, serving, model or backward.",
+    to="shape_file",
+)
+MODEL = (
+    option("--model CONFIG", Path, "A Hugging Face config.json, or its folder."),
+    option("--tp N", int, "GPUs that share --model's heads [default: 1].", min=1),
+    option("--page-size N", int, "Keys in a page of its cache; 0 is none [default: 16].", min=0),
+    option(
+        "--kv-cache-dtype", Literal["auto", "fp8"], "Its cache's type [default: auto, its own]."
+    ),
+)
+LOAD = (SHAPES, SHAPE_FILE, *MODEL)
+
+KERNEL = option(
+    "--kernel NAME",
+    str,
+    "A bundled kernel, or a folder with a spec.py [default: the one for GPU and shape].",
+)
+START = option(
+    "--from",
+    Literal["tuned", "plain"],
+    "Start from what fa4opt.attention would use (the default), or from the textbook values.",
+    to="start",
+)
+SETTINGS = option("--set KNOB=VALUE", list[str], "Repeatable.", to="settings")
+PATCH = option("--patch FILE", Path, "A unified diff of the kernel's files.")
+VARIANT = (KERNEL, START, SETTINGS, PATCH)
+
+DEVICE = option(
+    "--device",
+    Literal["auto", "cuda", "recorded"],
+    "auto, the default, replays recordings only if there is no sign of a GPU.",
+)
+JOBS = option("--jobs N", int, "Compiles at once [default: cores].", min=1, max=256)
+TIME = option("--time DURATION", str, "Stop after, say, 90s, 30m or 8h.")
+RUN = argument("DIR", Path, "folder")
+
+ENDPOINT = (
+    option(
+        "--endpoint URL",
+        str,
+        "An OpenAI-compatible endpoint, whose model proposes ideas. It is sent the kernel's "
+        "source. Its key is read from FA4OPT_API_KEY.",
+    ),
+    option("--llm NAME", str, "The model at the endpoint."),
+    option("--steps N", int, "Ideas to ask for, over all resumes [default: 10].", min=0),
+    option("--step-time DURATION", str, "For the agent to give one idea [default: 15m]."),
+    option("--tokens N", int, "For the endpoint, over all resumes [default: 2000000].", min=0),
+    option("--reply-tokens N", int, "The most in one of its replies [default: 8192].", min=1),
+)
 
 
-def announce_coverage(kernel: "Kernel", texts: list[str] | None, file: Path) -> "Coverage":
-    """Say on stderr which of the calls the kernel can take."""
-    from fa4opt.cli.output import say_coverage
-    from fa4opt.commands.arguments import coverage_of
-    from fa4opt.workloads.lists import read_mix
+def with_model(given: dict[str, Any]) -> dict[str, Any]:
+    """With the options that describe a model made into one `model`."""
+    from fa4opt.workloads.models import Model
 
-    say_coverage(coverage := coverage_of(kernel, read_mix(texts or [], [file]), file))
-    return coverage
+    serving, cache = take(given, "tp", "page_size"), given.pop("kv_cache_dtype", None)
+    if "model" in given:
+        return given | {"model": Model(given["model"], **serving, fp8_cache=cache == "fp8")}
+    if serving:
+        raise BadInput("--tp and --page-size describe a model, so they need --model")
+    if cache:
+        raise BadInput("--kv-cache-dtype describes a model, so it needs --model; shapes take -fp8")
+    return given
+
+
+def take_endpoint(given: dict[str, Any]) -> "Endpoint | None":
+    if not (named := take(given, "endpoint", "llm")):
+        return None
+    if not (named.get("endpoint") and named.get("llm")):
+        raise BadInput("a model needs both --endpoint URL and --llm NAME")
+    from fa4opt.agent.endpoint import Endpoint
+
+    return Endpoint(named["endpoint"].strip(), named["llm"], **take(given, "reply_tokens"))
+
+
+def take_limits(given: dict[str, Any], time: str | None = None) -> "Limits":
+    from fa4opt.agent.driver import Limits
+
+    steps, step_time = given.pop("steps", 10), given.pop("step_time", "15m")
+    return Limits(steps, seconds(step_time), seconds(time), given.pop("tokens", 2_000_000))

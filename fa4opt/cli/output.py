@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from pydantic_core import PydanticSerializationError, to_json
 from rich.console import RenderableType
@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from fa4opt.workloads.mix import Coverage
 
 
-def emit(as_json: bool, data: object, draw: Callable[[], Iterable[RenderableType]]) -> None:
+Data = TypeVar("Data")
+
+
+def emit(
+    as_json: bool, data: Data, draw: Callable[[Data], Iterable[RenderableType]] = lambda _: ()
+) -> None:
     if as_json:
         try:
             sys.stdout.buffer.write(to_json(data, indent=2) + b"\n")
@@ -26,19 +31,23 @@ def emit(as_json: bool, data: object, draw: Callable[[], Iterable[RenderableType
         sys.stdout.flush()
     else:
         out = console()
-        for line in list(draw()):  # all of it first, so that an error leaves no half screen
+        for line in list(draw(data)):  # all of it first, so that an error leaves no half screen
             out.print(line, crop=False)
 
 
+def say(message: str) -> None:
+    console(stderr=True).print(text(message))
+
+
 @contextmanager
-def progress(first: str) -> Iterator[Callable[[str], None]]:
+def progress(first: str = "starting") -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal; elsewhere, a line for each message."""
     err = console(stderr=True)
     if err.is_terminal:
         with err.status(text(first)) as status:
             yield lambda message: status.update(text(message))
     else:
-        yield lambda message: err.print(text(message))
+        yield say
 
 
 def say_coverage(coverage: "Coverage") -> None:

@@ -3,268 +3,114 @@
 import gc
 import math
 import sys
-from enum import StrEnum
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Any, Literal
 
-from typer import Argument, Option
+from rich.console import RenderableType
 
-from fa4opt.cli import capturing
 from fa4opt.cli import options as o
+from fa4opt.cli.declaring import Job, argument, option, take
+from fa4opt.cli.output import emit, progress, say
 from fa4opt.core.errors import BadInput, RunFailed
+from fa4opt.render.text import Lines, console, text
 
-if TYPE_CHECKING:
-    from fa4opt.commands.showing import Shown
-    from fa4opt.render.timeline import Selection
-
-
-class LevelChoice(StrEnum):
-    roles = "roles"
-    grid = "grid"
+JOB = Job("See why a kernel is slow")
+ALL = option("--all", bool, "Every finding and step, past one screen.", "everything", default=False)
+STAGE = option("--stage NAME", str, "One launch of a call that has several.")
+ROLE = option("--role NAME", str, "Only roles whose name starts so.")
+MATCH = option("--match -k REGEX", str, "Which kernels, by symbol.", to="pattern")
 
 
-Everything = Annotated[bool, Option("--all", help="Every finding and step, past one screen.")]
-Stage = Annotated[str | None, Option(metavar="NAME", help="One launch of a call that has several.")]
-
-
-def trace(
-    shape: o.OptionalShape = None,
-    settings: o.Settings = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="[default: a new file here]")
-    ] = None,
-    start: o.From = None,
-    level: Annotated[
-        LevelChoice, Option(help="grid records only which tile ran where and when, at less cost.")
-    ] = LevelChoice.roles,
-    counters: Annotated[
-        bool, Option("--counters", help="Add utilization from Nsight Compute.")
-    ] = False,
-    events: Annotated[
-        int, Option(min=1, max=20_000_000, help="About how many to keep, in whole SMs.")
-    ] = 250_000,
-    max_overhead: Annotated[
-        float, Option(min=0, metavar="PERCENT", help="Past this, share the waits among launches.")
-    ] = 2,
-    everything: Everything = False,
-    kernel: o.KernelName = None,
-    device: o.Device = o.DeviceChoice.auto,
-    as_json: o.Json = False,
-    pattern: Annotated[
-        str | None,
-        Option("--match", "-k", metavar="REGEX", help="Which of COMMAND's kernels, by symbol."),
-    ] = None,
-    skip: Annotated[int, Option(min=0, help="Matching launches to let pass first.")] = 0,
-    launches: Annotated[
-        int, Option(min=1, max=100, help="The most to trace, each of another kernel or grid.")
-    ] = 4,
-    command: Annotated[
-        list[str] | None,
-        Argument(metavar="-- COMMAND", help="A program whose launches are to be traced."),
-    ] = None,
-    patch: o.Patch = None,
-    in_graphs: Annotated[
-        bool, Option("--in-graphs", help="Only launches that COMMAND replays in a CUDA graph.")
-    ] = False,
-) -> None:
+@JOB.command(
+    argument("-- COMMAND", list[str], "command", False, "A program whose launches to trace."),
+    (o.SHAPE, *o.VARIANT, o.DEVICE, ALL),
+    option("--output -o FILE", Path, "[default: a new file here]"),
+    option("--level", Literal["roles", "grid"], "grid records only which tile ran where and when."),
+    option("--counters", bool, "Add utilization from Nsight Compute."),
+    option(
+        "--events N",
+        int,
+        "About how many to keep, in whole SMs [default: 250000].",
+        to="max_events",
+        min=1,
+        max=20_000_000,
+    ),
+    option(
+        "--max-overhead PERCENT",
+        float,
+        "Past this, share the waits among launches [default: 2].",
+        to="max_overhead_pct",
+        min=0,
+    ),
+    MATCH,
+    option("--skip N", int, "Matching launches of COMMAND's to let pass first.", min=0),
+    option(
+        "--launches N",
+        int,
+        "The most to trace, each of another kernel or grid [default: 4].",
+        "limit",
+        min=1,
+        max=100,
+    ),
+    option("--in-graphs", bool, "Only launches that COMMAND replays in a CUDA graph."),
+)
+def trace(as_json: bool, everything: bool, **given: Any) -> None:
     """Trace each warp role, and say what limits the kernel.
 
     With a COMMAND, or with --kernel cudnn, the kernel needs no source and no spec.
     """
-    from fa4opt.commands import tracing
-
-    if command or kernel in tracing.PEER_KERNELS:
-        if settings or start or patch or (command and kernel):
-            raise BadInput("--patch, --set, --from and --kernel are for a kernel with a spec")
-        request = capturing.Request(
-            command or [], kernel, shape, pattern, skip, launches, output, in_graphs, counters
-        )
-        limits = o.value(level), events, max_overhead
-        return capturing.trace_foreign(request, limits, o.value(device), everything, as_json)
-    if pattern or skip or in_graphs:
-        raise BadInput(
-            "-k, --skip and --in-graphs choose among a program's launches: add -- COMMAND"
-        )
-    if not shape:
-        raise BadInput("give --shape, or a program after --")
-    from fa4opt.cli.output import progress
+    from fa4opt.commands.tracing import PEER_KERNELS, trace
     from fa4opt.render.timeline import Selection
+    from fa4opt.render.trace import draw_stages
     from fa4opt.trace.record import Options
 
-    with progress("starting") as say:
-        made = tracing.trace(
-            shape,
-            settings=settings or (),
-            output=output,
-            start=start,
-            options=Options(o.value(level), events, max_overhead),
-            counters=counters,
-            kernel=kernel,
-            device=o.value(device),
-            say=say,
-            patch=patch,
+    given["options"] = Options(**take(given, "level", "max_events", "max_overhead_pct"))
+    choice = take(given, "pattern", "skip", "limit", "in_graphs")
+    if "command" in given or given.get("kernel") in PEER_KERNELS:
+        return _trace_launches(as_json, everything, choice, **given)
+    if choice:
+        raise BadInput(
+            "-k, --skip, --launches and --in-graphs choose among a program's launches: "
+            "add -- COMMAND"
         )
-    saved = bool(output) or made.trace.header.source == "measured"
-    _present(made, Selection(), everything, False, as_json, saved)
+    if "shape" not in given:
+        raise BadInput("give --shape, or a program after --")
+    with progress() as tell:
+        summary, made = trace(**given, say=tell)
+    saved = _saved(summary.path) if "output" in given or made.header.source == "measured" else []
+    emit(
+        as_json,
+        summary,
+        lambda s: draw_stages(console(), made, s, Selection(), everything, False, saved),
+    )
 
 
-def show(
-    path: Annotated[Path, Argument(metavar="TRACE")],
-    sm: Annotated[int | None, Option(min=0, help="The SM to draw.")] = None,
-    cta: Annotated[int | None, Option(min=0, help="Draw this CTA from entry to exit.")] = None,
-    role: o.Role = None,
-    window: Annotated[
-        str | None, Option(metavar="FROM:TO", help="In µs from the kernel's start.")
-    ] = None,
-    grid: Annotated[
-        bool, Option("--grid", help="Draw when each SM was occupied, as a heat map.")
-    ] = False,
-    everything: Everything = False,
-    export: Annotated[
-        Path | None, Option(metavar="FILE.pftrace", help="Write it for Perfetto.")
-    ] = None,
-    as_json: o.Json = False,
-    stage: Stage = None,
-    source: Annotated[
-        bool, Option("--source", help="List cycles by line of source, with the SASS.")
-    ] = False,
-    depth: Annotated[
-        int, Option(min=0, help="With --source, open this many more levels of calls.")
-    ] = 0,
+def _trace_launches(
+    as_json: bool, everything: bool, choice: dict[str, Any], kernel: str | None = None, **given: Any
 ) -> None:
-    """Read a saved trace."""
-    if source:
-        if grid or export or (sm, cta, window) != (None, None, None):
-            raise BadInput(
-                "--source gives means over the whole trace, so it takes no --sm, --cta, --window, "
-                "--grid or --export"
-            )
-        return _show_source(path, role, depth, stage, everything, as_json)
-    if depth:
-        raise BadInput("--depth is for --source")
-    from fa4opt.commands import showing
+    """For kernels that have no spec: a program's, or a peer's."""
+    from fa4opt.commands.tracing import trace_launches
     from fa4opt.render.timeline import Selection
+    from fa4opt.render.trace import draw_trace
+    from fa4opt.trace.capture import Choice
 
-    selection = Selection(sm, cta, role, _window(window))
-    _present(showing.show(path, export=export, stage=stage), selection, everything, grid, as_json)
+    if take(given, "settings", "start", "patch") or (kernel and "command" in given):
+        raise BadInput("--patch, --set, --from and --kernel are for a kernel with a spec")
+    # The program writes to stderr too, so there is no spinner.
+    found = trace_launches(**given, peer=kernel, choice=Choice(**choice), say=say)
 
+    def draw(_: object) -> Iterator[RenderableType]:
+        for made, summary in zip(found.traces, found.kernels, strict=True):
+            saved = _saved(summary.path)
+            yield from draw_trace(console(), made, summary, Selection(), everything, saved)
+        yield from map(text, found.excuses)
 
-def view(
-    a: Annotated[Path, Argument(metavar="A")],
-    b: Annotated[Path | None, Argument(metavar="[B]")] = None,
-    stage: Stage = None,
-    as_json: o.Json = False,
-) -> None:
-    """Zoom and pan through a trace, or through two in step."""
-    from fa4opt.commands import viewing
-
-    viewed = viewing.view(a, b, stage=stage)
-    if as_json:
-        from fa4opt.cli.output import emit
-
-        return emit(as_json, viewed, list)
-    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
-        raise BadInput("view needs a terminal; `fa4opt show` and `fa4opt diff` print to a pipe")
-    from fa4opt.viewer.app import Viewer
-
-    viewer = Viewer(viewed)
-    gc.freeze()  # else a collection walks every imported module, and one redraw takes 50 ms more
-    viewer.run()
-    if viewer.return_code:
-        raise RunFailed("the viewer stopped at the error above")
+    emit(as_json, found.kernels[0] if kernel else found, draw)
 
 
-def diff(
-    a: Annotated[Path | None, Argument(metavar="A")] = None,
-    b: Annotated[Path | None, Argument(metavar="B")] = None,
-    role: o.Role = None,
-    compare: Annotated[
-        bool,
-        Option("--compare", help="List what the faster one does differently, as for two kernels."),
-    ] = False,
-    as_json: o.Json = False,
-    stage: Stage = None,
-    shape: o.OptionalShape = None,
-    settings: o.Settings = None,
-    patch: o.Patch = None,
-    rounds: Annotated[
-        int | None, Option(min=4, max=200, help="Recordings of each side. [default: 16]")
-    ] = None,
-    start: o.From = None,
-    kernel: o.KernelName = None,
-    device: o.Device = o.DeviceChoice.auto,
-) -> None:
-    """Draw two traces on one scale, and where the time went.
-
-    With --shape, trace the incumbent and a change to it now, so that each phase has an interval.
-    Given two runs' folders, compare their winners, shape by shape.
-    """
-    if a and b and (a.is_dir() or b.is_dir()):
-        from fa4opt.cli.production import diff_runs
-
-        if any((role, compare, stage, shape, settings, patch, rounds, start, kernel)):
-            raise BadInput("two runs are compared as they are, so --json is the only option")
-        return diff_runs(a, b, as_json)
-    from fa4opt.cli.output import emit
-    from fa4opt.commands import showing
-    from fa4opt.render.diff import draw_diff
-    from fa4opt.render.text import console
-
-    if shape and not a:
-        from fa4opt.cli.output import progress
-        from fa4opt.commands.comparing import ROUNDS, diff_change
-
-        with progress("starting") as say:
-            found, traces = diff_change(
-                shape,
-                settings=settings or (),
-                patch=patch,
-                start=start,
-                rounds=rounds or ROUNDS,
-                stage=stage,
-                kernel=kernel,
-                device=o.value(device),
-                say=say,
-            )
-    elif not (a and b) or shape or settings or patch or rounds or start or kernel:
-        raise BadInput("give two traces, or else --shape with the --set or --patch to compare")
-    else:
-        found, traces = showing.diff(a, b, stage=stage)
-    emit(as_json, found, lambda: draw_diff(console().width, traces, found, role, compare))
-
-
-def inspect(
-    cubin: Annotated[Path, Argument(metavar="CUBIN")],
-    splice: Annotated[
-        Path | None, Option(metavar="OUT", help="Write a copy with probes in it.")
-    ] = None,
-    pattern: Annotated[
-        str | None,
-        Option("--match", "-k", metavar="REGEX", help="Which kernel, in a cubin with several."),
-    ] = None,
-    kernel: o.KernelName = None,
-    as_json: o.Json = False,
-) -> None:
-    """Read the roles, waits and pipe load of a binary."""
-    from fa4opt.cli.output import emit
-    from fa4opt.commands import inspecting
-    from fa4opt.render.inspection import draw_inspection
-
-    found = inspecting.inspect(cubin, splice=splice, pattern=pattern, kernel=kernel)
-    emit(as_json, found, lambda: draw_inspection(found))
-
-
-def _show_source(
-    path: Path, role: str | None, depth: int, stage: str | None, everything: bool, as_json: bool
-) -> None:
-    from fa4opt.cli.output import emit
-    from fa4opt.commands import showing
-    from fa4opt.render.source import draw_source
-    from fa4opt.render.text import console
-
-    found = showing.show_source(path, role=role, depth=depth, stage=stage)
-    lines, notes, width = found.source_lines, found.source_notes, console().width
-    emit(as_json, found, lambda: draw_source(found, lines, notes, width, bool(role), everything))
+def _saved(path: object) -> Lines:
+    return [text(f"Saved as {path}", "dim")]
 
 
 def _window(text: str | None) -> tuple[float, float] | None:
@@ -279,22 +125,109 @@ def _window(text: str | None) -> tuple[float, float] | None:
     return start, end
 
 
-def _present(
-    shown: "Shown",
-    selection: "Selection",
-    everything: bool,
-    grid: bool,
-    as_json: bool,
-    announce: bool = False,
-) -> None:
-    from fa4opt.cli.output import emit
-    from fa4opt.render.text import Lines, console, text
+@JOB.command(
+    argument("TRACE", Path, "path"),
+    (STAGE, ROLE, ALL),
+    option("--sm N", int, "The SM to draw.", min=0),
+    option("--cta N", int, "Draw this CTA from entry to exit.", min=0),
+    option("--window FROM:TO", str, "In µs from the kernel's start."),
+    option("--grid", bool, "Draw when each SM was occupied, as a heat map."),
+    option("--export FILE.pftrace", Path, "Write it for Perfetto."),
+    option("--source", bool, "List cycles by line of source, with the SASS."),
+    option("--depth N", int, "With --source, open this many more levels of calls.", min=0),
+)
+def show(as_json: bool, everything: bool, source: bool = False, **given: Any) -> None:
+    """Read a saved trace."""
+    from fa4opt.commands.showing import show
+    from fa4opt.render.timeline import Selection
     from fa4opt.render.trace import draw_stages
 
-    summary, trace = shown
+    if source:
+        return _show_source(as_json, everything, **given)
+    if "depth" in given:
+        raise BadInput("--depth is for --source")
+    window, grid = _window(given.pop("window", None)), given.pop("grid", False)
+    part = Selection(**take(given, "sm", "cta", "role"), window_us=window)
+    summary, read = show(**given)
+    emit(as_json, summary, lambda s: draw_stages(console(), read, s, part, everything, grid, []))
 
-    def draw() -> Lines:
-        footer: Lines = [text(f"Saved as {summary.path}", "dim")] if announce else []
-        return draw_stages(console(), trace, summary, selection, everything, grid, footer)
 
-    emit(as_json, summary, draw)
+def _show_source(as_json: bool, everything: bool, **given: Any) -> None:
+    from fa4opt.commands.showing import show_source
+    from fa4opt.render.source import draw_source
+
+    if take(given, "sm", "cta", "window", "grid", "export"):
+        raise BadInput(
+            "--source gives means over the whole trace, so it takes no --sm, --cta, --window, "
+            "--grid or --export"
+        )
+    found, width, one_role = show_source(**given), console().width, "role" in given
+    lines, notes = found.source_lines, found.source_notes
+    emit(as_json, found, lambda _: draw_source(found, lines, notes, width, one_role, everything))
+
+
+@JOB.command(argument("A", Path, "a"), argument("[B]", Path, "b", required=False), STAGE)
+def view(as_json: bool, **given: Any) -> None:
+    """Zoom and pan through a trace, or through two in step."""
+    from fa4opt.commands.viewing import view
+
+    viewed = view(**given)
+    if as_json:
+        return emit(as_json, viewed)
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        raise BadInput("view needs a terminal; `fa4opt show` and `fa4opt diff` print to a pipe")
+    from fa4opt.viewer.app import Viewer
+
+    viewer = Viewer(viewed)
+    gc.freeze()  # else a collection walks every imported module, and one redraw takes 50 ms more
+    viewer.run()
+    if viewer.return_code:
+        raise RunFailed("the viewer stopped at the error above")
+
+
+@JOB.command(
+    (argument("A", Path, "a", required=False), argument("B", Path, "b", required=False)),
+    option("--compare", bool, "List what the faster one does differently, as for two kernels."),
+    (STAGE, ROLE, o.SHAPE, *o.VARIANT, o.DEVICE),
+    option("--rounds N", int, "Recordings of each side [default: 16].", min=4, max=200),
+)
+def diff(as_json: bool, a: Path | None = None, b: Path | None = None, **given: Any) -> None:
+    """Draw two traces on one scale, and where the time went.
+
+    With --shape, trace the incumbent and a change to it now, so that each phase has an interval.
+    Given two runs' folders, compare their winners, shape by shape.
+    """
+    if a and b and (a.is_dir() or b.is_dir()):
+        from fa4opt.commands.nights import diff_runs
+        from fa4opt.render.production import draw_nights
+
+        if given.keys() - {"device"}:
+            raise BadInput("two runs are compared as they are, so --json is the only option")
+        return emit(as_json, diff_runs(a, b), draw_nights)
+    from fa4opt.commands.showing import diff
+    from fa4opt.render.diff import draw_diff
+
+    role, compare = given.pop("role", None), given.pop("compare", False)
+    if "shape" in given and not a:
+        from fa4opt.commands.comparing import diff_change
+
+        with progress() as tell:
+            found, traces = diff_change(**given, say=tell)
+    elif a and b and given.keys() <= {"stage", "device"}:
+        found, traces = diff(a, b, **take(given, "stage"))
+    else:
+        raise BadInput("give two traces, or else --shape with the --set or --patch to compare")
+    emit(as_json, found, lambda _: draw_diff(console().width, traces, found, role, compare))
+
+
+@JOB.command(
+    argument("CUBIN", Path, "cubin"),
+    option("--splice OUT", Path, "Write a copy with probes in it."),
+    (MATCH, o.KERNEL),
+)
+def inspect(as_json: bool, **given: Any) -> None:
+    """Read the roles, waits and pipe load of a binary."""
+    from fa4opt.commands.inspecting import inspect
+    from fa4opt.render.inspection import draw_inspection
+
+    emit(as_json, inspect(**given), draw_inspection)

@@ -18,7 +18,7 @@ _STARTS = {
 
 
 def require_outputs(
-    *paths: Path | None, kind: str | None = None, inputs: Sequence[Path] = ()
+    *paths: Path | None, kind: str | None = None, inputs: Sequence[Path | None] = ()
 ) -> None:
     """Refuse, before the work is done, any output that cannot be written or would destroy data.
 
@@ -31,7 +31,7 @@ def require_outputs(
         real = path.resolve()
         if real in (other.resolve() for other in named[:number]):
             raise BadInput(f"{path} is named for two exports")
-        if real in (each.resolve() for each in inputs):
+        if real in (each.resolve() for each in inputs if each):
             raise BadInput(f"{path} is this command's input, and would be overwritten")
         if owner := _owner(real):
             raise BadInput(f"{path} is {owner}, and would be overwritten; name another file")
