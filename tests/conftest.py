@@ -2,13 +2,17 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from typer.testing import CliRunner
 
 from fa4opt.build.builder import Builder
+from fa4opt.cli import app
 from fa4opt.core.environment import sign_of_gpu
+from fa4opt.core.errors import Fa4optError
 from fa4opt.device.card_lock import CardLock
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.patches.unified import write_diff
@@ -94,7 +98,13 @@ class Cli:
         return [sys.executable, "-m", "fa4opt", *map(str, words)]
 
     def __call__(self, *words, status=0, **environment):
-        done = subprocess.run(
+        done = self._run(words, environment)
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def _run(self, words, environment):
+        return subprocess.run(
             self.command(*words),
             cwd=self.folder,
             env=self.environment | environment,
@@ -102,9 +112,6 @@ class Cli:
             text=True,
             timeout=500,
         )
-        assert done.returncode == status, done.stderr
-        assert "Traceback" not in done.stderr
-        return done
 
     def json(self, name, *words):
         return json.loads(self(name, "--json", *words).stdout)
@@ -115,9 +122,29 @@ class Cli:
         return done.stderr
 
 
+class InlineCli(Cli):
+    """The same in this process, which is far quicker, and sees what a test has patched."""
+
+    def _run(self, words, environment):
+        plain = {"COLUMNS": "80", "FORCE_COLOR": None, "TTY_COMPATIBLE": None}
+        with chdir(self.folder):
+            done = CliRunner().invoke(app, [*map(str, words)], env=plain | environment)
+        status, stderr = done.exit_code, done.stderr
+        if isinstance(done.exception, Fa4optError):
+            status, stderr = done.exception.exit_code, f"{stderr}error: {done.exception}\n"
+        elif isinstance(done.exception, Exception):
+            raise done.exception
+        return subprocess.CompletedProcess(words, status, done.stdout, stderr)
+
+
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)
+
+
+@pytest.fixture
+def inline_cli(tmp_path):
+    return InlineCli(tmp_path)
 
 
 def patch_of(*edits):

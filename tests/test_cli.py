@@ -3,7 +3,9 @@ import sys
 import time
 
 import pytest
+from typer.main import get_command
 
+from fa4opt.cli import JOBS, app
 from fa4opt.cli.options import seconds
 from fa4opt.core.environment import sign_of_gpu
 from fa4opt.trace.file import load_trace
@@ -29,16 +31,16 @@ def test_help_answers_in_half_a_second_and_imports_nothing_heavy(cli):
 
 
 @no_gpu
-def test_with_no_gpu_search_and_trace_replay_under_a_banner(cli):
-    found = cli.json("search", "--trials", 12, "--out", "run")
+def test_with_no_gpu_search_and_trace_replay_under_a_banner(inline_cli):
+    found = inline_cli.json("search", "--trials", 12, "--out", "run")
     assert (found["source"], found["run"], len(found["results"])) == ("recorded", "run", 3)
     assert all(result["speedup"] > 1.2 and result["config"] for result in found["results"])
-    assert {e["verdict"] for e in cli.json("log", "run")["entries"]} == {
+    assert {e["verdict"] for e in inline_cli.json("log", "run")["entries"]} == {
         "baseline",
         "accepted",
         "rejected",
     }
-    traced = cli.json("trace", "--shape", "b8s8k", "-o", "t.fa4trace")
+    traced = inline_cli.json("trace", "--shape", "b8s8k", "-o", "t.fa4trace")
     assert (traced["source"], traced["path"]) == ("recorded", "t.fa4trace")
     assert {"overhead_pct", "bit_identical", "dropped"} <= traced["fidelity"].keys()
     for words in (
@@ -46,8 +48,8 @@ def test_with_no_gpu_search_and_trace_replay_under_a_banner(cli):
         ["log", "run"],
         ["show", "t.fa4trace"],
     ):
-        assert "RECORDED on an NVIDIA H100" in cli(*words).stdout
-    assert "95% interval" in cli("log", "run").stdout
+        assert "RECORDED on an NVIDIA H100" in inline_cli(*words).stdout
+    assert "95% interval" in inline_cli("log", "run").stdout
 
 
 @no_gpu
@@ -77,6 +79,9 @@ def test_replay_never_hides_a_broken_set_up(cli, command):
         (["search", "--shape", "b3s99", *RECORDED], "recorded shapes are: b16s2048"),
         (["trace", "--shape", "b8s8k", "--set", "kv_stages=1", *RECORDED], "The recordings are"),
         (["trace", "--shape", "b8s8k", "-o", ".", *RECORDED], "it is a folder"),
+        (["trace", "--shape", "b8s8k", "--launches", "2"], "add -- COMMAND"),
+        (["search", "--steps", "10"], "are for --endpoint"),
+        (["agent", "--out", "run", "--tokens", "5", "--", "true"], "are for --endpoint"),
         (["show", TUNED, "--sm", "999"], "no events of SM 999"),
         (["show", TUNED, "--role", "boss"], "no role 'boss'"),
         (["show", TUNED, "--window", "9:1"], "cannot read the window"),
@@ -84,14 +89,14 @@ def test_replay_never_hides_a_broken_set_up(cli, command):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_names_its_cause(cli, words, cause):
-    assert cause in cli.error(*words)
-    assert not list(cli.folder.iterdir())
+def test_bad_input_names_its_cause(inline_cli, words, cause):
+    assert cause in inline_cli.error(*words)
+    assert not list(inline_cli.folder.iterdir())
 
 
 @pytest.mark.parametrize("path", sorted(TRACES.rglob("*.fa4trace")), ids=lambda path: path.stem)
-def test_a_summary_fits_80_by_40_and_reads_without_colour(cli, path):
-    screen = cli("show", path).stdout
+def test_a_summary_fits_80_by_40_and_reads_without_colour(inline_cli, path):
+    screen = inline_cli("show", path).stdout
     assert len(screen.splitlines()) < 40
     assert max(map(len, screen.splitlines())) <= 80
     lanes = load_trace(path).header.lane_names().values()
@@ -104,9 +109,9 @@ def test_a_summary_fits_80_by_40_and_reads_without_colour(cli, path):
     assert all(text in screen for text in (*roles, "iteration", "dropped", "1. "))
 
 
-def test_more_width_and_selections_change_the_timeline(cli):
+def test_more_width_and_selections_change_the_timeline(inline_cli):
     def row(*words, **environment):
-        screen = cli("show", TUNED, *words, **environment).stdout
+        screen = inline_cli("show", TUNED, *words, **environment).stdout
         return next(line for line in screen.splitlines() if line.startswith("consumer 1"))
 
     assert len(row(COLUMNS="160")) == 160
@@ -114,30 +119,32 @@ def test_more_width_and_selections_change_the_timeline(cli):
     cta = trace.sampled_ctas()[0]
     views = {row(), row("--sm", trace.ctas["sm"][cta]), row("--cta", cta), row("--window", "0:9")}
     assert len(views) == 4
-    assert "\nproducer" not in cli("show", TUNED, "--role", "consumer").stdout
-    assert cli("show", TUNED, "--grid", "--all").stdout.count("\nSM ") == 132
+    assert "\nproducer" not in inline_cli("show", TUNED, "--role", "consumer").stdout
+    assert inline_cli("show", TUNED, "--grid", "--all").stdout.count("\nSM ") == 132
 
 
-def test_advice_that_the_kernel_would_refuse_is_not_shown(cli):
+def test_advice_that_the_kernel_would_refuse_is_not_shown(inline_cli):
     old = RELEASED / "b8s8192.fa4trace"
     assert {"tile_n": 160} in [advice.change for advice in load_trace(old).header.advice]
-    shown = [s["change"] for f in cli.json("show", old)["findings"] for s in f["suggestions"]]
+    shown = [
+        s["change"] for f in inline_cli.json("show", old)["findings"] for s in f["suggestions"]
+    ]
     assert {"store_columns": 128} in shown
     assert {"tile_n": 160} not in shown
 
 
-def test_diff_fits_a_screen_and_says_where_the_time_went(cli):
-    lines = cli("diff", PLAIN, TUNED).stdout.splitlines()
+def test_diff_fits_a_screen_and_says_where_the_time_went(inline_cli):
+    lines = inline_cli("diff", PLAIN, TUNED).stdout.splitlines()
     assert len(lines) < 40
     assert max(map(len, lines)) <= 80
     assert any("B is faster" in line for line in lines)
-    found = cli.json("diff", PLAIN, TUNED)
+    found = inline_cli.json("diff", PLAIN, TUNED)
     assert found["delta_pct"] < -30
     assert [role["name"] for role in found["roles"]] == ["producer", "consumer"]
 
 
-def test_shapes_knobs_and_doctor(cli):
-    (shape,) = cli.json("shapes", "b2s1kh8kv2-causal", "B2S1024KV2H8-CAUSAL")["shapes"]
+def test_shapes_knobs_and_doctor(inline_cli):
+    (shape,) = inline_cli.json("shapes", "b2s1kh8kv2-causal", "B2S1024KV2H8-CAUSAL")["shapes"]
     expected = {
         "batch": 2,
         "seqlen_q": 1024,
@@ -147,8 +154,8 @@ def test_shapes_knobs_and_doctor(cli):
         "calls": 2,
     }
     assert shape.items() >= (expected | {"head_dim": 128, "causal": True, "dtype": "bf16"}).items()
-    assert "tile_order = linear* lpt lpt_global paired" in cli("knobs").stdout
-    checks = {check["name"]: check["ok"] for check in cli.json("doctor")["checks"]}
+    assert "tile_order = linear* lpt lpt_global paired" in inline_cli("knobs").stdout
+    checks = {check["name"]: check["ok"] for check in inline_cli.json("doctor")["checks"]}
     assert (checks["GPU"], checks["compiler"], checks["nvdisasm"]) == (
         bool(sign_of_gpu()),
         True,
@@ -191,6 +198,14 @@ with stoppable():
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True)
     assert (done.returncode, done.stderr) == (status, b"")
+
+
+def test_help_lists_every_command_under_its_job_on_one_line_of_80_columns(inline_cli):
+    sections = inline_cli("--help").stdout.split("\n\n")[-len(JOBS) :]
+    listed = [line for section in sections for line in section.splitlines()[1:]]
+    assert [section.split(":")[0] for section in sections] == [job.title for job in JOBS]
+    assert [line.split()[0] for line in listed] == list(get_command(app).commands)
+    assert all(line.endswith(".") and len(line) <= 80 and "..." not in line for line in listed)
 
 
 def test_durations():

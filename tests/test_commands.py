@@ -1,5 +1,8 @@
 """The commands as functions, which the command line and the MCP server share."""
 
+import inspect
+import pkgutil
+
 import pytest
 from typer.testing import CliRunner
 
@@ -44,6 +47,67 @@ def test_build_builds_every_shape_and_nothing_if_one_is_refused(tmp_path):
 def test_work_that_is_named_twice_is_refused_and_not_dropped(words):
     error = CliRunner().invoke(app, words.split()).exception
     assert isinstance(error, BadInput) and "takes one --" in str(error)
+
+
+VARIANT = "--kernel hopper --from plain --set a=1 --patch p"
+LOAD = "--shape b1s64 --shapes f --model m --tp 2 --page-size 0 --kv-cache-dtype fp8 --jobs 1"
+RUN = "--out r --shape b1s64 --kernel hopper --from plain --device recorded --jobs 1"
+SEARCH = f"search {RUN} {LOAD} --inputs i --trials 0 --time 1s --patience 0 --seed 1 --no-peers"
+ENDPOINT = (
+    "--endpoint http://localhost --llm m --steps 1 --step-time 1s --tokens 1 --reply-tokens 1"
+)
+TRACE = "--shape b1s64 -o t --level grid --counters --events 1 --max-overhead 1 --all --device cuda"
+CALLS = [
+    (f"trace {TRACE} {VARIANT}", "tracing.trace"),
+    (f"trace {TRACE} -k k --skip 1 --launches 1 --in-graphs -- true", "tracing.trace_launches"),
+    (
+        "show t --stage s --role r --all --sm 0 --cta 0 --window 0:1 --grid --export e",
+        "showing.show",
+    ),
+    ("show t --stage s --role r --all --source --depth 1", "showing.show_source"),
+    ("view a b --stage s", "viewing.view"),
+    ("diff a b --compare --stage s --role r", "showing.diff"),
+    ("diff . .", "nights.diff_runs"),
+    (f"diff --shape b1s64 {VARIANT} --stage s --device cuda --rounds 4", "comparing.diff_change"),
+    ("inspect c --splice s -k k --kernel hopper", "inspecting.inspect"),
+    (f"{SEARCH} --max-error 1% --ray auto", "searching.search"),
+    (f"{SEARCH} --gpus 0 {ENDPOINT}", "ideas.search_with_model"),
+    ("log r --accepted --last 0 --html h --csv c --optuna o --patch p", "log.log"),
+    (
+        f"bench {LOAD} --kernel k --from plain --set a=1 --sustained --peers a --rounds 3",
+        "benchmarking.bench",
+    ),
+    ("tuned --recheck --out o --kernel k --jobs 1", "tuned.tuned"),
+    (
+        "record -o o --shape s --axis a --grid g --findings 0 --workers 1 --kernel k --jobs 1",
+        "recording.record",
+    ),
+    (f"try {RUN} --set a=1 --why w --predict 0 --proposer p --no-trace", "ideas.try_ideas"),
+    (f"try {RUN} --drop 0123456789 --why w --no-check-barriers --build-only", "ideas.build_ideas"),
+    ("brief r --shape s", "brief.brief"),
+    (f"agent {RUN} --time 1s {ENDPOINT}", "ideas.agent"),
+    (f"bundle -o o {LOAD} --invariant", "bundling.bundle"),
+    (f"verify --against a --tolerance 0 --markdown m {LOAD} --kernel k", "verifying.verify"),
+    ("cache --prune --max-mb 0", "caching.cache"),
+    ("doctor --kernel k", "doctor.doctor"),
+    ("shapes s --model m --tp 1 --kernel k", "shapes.shapes"),
+    ("knobs --kernel k --arch a", "building.knobs"),
+    (f"build --shape s {VARIANT} --arch a", "building.build"),
+]
+
+
+@pytest.mark.parametrize(("words", "function"), CALLS, ids=[name for _, name in CALLS])
+def test_a_commands_function_takes_all_of_its_options(inline_cli, monkeypatch, words, function):
+    """The command line passes them as keywords, which no type checker sees."""
+    name = f"fa4opt.commands.{function}"
+    signature = inspect.signature(pkgutil.resolve_name(name))
+
+    def bind(*positional, **keywords):
+        signature.bind(*positional, **keywords)
+        raise RunFailed("reached")
+
+    monkeypatch.setattr(name, bind)
+    assert "reached" in inline_cli.error(*words.split(), status=1)
 
 
 @pytest.mark.usefixtures("pretend_card")
