@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from fa4opt.core.errors import BadInput
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.dense import Shape
-from fa4opt.workloads.ragged import Batch, parse_requests
+from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.requests import parse_requests
 
 lengths = st.integers(0, 40)
 

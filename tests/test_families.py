@@ -142,7 +142,7 @@ def test_a_shape_of_an_unknown_family_says_how_to_bring_the_family():
     [
         ("b1s256w64", "window"),
         ("b1s256dv64-sinks", "head_dim_v, sinks"),
-        ("b1s256p16-softcap50", "softcap, page_size"),
+        ("b1s256p16-softcap50", "page_size, softcap"),
         ("b1s256-bwd", "backward"),
         ("b1s256-fp8", "dtype fp8"),
         ("2x1over64", "ragged workloads"),

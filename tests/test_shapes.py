@@ -4,12 +4,14 @@ from hypothesis import strategies as st
 
 from fa4opt.core.errors import BadInput
 from fa4opt.workloads.dense import Shape, parse_shape
+from fa4opt.workloads.features import Features
 from fa4opt.workloads.lists import CORE_SUITE, read_mix, read_workloads
+from fa4opt.workloads.ragged import Batch
 
 
 def test_defaults_are_filled_in_and_echoed():
     shape = parse_shape("b8s8192")
-    assert shape == Shape(8, 8192, 8192, 16, 16, 128, False, "bf16")
+    assert shape == Shape(8, 8192, 8192, heads=16, kv_heads=16, head_dim=128, dtype="bf16")
     assert shape.key == "b8s8192h16kv16d128-bf16"
 
 
@@ -22,7 +24,9 @@ def test_defaults_are_filled_in_and_echoed():
     ],
 )
 def test_order_case_and_k_do_not_matter(text):
-    assert parse_shape(text) == Shape(4, 512, 2048, 32, 8, 64, True, "fp16")
+    assert parse_shape(text) == Shape(
+        4, 512, 2048, heads=32, kv_heads=8, head_dim=64, causal=True, dtype="fp16"
+    )
 
 
 def test_kv_after_a_number_is_not_read_as_k():
@@ -55,7 +59,8 @@ sizes = st.integers(1, 10**6)
 
 @given(sizes, sizes, sizes, st.integers(1, 64), st.integers(1, 8), st.booleans(), st.booleans())
 def test_the_full_text_reads_back(batch, queries, keys, kv_heads, group, causal, lse):
-    shape = Shape(batch, queries, keys, kv_heads * group, kv_heads, 64, causal, "fp16", lse)
+    heads = {"heads": kv_heads * group, "kv_heads": kv_heads, "head_dim": 64}
+    shape = Shape(batch, queries, keys, **heads, causal=causal, dtype="fp16", lse=lse)
     assert parse_shape(shape.key) == shape
 
 
@@ -127,7 +132,7 @@ def test_columns_go_by_their_common_names(tmp_path):
         "2,16,3.000000e+02,32,8,2048,torch.float16,0\n"
     )
     mix = read_mix([], [path])
-    assert mix.workloads == [Shape(2, 16, 300, 32, 8, 64, False, "fp16")]
+    assert mix.workloads == [parse_shape("b2s300q16h32kv8d64-fp16")]
     assert mix.notes == ["These columns were ignored: layer."]
 
 
@@ -156,3 +161,11 @@ def test_any_table_gives_shapes_or_a_clear_error(tmp_path_factory, words):
 
 def test_the_core_suite_is_twelve_distinct_shapes():
     assert len(read_workloads(CORE_SUITE)) == 12
+
+
+@pytest.mark.parametrize("text", ["h32kv8d192dv128w64p16-fp8kv-causal-sinks-softcap2.5-lse", "d64"])
+def test_a_workload_is_its_features_and_its_lengths(text):
+    shape = parse_shape(f"b2s300q5{text}")
+    assert Shape.of(shape.features, 2, 5, 300) == shape
+    assert {shape.features, shape.as_batch().features} == {Features(**shape.feature_values())}
+    assert Batch.of(shape.features, [(5, 300)] * 2) == shape.as_batch()

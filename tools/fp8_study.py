@@ -222,7 +222,7 @@ def tradeoff(make: Make, options: argparse.Namespace) -> Iterator[Row]:
     saved, generator = load_file(options.inputs), torch.Generator().manual_seed(0)
     captured = [saved[name] for name in "qkv"]
     (_, length, heads, size), kv_heads = captured[0].shape, captured[1].shape[2]
-    real = Shape(COPIES, length, length, heads, kv_heads, size, causal=True)
+    real = parse_shape(f"b{COPIES}s{length}h{heads}kv{kv_heads}d{size}-causal")
     sizes = 3, 1, RANDOM.seqlen_k, RANDOM.heads, RANDOM.head_dim
     drawn = list(torch.randn(sizes, generator=generator).bfloat16())
     plans = []

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fa4opt.workloads import Mode, Problem
 from fa4opt.workloads.dense import Shape
-from fa4opt.workloads.ragged import Batch, Request
+from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.requests import Request
 
 if TYPE_CHECKING:
     from fa4opt.workloads.saved_inputs import SavedInputs

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from fa4opt.core.cards import BestOnH100
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
-from fa4opt.workloads import Workload, roofline
+from fa4opt.workloads import Workload
 from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.ragged import Batch
 
@@ -134,9 +135,9 @@ def _cost(call: Call) -> float:
         return call.cost or call.flops
     if not isinstance(call, Attention):
         return call.flops
-    rate = roofline.FP8_FLOPS_PER_US if call.query_dtype == "fp8" else roofline.FLOPS_PER_US
-    arithmetic = call.flops * (roofline.FLOPS_PER_US / rate)
-    return max(arithmetic, call.bytes * roofline.FLOPS_PER_US / roofline.BYTES_PER_US)
+    rate = BestOnH100.FP8_FLOPS_PER_US if call.query_dtype == "fp8" else BestOnH100.FLOPS_PER_US
+    arithmetic = call.flops * (BestOnH100.FLOPS_PER_US / rate)
+    return max(arithmetic, call.bytes * BestOnH100.FLOPS_PER_US / BestOnH100.BYTES_PER_US)
 
 
 def _objection(call: Call, check: Callable[[Workload], object]) -> str | None:

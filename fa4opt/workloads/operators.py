@@ -8,7 +8,8 @@ from fa4opt.core.dtypes import DTYPES
 from fa4opt.core.errors import BadInput
 from fa4opt.workloads import estimates
 from fa4opt.workloads.cells import dtype_named
-from fa4opt.workloads.dense import MAX_SIZE, Shape
+from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.features import MAX_SIZE
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.signatures import (

@@ -1,26 +1,19 @@
 """Ragged batches, as a served model runs them: each request has its own lengths."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from fa4opt.core.errors import BadInput
-from fa4opt.workloads.attention import (
-    DEFAULT_HEAD_DIM,
-    DEFAULT_HEADS,
-    SIZES,
-    Attention,
-    read_features,
-)
+from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.features import LENGTHS, Features, read_features
 from fa4opt.workloads.gate import TARGET
-from fa4opt.workloads.requests import Request, parse_requests, read_requests, write_requests
+from fa4opt.workloads.requests import Request, read_requests, write_requests
 
 if TYPE_CHECKING:
     from fa4opt.workloads import Case
-
-__all__ = ["Batch", "Request", "parse_batch", "parse_requests"]
 
 MAX_FEATURES_TEXT = 200
 MAX_TOKENS = 2**31 - 1  # starts and lengths are int32 on the device
@@ -30,27 +23,16 @@ _FORM = "A batch looks like 8x256..4096-h32kv8 or 1x2048over8192+32x1over512..40
 @dataclass(frozen=True)
 class Batch(Attention):
     requests: tuple[Request, ...]
-    heads: int = DEFAULT_HEADS
-    kv_heads: int = DEFAULT_HEADS
-    head_dim: int = DEFAULT_HEAD_DIM
-    head_dim_v: int = 0  # 0 takes `head_dim`
-    causal: bool = True
-    window: int = 0
-    softcap: float = 0.0
-    sinks: bool = False
-    page_size: int = 0
-    dtype: str = "bf16"
-    lse: bool = False
-    batch_invariant: bool = False
-    backward: bool = False
-    deterministic: bool = False
-    rising: bool = False
-    wide_queries: bool = False
+    causal: bool = field(default=True, kw_only=True)
+
+    @classmethod
+    def of(cls, features: Features, requests: Iterable[Request]) -> "Batch":
+        """`features` may be a workload, whose own lengths are then dropped."""
+        return cls(tuple(requests), **features.feature_values())
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "requests", tuple((q, k) for q, k in self.requests))
-        object.__setattr__(self, "head_dim_v", int(self.head_dim_v or self.head_dim))
-        self._check_features()
+        super().__post_init__()
         if not self.requests:
             raise BadInput("a batch has at least one request")
         if min(map(min, self.lengths)) < 0:
@@ -60,7 +42,7 @@ class Batch(Attention):
 
     @cached_property
     def key(self) -> str:
-        return f"{write_requests(self.requests)}-{self._features_key('noncausal')}"
+        return f"{write_requests(self.requests)}-{self.text(causal=True)}"
 
     @cached_property
     def lengths(self) -> dict[Request, int]:
@@ -74,13 +56,13 @@ class Batch(Attention):
 
         queries, keys = map(span, zip(*self.lengths, strict=True))
         count = f"{len(self.requests)} request{'s' if len(self.requests) > 1 else ''}"
-        return f"{count}, {queries} queries, {keys} keys, {self._features_description()}"
+        return f"{count}, {queries} queries, {keys} keys, {super().description}"
 
     def fields(self) -> dict[str, Any]:
         """A dense shape's fields too, with the longest request's lengths."""
         dense = {"batch": len(self.requests), "seqlen_q": self.max_queries}
-        own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return dense | {"seqlen_k": self.max_keys} | own
+        dense["seqlen_k"] = self.max_keys
+        return dense | {"requests": self.requests} | self.feature_values()
 
     def as_batch(self) -> "Batch":
         return self
@@ -115,10 +97,10 @@ def parse_batch(text: str) -> Batch:
         if len(rest) > MAX_FEATURES_TEXT:
             raise BadInput(f"at most {MAX_FEATURES_TEXT} characters may follow the requests")
         features, dense_sizes = read_features(rest, causal=True)
-        for letter in dense_sizes:
-            raise BadInput(f"its requests already give the {SIZES[letter]} ({letter})")
+        for size in map(LENGTHS.__getitem__, dense_sizes):
+            raise BadInput(f"its requests already give the {size.noun} ({size.letters})")
         if not any(queries and keys for queries, keys in requests):
             raise BadInput("no request has both queries and keys")
-        return Batch(requests, **features)
+        return Batch.of(features, requests)
     except BadInput as error:
         raise BadInput(f"bad shape {text[:200]!r}: {error}. {_FORM}") from None

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from fa4opt.workloads import Mode, Problem
 from fa4opt.workloads.fp8_cases import LONG_KEYS, Granularity, with_descales
-from fa4opt.workloads.ragged import Batch, Request
+from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.requests import Request
 
 # A batch's class is the first of these that its `max_queries` does not pass, if there is one.
 QUERY_CLASSES = (1, 2, 4, 8, 16)

@@ -8,10 +8,10 @@ from typing import Any
 from fa4opt.core.dtypes import DTYPES
 from fa4opt.core.errors import BadInput
 from fa4opt.workloads import estimates, parse_workload
-from fa4opt.workloads.attention import DEFAULT_HEADS
 from fa4opt.workloads.cells import NO, YES, Row, is_off, number, whole
 from fa4opt.workloads.columns import sounds_like_a_feature
 from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.features import Features
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.operators import ARGUMENTS, BACKWARD, describe_call, is_known
 from fa4opt.workloads.ragged import Batch
@@ -106,7 +106,7 @@ class Reading:
         if self._words & _DECODE and not self._words & _PREFILL and "s" in sizes:
             sizes.setdefault("q", 1)
         if "hidden_size" in row:
-            sizes.setdefault("d", row.whole("hidden_size") // (sizes.get("h") or DEFAULT_HEADS))
+            sizes.setdefault("d", row.whole("hidden_size") // (sizes.get("h") or Features.heads))
         if row.is_on("latent_dim"):
             rope = row.whole("latent_rope_dim") if "latent_rope_dim" in row else 0
             sizes |= {"kv": 1, "d": row.whole("latent_dim") + rope, "dv": row.whole("latent_dim")}

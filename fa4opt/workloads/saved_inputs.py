@@ -150,4 +150,4 @@ def _shape(sizes: list[Any], dtype: str, heads_first: bool) -> Shape | None:
     q, k, v = ([b, y, x, d] if heads_first else [b, x, y, d] for b, x, y, d in sizes)
     if k != v or (q[0], q[3]) != (k[0], k[3]) or q[2] % k[2]:
         return None
-    return Shape(q[0], q[1], k[1], q[2], k[2], q[3], dtype=dtype)
+    return Shape(q[0], q[1], k[1], heads=q[2], kv_heads=k[2], head_dim=q[3], dtype=dtype)

@@ -1,0 +1,240 @@
+"""What an attention computes, apart from its lengths.
+
+A feature is one field of `Features`. Its annotation says how it is written in a shape's text, in a
+description and in a table's header, and the readers and writers of all three follow from that.
+"""
+
+import math
+import re
+from dataclasses import dataclass, fields
+from decimal import Decimal
+from operator import attrgetter
+from typing import Annotated, Any, NamedTuple
+
+from fa4opt.core.errors import BadInput
+
+MAX_SIZE = 2**30
+WIDE_WINDOW = 2**14  # a window of this many keys is tuned like none
+
+
+class Size(NamedTuple):
+    """A whole number, written after its letters, as in `w128`."""
+
+    letters: str
+    noun: str
+    columns: str = ""  # other names of its column, without case, spaces or punctuation
+    phrase: str = ""  # in a description, of a size that is absent at 0
+
+
+class Suffix(NamedTuple):
+    """A flag, written as `-lse`, or a number that is absent at 0, written as `-softcap50`."""
+
+    word: str
+    phrase: str
+    columns: str = ""
+
+
+_HEADS = (
+    "h hq nh nhead nheads numheads qheads nheadsq numqheads queryheads numqoheads numheadsq headsq "
+    "numqueryheads numattentionheads attentionheads"
+)
+_KV_HEADS = (
+    "kv hk hv hkv nkv nkvheads nheadsk nheadskv numkvheads numheadskv headskv numheadsk "
+    "keyvalueheads numkeyvalueheads"
+)
+_HEAD_DIM = "d dh dim hdim dhead headsize headdimension headdimqk qkheaddim dqk dhqk"
+_HEAD_DIM_V = "dv dvo dhv hdimv vheaddim headdimvo headsizev valueheaddim"
+_WINDOW = "windowsize slidingwindow slidingwindowsize localwindow"
+_PAGE_SIZE = "pageblocksize kvpagesize"
+_SINKS = "sink hassink hassinks attentionsinks attnsink learnablesink"
+_SOFTCAP = "softcapping logitssoftcap logitsoftcap attnlogitsoftcapping"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """Keys and descriptions give the fields in this order, so a new one goes last."""
+
+    heads: Annotated[int, Size("h", "heads", _HEADS)] = 16
+    kv_heads: Annotated[int, Size("kv", "KV heads", _KV_HEADS)] = 16
+    head_dim: Annotated[int, Size("d", "head size", _HEAD_DIM)] = 128
+    head_dim_v: Annotated[int, Size("dv", "head size of V", _HEAD_DIM_V)] = 0  # 0 takes `head_dim`
+    dtype: str = "bf16"
+    wide_queries: bool = False  # in FP8, only K and V are e4m3, and Q stays bf16
+    causal: bool = False  # the mask is aligned bottom-right
+    # The keys that a query sees, its own included.
+    window: Annotated[int, Size("w", "window", _WINDOW, "a window of {}")] = 0
+    page_size: Annotated[int, Size("p", "page size", _PAGE_SIZE, "pages of {}")] = 0
+    # Each head has one more logit in its denominator.
+    sinks: Annotated[bool, Suffix("sinks", "with sinks", _SINKS)] = False
+    # Scores become softcap * tanh(score / softcap).
+    softcap: Annotated[float, Suffix("softcap", "scores capped at {:g}", _SOFTCAP)] = 0.0
+    lse: Annotated[bool, Suffix("lse", "with LSE", "returnlse")] = False
+    # A request's rows get the same bits in any batch, and in any chunks.
+    batch_invariant: Annotated[bool, Suffix("invariant", "batch-invariant")] = False
+    backward: Annotated[bool, Suffix("bwd", "backward", "bwd isbackward")] = False
+    deterministic: Annotated[bool, Suffix("deterministic", "deterministic", "deterministicbwd")] = (
+        False
+    )
+    # Of the timed inputs only: scores rise all the way towards the first key.
+    rising: Annotated[bool, Suffix("rising", "on rising scores")] = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "head_dim_v", self._size_of_v())
+        if self.heads and (not self.kv_heads or self.heads % self.kv_heads):
+            raise BadInput(f"{self.heads} heads cannot share {self.kv_heads} KV heads evenly")
+        for name in _ABSENT_AT_0:
+            if not 0 <= getattr(self, name) <= MAX_SIZE:
+                raise BadInput(f"{name} must be from 0 to {MAX_SIZE}, not {getattr(self, name)}")
+        if self.window and not self.causal:
+            raise BadInput("a window ends at the query's own key, so it needs a causal mask")
+        if self.wide_queries and self.dtype != "fp8":
+            raise BadInput(f"wide_queries is for an fp8 cache, not {self.dtype}")
+        if self.rising and self.dtype == "fp8":
+            raise BadInput("e4m3 has too few values for scores that rise all the way")
+
+    def _size_of_v(self) -> int:
+        return int(self.head_dim_v or self.head_dim)
+
+    @property
+    def features(self) -> "Features":
+        """Of a workload: all but its lengths."""
+        return Features(**self.feature_values())
+
+    def feature_values(self) -> dict[str, Any]:
+        return dict(zip(NAMES, _values_of(self), strict=True))
+
+    @property
+    def group(self) -> int:
+        """Query heads to a KV head."""
+        return self.heads // max(1, self.kv_heads)
+
+    @property
+    def query_dtype(self) -> str:
+        return "bf16" if self.wide_queries else self.dtype
+
+    @property
+    def output_dtype(self) -> str:
+        return "bf16" if self.dtype == "fp8" else self.dtype
+
+    @property
+    def runs_as_batch(self) -> bool:
+        """Whether it needs the arguments of a ragged batch: dense ones have no place for these."""
+        return bool(self.sinks or self.page_size or self.batch_invariant) and not self.backward
+
+    def first_visible_key(self, queries: int, keys: int) -> int:
+        """No query of such a request sees a key before this one."""
+        return max(0, keys - queries - self.window + 1) if self.window else 0
+
+    def feature_coordinates(self) -> tuple[float, ...]:
+        """How much each feature sets workloads apart, for choosing a tuned config."""
+        size = octave(self.head_dim)
+        return (
+            100 * size,
+            50 * (octave(self.head_dim_v) - size),
+            100 * self.backward,
+            20 * (self.backward and self.deterministic),
+            5 * (self.backward and self.group > 1),
+            100 * (self.dtype == "fp8") + 50 * self.wide_queries,
+            10 * self.causal,
+            3 * self.batch_invariant,
+            3 * bool(self.softcap),
+            self.page_size and 2 + octave(self.page_size) / 4,
+            self.window and max(0, octave(WIDE_WINDOW) - octave(self.window)) / 2,
+        )
+
+    def text(self, causal: bool) -> str:
+        """What `read_features` reads back, given the same `causal`."""
+        sizes = {name: getattr(self, name) for name in SIZES}
+        if self.head_dim_v == self.head_dim:
+            del sizes["head_dim_v"]
+        words = ["fp8kv" if self.wide_queries else self.dtype]
+        if self.causal or causal:
+            words.append("causal" if self.causal else "noncausal")
+        for name, suffix in SUFFIXES.items():
+            if value := getattr(self, name):
+                number = "" if name in FLAGS else f"{Decimal(str(value)).normalize():f}"
+                words.append(suffix.word + number)
+        shown = (name for name in sizes if sizes[name] or name not in _ABSENT_AT_0)
+        return "-".join(["".join(f"{SIZES[name].letters}{sizes[name]}" for name in shown), *words])
+
+    @property
+    def description(self) -> str:
+        size_of_v = f" ({self.head_dim_v} for V)" if self.head_dim_v != self.head_dim else ""
+        parts = [
+            f"{self.heads} heads ({self.kv_heads} KV) of size {self.head_dim}{size_of_v}",
+            "bf16 queries over an fp8 cache" if self.wide_queries else self.dtype,
+            "causal" if self.causal else "not causal",
+        ]
+        for name, spelling in SPELLINGS.items():
+            if spelling.phrase and (value := getattr(self, name)):
+                parts.append(spelling.phrase.format(value))
+        return ", ".join(parts)
+
+
+NAMES = tuple(field.name for field in fields(Features))
+SPELLINGS: dict[str, Size | Suffix] = {
+    field.name: spelling
+    for field in fields(Features)
+    for spelling in getattr(field.type, "__metadata__", ())
+}
+SIZES = {name: each for name, each in SPELLINGS.items() if isinstance(each, Size)}
+SUFFIXES = {name: each for name, each in SPELLINGS.items() if isinstance(each, Suffix)}
+FLAGS = tuple(name for name in SUFFIXES if getattr(Features, name) is False)
+LENGTHS = {"batch": Size("b", "batch"), "keys": Size("s", "length")}
+LENGTHS["queries"] = Size("q", "query length")
+
+_values_of = attrgetter(*NAMES)
+_ABSENT_AT_0 = tuple(n for n in SPELLINGS if n not in FLAGS and getattr(Features, n) == 0)
+_TYPES, _MASKS = ("fp16", "bf16", "fp8", "fp8kv"), ("causal", "noncausal")
+_BY_WORD = {suffix.word: name for name, suffix in SUFFIXES.items()}
+_BY_LETTERS = {size.letters: (name, size.noun) for name, size in (LENGTHS | SIZES).items()}
+_TOKEN = re.compile(
+    r"[-_ ]*(?:(fp8kv(?![0-9])|fp8|fp16|bf16|causal|noncausal|{flags})"
+    r"|({numbers})([0-9]+(?:\.[0-9]+)?)|({sizes})([0-9]+)(k(?!v))?)".format(
+        flags="|".join(word for word, name in _BY_WORD.items() if name in FLAGS),
+        numbers="|".join(word for word, name in _BY_WORD.items() if name not in FLAGS),
+        sizes="|".join(_BY_LETTERS),
+    )
+)
+
+
+def octave(size: int) -> float:
+    return math.log2(size or 1)
+
+
+def read_features(rest: str, causal: bool) -> tuple[Features, dict[str, int]]:
+    """The features that lower-case text gives, and those of `LENGTHS` that it gives.
+
+    `causal` is the mask of a text that names none.
+    """
+    given: dict[str, Any] = {}
+    words: set[str] = set()
+    while rest:
+        if not (token := _TOKEN.match(rest)):
+            raise BadInput(f"cannot read {rest[:200]!r}")
+        word, numbered, number, letters, digits, kilo = token.groups()
+        rest = rest[token.end() :]
+        if word:
+            words.add(word)
+        elif numbered:
+            if _BY_WORD[numbered] in given:
+                raise BadInput(f"it gives the {numbered} twice")
+            given[_BY_WORD[numbered]] = float(number)
+        else:
+            name, noun = _BY_LETTERS[letters]
+            if name in given:
+                raise BadInput(f"it gives the {noun} ({letters}) twice")
+            given[name] = int(digits) * (1024 if kilo else 1)
+            least = 0 if name in SIZES and SIZES[name].phrase else 1
+            if not least <= given[name] <= MAX_SIZE:
+                raise BadInput(f"the {noun} ({letters}) must be from {least} to {MAX_SIZE}")
+    for choices in (_TYPES, _MASKS):
+        if len(named := [word for word in choices if word in words]) > 1:
+            raise BadInput(f"it is both {named[0]} and {named[1]}")
+    lengths = {name: given.pop(name) for name in LENGTHS if name in given}
+    given.setdefault("kv_heads", given.get("heads", Features.heads))
+    given |= {name: True for word, name in _BY_WORD.items() if word in words}
+    dtype = next((word for word in _TYPES if word in words), Features.dtype)
+    causal = "noncausal" not in words and bool(causal or given.get("window") or "causal" in words)
+    types = {"dtype": dtype.removesuffix("kv"), "wide_queries": dtype == "fp8kv"}
+    return Features(**given | types, causal=causal), lengths
