@@ -18,7 +18,7 @@ from fa4opt.build import artifact as artifacts
 from fa4opt.build import cache, toolchain
 from fa4opt.build.artifact import CUBIN, LIBRARY, MANIFEST, SIGNATURE
 from fa4opt.build.builder import Builder
-from fa4opt.commands import staleness
+from fa4opt.commands import caching, staleness
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.remote import Remote, RemoteError
 from fa4opt.kernel import Kernel
@@ -200,3 +200,38 @@ def test_the_index_finds_the_entry_that_a_full_search_would(kernel, store):
 def test_choosing_a_config_among_a_thousand_takes_under_50_microseconds(store):
     lookup_benchmark.write_store(store, chance := random.Random(0))
     assert any(lookup_benchmark.lookup_us(chance) < 50 for _ in range(10))  # noise only adds time
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["kernel.cu", "notes.txt"],
+        ["kernel.cubin"],
+        ["artifact.json"],
+        ["kernel.so", "kernel.cubin", "data/results.csv"],
+    ],
+    ids="+".join,
+)
+@pytest.mark.parametrize("name", [f"hopper-{'0' * 24}", ".draft-chapter1", ".damaged-pictures"])
+def test_pruning_keeps_a_users_folder_that_is_named_like_an_entry(
+    tmp_path, monkeypatch, name, files
+):
+    monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path))
+    mine = [tmp_path / name / file for file in (files if name[0] != "." else [*files, "text.md"])]
+    for path in mine:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text('{"format": 2}')
+    os.utime(tmp_path / name, (0, 0))
+    assert not caching.cache(prune=True, max_mb=0).removed
+    assert all(path.exists() for path in mine)
+
+
+def test_pruning_removes_an_entry_with_no_manifest_but_not_one_with_a_users_file(
+    whole, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path))
+    damaged, annotated = (shutil.copytree(whole, tmp_path / f"hopper-{n * 24}") for n in "01")
+    (damaged / MANIFEST).unlink()
+    (annotated / "notes.txt").touch()
+    assert [each.name for each in caching.cache(prune=True, max_mb=0).removed] == [damaged.name]
+    assert list(tmp_path.iterdir()) == [annotated]

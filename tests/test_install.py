@@ -1,12 +1,10 @@
-"""The package as users install it: from a wheel or a git URL, and run away from the checkout."""
+"""The package as users install it: from a git URL, and run away from the checkout."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
-
-import pytest
 
 from tests.conftest import ROOT
 
@@ -28,24 +26,27 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_searches_traces_and_builds(tmp_path, origin):
+def test_an_installed_copy_has_what_its_commands_read_and_no_more(tmp_path):
     source, site, desk = (tmp_path / name for name in ("source", "site", "desk"))
     source.mkdir(), desk.mkdir()
     for name in SHIPPED:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    pip = [sys.executable, "-m", "pip"]
-    if origin == "wheel":
-        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for words in (["init"], ["add", "."], ["commit", "-m", "all"]):
-            run(*git, *words)
-        requirement = f"git+{source.as_uri()}"
-    run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, requirement)
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "all"]):
+        run(*git, *words)
+    install = ["pip", "install", "--no-deps", "--no-build-isolation", "--no-compile", "--target"]
+    run(sys.executable, "-m", *install, site, f"git+{source.as_uri()}")  # by way of a wheel
     shutil.rmtree(source)
     assert sorted(path.name.split("-")[0] for path in site.iterdir()) == ["bin", "fa4opt", "fa4opt"]
+
+    def files(root, *patterns):
+        found = (path for pattern in patterns for path in root.glob(pattern))
+        return {path.relative_to(root) for path in found if path.is_file()}
+
+    read = ["traces/*", "experiments/tuned.json", "experiments/pools/**/*"]
+    read += [f"{p.parent.relative_to(ROOT)}/**/*" for p in ROOT.glob("experiments/runs/*/patches")]
+    carried = files(site / "fa4opt" / "_bundled", "traces/**/*", "experiments/**/*")
+    assert carried == files(ROOT, *read)
 
     environment = os.environ | {"PYTHONPATH": str(site), "FA4OPT_CACHE": str(tmp_path / "cache")}
 

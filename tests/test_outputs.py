@@ -151,3 +151,24 @@ def test_an_output_may_replace_its_own_kind_but_not_its_input_or_another_output(
         require_outputs(Path("trace"), kind=TRACE, inputs=[Path("run/../trace")])
     with pytest.raises(BadInput, match="two exports"):
         require_outputs(Path("new"), Path("new").absolute())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "trace --shape b8s8192 --device recorded -o",
+        "show trace --export",
+        "log run --html",
+        "log run --csv",
+        "log run --optuna",
+        "log run --patch",
+        "verify --markdown",
+        "record --shape b1s64 --axis tile_n=64,128 -o",
+    ],
+)
+@pytest.mark.parametrize("name", ["run/ledger.jsonl", "copy.txt", "tuned"])
+def test_no_command_writes_over_a_ledger_or_the_tuned_configs(stored, inline_cli, words, name):
+    shutil.copy(EXPERIMENTS / "tuned.json", "tuned")
+    before = Path(name).read_bytes()
+    assert name in inline_cli.error(*words.split(), name)
+    assert Path(name).read_bytes() == before

@@ -21,6 +21,7 @@ ENTRY_POINT = "launch"
 LIBRARY, CUBIN = "kernel.so", "kernel.cubin"
 SIGNATURE = "signature.json"
 FUNCTION = "function.json"
+LOADED = (CUBIN, LIBRARY, SIGNATURE, FUNCTION)  # with the manifest, all that an entry may hold
 
 
 class Manifest(Stored):

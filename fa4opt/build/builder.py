@@ -7,13 +7,14 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from queue import LifoQueue
-from typing import Self
 
 from fa4opt.build.artifact import FUNCTION, MANIFEST, Artifact, Manifest, cache_key, compilers_key
 from fa4opt.build.cache import file_digests, publishing, read_entry
 from fa4opt.build.toolchain import TOOLCHAIN, require_dsl
 from fa4opt.core.backends import CUTE
+from fa4opt.core.children import Closing
 from fa4opt.core.errors import KernelFailed, RunFailed
+from fa4opt.core.folders import siblings_of
 from fa4opt.core.paths import cache_folder, require_room
 from fa4opt.core.remote import Remote, RemoteError
 from fa4opt.kernel import Kernel
@@ -32,7 +33,7 @@ def default_jobs() -> int:
     return min(MAX_JOBS, cores if cores <= 2 else cores - 1)
 
 
-class Builder:
+class Builder(Closing):
     def __init__(self, arch: str, jobs: int | None = None) -> None:
         self.arch, self.jobs = arch, jobs or default_jobs()
         settings = {"CUTE_DSL_ARCH": arch, "CUTE_DSL_LINEINFO": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -43,12 +44,6 @@ class Builder:
         self._threads = ThreadPoolExecutor(self.jobs)
         self._builds: dict[str, Future[Artifact]] = {}
         self._adding = threading.Lock()  # each GPU of a search has a thread
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -186,4 +181,5 @@ def _joined(builds: dict[str, Future[Artifact]]) -> Future[Artifact]:
 
 def _shorten(message: str, source: Path) -> str:
     plain = re.sub(r"\x1b\[[0-9;]*m", "", message).replace(f"{source}/", "")
+    plain = plain.replace(f"{siblings_of(source)}/", "")
     return plain if len(plain) <= ERROR_CHARACTERS else plain[:ERROR_CHARACTERS] + "..."

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fa4opt.build.artifact import CUBIN, FUNCTION, LIBRARY, MANIFEST, SIGNATURE, Artifact, Manifest
+from fa4opt.build.artifact import LOADED, MANIFEST, Artifact, Manifest
 from fa4opt.core.errors import BadInput, RunFailed
 
 # An NFS client remembers for up to a minute that a name was missing.
@@ -23,7 +23,7 @@ _TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
 
 def file_digests(folder: Path) -> dict[str, str]:
     """Of the files that are loaded from an entry."""
-    paths = (folder / name for name in (CUBIN, LIBRARY, SIGNATURE, FUNCTION))
+    paths = (folder / name for name in LOADED)
     return {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.exists()}
 
 

@@ -1,7 +1,6 @@
 """Turns the arguments that several commands share into kernels, workloads and configs."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config
@@ -28,8 +27,8 @@ def load_family(kernel: str | None) -> None:
         Kernel.named(kernel)
 
 
-def workloads_of(shapes: Sequence[str] | None, file: Path | None = None) -> list[Workload]:
-    return list(read_workloads(shapes or [], [file] if file else []))
+def workloads_of(shapes: Sequence[str]) -> list[Workload]:
+    return list(read_workloads(shapes, []))
 
 
 def coverage_of(kernel: Kernel, mix: Mix, file: object) -> Coverage:

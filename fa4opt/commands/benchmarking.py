@@ -3,19 +3,12 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fa4opt.commands.arguments import (
-    Say,
-    config_of,
-    coverage_of,
-    ignore,
-    kernel_named,
-    load_family,
-    workloads_of,
-)
+from fa4opt.commands.arguments import Say, config_of, coverage_of, ignore, load_family, workloads_of
 from fa4opt.core.errors import BadInput
 from fa4opt.device.bench import OURS, Bench, run_bench
 from fa4opt.device.choice import open_runner
 from fa4opt.device.messages import Regime
+from fa4opt.kernel import Kernel
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.lists import CORE_SUITE, read_mix
 from fa4opt.workloads.mix import Coverage
@@ -40,17 +33,17 @@ def bench(
     """Time our kernel beside its peers. `covered` is told which of the file's calls will be."""
     load_family(kernel)
     mix = read_mix(shapes, [shape_file] if shape_file else [], model)
-    source = kernel_named(kernel, mix.workloads)
+    source = Kernel.here(kernel, mix.workloads)
     if shape_file or model:
         covered(coverage := coverage_of(source, mix, shape_file or model))
         shapes = [each.shape for each in coverage.covered]
     workloads = workloads_of(shapes or CORE_SUITE)
-    sources = {each: kernel_named(kernel, [each]) for each in workloads}
+    sources = {each: Kernel.here(kernel, [each]) for each in workloads}
     # Bad input is refused before the GPU is started.
     for workload, each in sources.items():
         config_of(each, workload, start, settings)
     known = {name.lower(): name for each in workloads for name in family_of(each).peers_of(each)}
-    rivals = [kernel_named(name) for name in peers or () if "/" in name]
+    rivals = [Kernel.here(name) for name in peers or () if "/" in name]
     peers = peers and [name for name in peers if "/" not in name]
     names = [OURS, *known, *(each.info.name.lower() for each in rivals)]
     if len(set(names)) < len(names):
@@ -58,10 +51,8 @@ def bench(
     if unknown := [name for name in peers or () if name.lower() not in known]:
         raise BadInput(f"there is no peer named {unknown[0]!r}; the peers are {', '.join(known)}")
     peers = peers and [known[name.lower()] for name in peers]
-    regime: Regime = "sustained" if sustained else "burst"
     with open_runner(source, jobs=jobs) as runner:
         device = runner.environment.device
-        configs = {w: config_of(each, w, start, settings, device) for w, each in sources.items()}
-        return run_bench(
-            runner, configs, regime, say, kernels=sources, peers=peers, rounds=rounds, rivals=rivals
-        )
+        ours = {w: (k, config_of(k, w, start, settings, device)) for w, k in sources.items()}
+        regime: Regime = "sustained" if sustained else "burst"
+        return run_bench(runner, ours, regime, say, peers, rounds, rivals)

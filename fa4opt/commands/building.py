@@ -10,7 +10,7 @@ from fa4opt.agent.change import unpaired_in
 from fa4opt.binary.protocol import Unpaired
 from fa4opt.build.artifact import Artifact, Manifest
 from fa4opt.build.builder import Builder
-from fa4opt.commands.arguments import kernel_named, load_family, workloads_of
+from fa4opt.commands.arguments import load_family, workloads_of
 from fa4opt.commands.patching import patched, patched_config
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
@@ -37,9 +37,7 @@ class BuiltVariant(Manifest):
     caveat: str | None
     recipe: str | None  # how to run this config without fa4opt
     cubins: dict[str, Path]  # of every stage, in launch order; `cubin` is the main stage's
-    barriers: tuple[Unpaired, ...] | None = (
-        None  # their faults, if it is patched and they were checked
-    )
+    barriers: tuple[Unpaired, ...] | None = None  # their faults, if a patch had them checked
 
 
 class Builds(BuiltVariant):
@@ -116,7 +114,7 @@ def _describe(kernel: Kernel, workload: Workload, config: Config, made: Artifact
 
 
 def _kernel_for(name: str | None, arch: str | None, workloads: Sequence[Workload] = ()) -> Kernel:
-    kernel = kernel_for(workloads, arch) if arch and not name else kernel_named(name, workloads)
+    kernel = kernel_for(workloads, arch) if arch and not name else Kernel.here(name, workloads)
     if arch:
         kernel.require_arch(arch)
     return kernel.for_arch(arch or kernel.arch)

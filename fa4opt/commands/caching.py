@@ -9,7 +9,7 @@ from functools import cache as kept
 from pathlib import Path
 from typing import Literal
 
-from fa4opt.build.artifact import MANIFEST, Manifest, cache_key
+from fa4opt.build.artifact import CUBIN, LIBRARY, LOADED, MANIFEST, SIGNATURE, Manifest, cache_key
 from fa4opt.build.cache import read_entry
 from fa4opt.build.toolchain import TOOLCHAIN
 from fa4opt.core.errors import BadInput, Fa4optError, NewerFormat
@@ -74,30 +74,41 @@ def _unwanted(entries: list[CacheEntry], max_mb: int | None) -> list[CacheEntry]
 
 
 def _describe(path: Path) -> CacheEntry | None:
-    if not path.is_dir() or path.is_symlink():
-        return None
-    built = path.stat().st_mtime
+    """None for what may be the user's. A name alone does not tell."""
     named = _ENTRY.fullmatch(path.name)
-    abandoned = _DRAFT.fullmatch(path.name) and time.time() - built > ABANDONED_SECONDS
-    is_entry = named and any(path.glob("kernel.*")) | (path / MANIFEST).exists()
-    if not (is_entry or abandoned):
+    if not (named or _DRAFT.fullmatch(path.name)) or not path.is_dir() or path.is_symlink():
         return None
-    return CacheEntry(
+    built, files = path.stat().st_mtime, [each for each in path.rglob("*") if not each.is_dir()]
+    if named:
+        state = _state(path, named[1], named[2])
+    else:
+        abandoned = time.time() - built > ABANDONED_SECONDS
+        state = "damaged" if abandoned and all(map(_is_compiled, files)) else None
+    return state and CacheEntry(
         name=path.name,
         kernel=named[1] if named else "",
-        state=_state(path, named[1], named[2]) if named else "damaged",
-        bytes=sum(file.stat().st_size for file in path.rglob("*") if file.is_file()),
+        state=state,
+        bytes=sum(file.lstat().st_size for file in files),
         built=datetime.fromtimestamp(int(built), UTC),
     )
 
 
-def _state(path: Path, kernel: str, key: str) -> State:
-    if not (artifact := read_entry(path)):
-        try:
-            return "damaged" if Manifest.read(path / MANIFEST).files else "outdated"
-        except BadInput as error:
-            return "other" if isinstance(error, NewerFormat) else "damaged"
-    made = artifact.manifest
+def _is_compiled(file: Path) -> bool:
+    return file.name in (*LOADED, MANIFEST, "host.o") or file.match("cutlass*.cubin")
+
+
+def _state(path: Path, kernel: str, key: str) -> State | None:
+    names = {each.name for each in path.iterdir()}
+    if names - {*LOADED, MANIFEST} or not all(each.is_file() for each in path.iterdir()):
+        return None
+    try:
+        made = Manifest.read(path / MANIFEST)
+    except NewerFormat:
+        return "other" if CUBIN in names else None
+    except BadInput:
+        return "damaged" if CUBIN in names and names & {LIBRARY, SIGNATURE} else None
+    if not read_entry(path):
+        return "damaged" if made.files else "outdated"
     if made.toolchain != TOOLCHAIN or not (digest := _source_digest(kernel, made.arch)):
         return "other"
     is_current = cache_key(digest, made.parameters, made.arch, made.stage) == key

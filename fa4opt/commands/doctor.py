@@ -1,12 +1,12 @@
 """What this machine has and lacks."""
 
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from fa4opt.binary.sass import nvdisasm
 from fa4opt.build import toolchain
-from fa4opt.commands.arguments import kernel_named
 from fa4opt.core.environment import sign_of_gpu
 from fa4opt.core.errors import Fa4optError, RunFailed
 from fa4opt.core.paths import cache_folder, tuned_file
@@ -30,12 +30,9 @@ class Diagnosis(Record):
 
 
 def doctor(*, kernel: str | None = None) -> Diagnosis:
-    return diagnose(kernel_named(kernel))
-
-
-def diagnose(kernel: Kernel) -> Diagnosis:
+    source = Kernel.here(kernel)
     probes: list[tuple[str, str, Callable[[], object]]] = [
-        ("GPU", "measuring", lambda: _gpu(kernel)),
+        ("GPU", "measuring", lambda: _gpu(source)),
         ("compiler", "building", _compiler),
         ("linker", "building", toolchain.linker),
         ("runtime", "measuring", toolchain.runtime_library),
@@ -46,6 +43,7 @@ def diagnose(kernel: Kernel) -> Diagnosis:
         ("ray", "search --ray", lambda: _package("ray", "ray")),
         ("ncu", "trace --counters", lambda: _tool("ncu")),
         ("memcheck", "try --patch", lambda: _tool(SANITIZER)),
+        ("git", "--patch, verify", _git),
         ("cache", "building", _cache),
         ("tuned", "attention", _tuned),
     ]
@@ -82,6 +80,12 @@ def _tool(name: str) -> str:
     if path := find_tool(name):
         return path
     raise RunFailed(f"{name} is not on PATH; it comes with the CUDA toolkit")
+
+
+def _git() -> str:
+    if path := shutil.which("git"):
+        return path
+    raise RunFailed("git is not on PATH")
 
 
 def _cache() -> Path:

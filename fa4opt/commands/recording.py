@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fa4opt.commands.arguments import Say, ignore, kernel_named, workloads_of
+from fa4opt.commands.arguments import Say, ignore, workloads_of
 from fa4opt.core.errors import BadInput
-from fa4opt.core.records import Record, require_writable
+from fa4opt.core.outputs import JSON, require_outputs
+from fa4opt.core.records import MAX_STORED_BYTES, Record, read_text
 from fa4opt.device.choice import open_runner
 from fa4opt.judge.pool import Grid, Pool, add_findings, grid_of, record_pool
-from fa4opt.kernel import kernel_for
+from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.knobs import find_knob, split_settings
 
 
@@ -36,14 +37,14 @@ def record(
 ) -> Recorded:
     """Measure a full grid of configs into a pool, or go on with the pool that `output` holds."""
     wanted = _definition(shape, axes, grid, kernel)
-    source, (workload,) = kernel_named(wanted.kernel), workloads_of([wanted.shape])
+    source, (workload,) = Kernel.here(wanted.kernel), workloads_of([wanted.shape])
     given = [(find_knob(source.info.knobs, name), listed) for name, listed in wanted.axes.items()]
     values = {knob.name: [*map(knob.read, listed)] for knob, listed in given}
     knobs, configs = grid_of(source, values)
     if len(configs) < 2:
         raise BadInput("the grid holds only the plain config; give an axis another value")
     source.check(workload, source.info.plain)
-    require_writable(output)
+    require_outputs(output, kind=JSON, inputs=[grid])  # what is no pool is refused next
     begun = Pool.read(output) if output.exists() else None
     same = (workload.key, source.digest, tuple(knobs))
     if begun and (begun.shape, begun.kernel_digest, begun.axes) != same:
@@ -84,7 +85,7 @@ def _definition(
     shape: str | None, axes: Sequence[str], path: Path | None, kernel: str | None
 ) -> Grid:
     if path and not (shape or axes or kernel):
-        return Grid.read(path)
+        return Grid.parse(read_text(path, Grid.noun, MAX_STORED_BYTES), path)
     if path or not (shape and axes):
         raise BadInput("give either --grid, or --shape and at least one --axis")
     listed = {name: tuple(text.split(",")) for name, text in split_settings(list(axes)).items()}

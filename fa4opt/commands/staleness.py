@@ -43,10 +43,8 @@ def examine(kernel: Kernel, jobs: int | None = None) -> list[Examined]:
 
 
 def _examine(kernel: Kernel, builder: Builder, store: str, entry: Tuned) -> Examined:
-    found, kernel = (
-        Examined(store=store, entry=entry, state="current"),
-        kernel.for_arch(builder.arch),
-    )
+    found = Examined(store=store, entry=entry, state="current")
+    kernel = kernel.for_arch(builder.arch)
     try:
         workload = parse_workload(entry.shape)
         config = tuned.usable_config(kernel, entry, workload)
@@ -55,13 +53,10 @@ def _examine(kernel: Kernel, builder: Builder, store: str, entry: Tuned) -> Exam
         return found.but(state="unusable", detail=str(error))
     if artifact.identity(kernel.launch(workload, config, entry.sms)) == entry.identity:
         return found.but(state="rejected", detail=entry.rejected) if entry.rejected else found
-    cause = (
-        "the kernel changed" if entry.toolchain == TOOLCHAIN else f"tuned with {entry.toolchain}"
-    )
-    spills = artifact.manifest.spill_bytes
-    return found.but(
-        state="stale", detail=f"{cause}; it spills {spills} bytes" if spills else cause
-    )
+    why = "the kernel changed" if entry.toolchain == TOOLCHAIN else f"tuned with {entry.toolchain}"
+    if spills := artifact.manifest.spill_bytes:
+        why += f"; it spills {spills} bytes"
+    return found.but(state="stale", detail=why)
 
 
 def recheck(session: "Session", stale: Sequence[Tuned]) -> None:
@@ -76,14 +71,11 @@ def recheck(session: "Session", stale: Sequence[Tuned]) -> None:
             session.warn(f"{entry.shape} was tuned on an {entry.device}; check it on one of those.")
             continue
         config = lab.complete(lab.read(entry.config))
-        judge, proposal = (
-            session.judge(lab),
-            Proposal(config=config, proposer="recheck", why="stale"),
-        )
+        judge = session.judge(lab)
+        proposal = Proposal(config=config, proposer="recheck", why="stale")
         verdict = judge.write_entry(proposal, judge.vet(proposal))
-        problem = (
-            None if verdict.reason == "faster" else f"{verdict.reason} {verdict.detail}".strip()
-        )
+        said = f"{verdict.reason} {verdict.detail}".strip()
+        problem = None if verdict.reason == "faster" else said
         measured = {"toolchain": lab.environment.toolchain, "sms": lab.environment.sms}
         identity = verdict.identity or entry.identity
         tuned.save(entry.but(identity=identity, rejected=problem, time=now(), **measured))

@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from fa4opt.commands import staleness
-from fa4opt.commands.arguments import kernel_named
 from fa4opt.commands.session import Request
 from fa4opt.commands.watching import Watcher, watched_session
 from fa4opt.core.paths import tuned_file
 from fa4opt.core.records import Record
-from fa4opt.kernel import default_kernels
+from fa4opt.kernel import Kernel, default_kernels
 from fa4opt.workloads import parse_workload
 
 
@@ -26,7 +25,7 @@ def tuned(
     watcher: Watcher | None = None,
 ) -> TunedConfigs:
     """List the tuned configs. `recheck` first judges the stale ones again, in the run `out`."""
-    usual = kernel_named(kernel)
+    usual = Kernel.here(kernel)
     found = []
     for source in [usual] if kernel else default_kernels(usual.arch):
         examined = staleness.examine(source, jobs)

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,12 +13,11 @@ from pathlib import Path
 from fa4opt.core.children import run
 
 DSL_PACKAGE = "nvidia-cutlass-dsl-libs-cu13"
+SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".hpp", ".inl", ".inc", ".c", ".cc", ".cpp", ".ptx")
 
 
 @dataclass(frozen=True)
 class Backend:
-    name: str
-    suffixes: tuple[str, ...]  # of the files that count as source
     module: str  # a kernel uses this backend if its Python imports this module
     version: Callable[[], str | None]  # of all that decides its output; None if it is not installed
 
@@ -28,10 +27,6 @@ def installed_version(package: str) -> str | None:
         return version(package)
     except PackageNotFoundError:
         return None
-
-
-def _dsl_version() -> str | None:
-    return installed_version(DSL_PACKAGE)
 
 
 def _triton_version() -> str | None:
@@ -50,10 +45,6 @@ def _says_its_version(program: str) -> str:
         return run([program, "--version"], errors="replace").stdout
     except OSError:
         return "missing"  # compiling will say so
-
-
-def _nvrtc_version() -> str | None:
-    return installed_version("nvidia-cuda-nvrtc")
 
 
 def nvcc_path() -> str | None:
@@ -80,18 +71,12 @@ def _tile_version() -> str | None:
     return " | ".join([own, *map(str, map(installed_version, packages)), program])
 
 
-CUTE = Backend("cute", (".py",), "cutlass", _dsl_version)
-TRITON = Backend("triton", (".py",), "triton", _triton_version)
-CUDA = Backend(
-    "cuda",
-    (".cu", ".cuh", ".h", ".hpp", ".inl", ".inc", ".c", ".cc", ".cpp", ".ptx"),
-    "fa4opt.build.cuda",
-    _nvrtc_version,
-)
-NVCC = Backend("nvcc", CUDA.suffixes, "fa4opt.build.nvcc", _nvcc_version)
-TILE = Backend("tile", (".py",), "cuda.tile", _tile_version)
+CUTE = Backend("cutlass", partial(installed_version, DSL_PACKAGE))
+TRITON = Backend("triton", _triton_version)
+CUDA = Backend("fa4opt.build.cuda", partial(installed_version, "nvidia-cuda-nvrtc"))
+NVCC = Backend("fa4opt.build.nvcc", _nvcc_version)
+TILE = Backend("cuda.tile", _tile_version)
 BACKENDS = (CUTE, TRITON, CUDA, NVCC, TILE)
-SOURCE_SUFFIXES = tuple(dict.fromkeys(suffix for each in BACKENDS for suffix in each.suffixes))
 
 
 def backends_of(sources: Mapping[str, bytes]) -> tuple[Backend, ...]:

@@ -9,6 +9,7 @@ class Arch:
     blackwell: bool
     sms: int  # of its usual card, for choices that are made with no card at hand
     exp2_cycles: int  # for which one warp's MUFU.EX2 holds its quarter of the SM
+    l2_bytes: int
     shared_bytes: int = 227 * 1024  # the most for one CTA
     # Limits that none of its cards can pass, where they are known.
     sm_flops_per_cycle: int | None = None  # in 16-bit types; FP8 doubles it
@@ -25,14 +26,15 @@ SM90 = Arch(
     blackwell=False,
     sms=132,
     exp2_cycles=8,
+    l2_bytes=50 * 2**20,
     sm_flops_per_cycle=4096,
     highest_hz=1.98e9,
     cache_bytes_per_s=5.6e12,  # a GH200's 4.9 TB/s, and the eighth that its L2 could hold
 )
 # B200 has H100's special function units (together.ai/blog/flashattention-4), and B300 doubles their
 # rate for exp2 (NVIDIA's blog, "Making Softmax More Efficient with NVIDIA Blackwell Ultra").
-SM100 = Arch("sm_100a", blackwell=True, sms=148, exp2_cycles=8)
-SM103 = Arch("sm_103a", blackwell=True, sms=148, exp2_cycles=4)
+SM100 = Arch("sm_100a", blackwell=True, sms=148, exp2_cycles=8, l2_bytes=126 * 2**20)
+SM103 = Arch("sm_103a", blackwell=True, sms=148, exp2_cycles=4, l2_bytes=126 * 2**20)
 ARCHS = {arch.name: arch for arch in (SM90, SM100, SM103)}
 
 # Bytes a second, from NVIDIA's data sheets, by words in the card's name. The first match counts.

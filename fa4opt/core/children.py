@@ -10,7 +10,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 KEY_VARIABLE = "FA4OPT_API_KEY"
 _hidden: dict[str, str] = {}
@@ -45,6 +45,19 @@ def run(
     if "input" not in options:
         options["stdin"] = subprocess.DEVNULL
     return subprocess.run(command, env=_without_key(env), capture_output=True, **options)
+
+
+class Closing:
+    """Something that owns child processes, which end with its `with` block."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class Child(subprocess.Popen[bytes]):

@@ -8,11 +8,11 @@ from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import LEDGER, MANIFEST, MIX, PATCHES, SETTINGS, ideas_folder, tuned_file
 from fa4opt.core.records import require_writable
 
-TRACE = "a trace"
+TRACE, JSON = "a trace", "JSON records"
 # How each kind of stored data begins. Ledgers, pools, tuned configs and ideas are all JSON.
 _STARTS = {
     TRACE: rb"PK\x03\x04",
-    "JSON records": rb'(\xef\xbb\xbf)?\s*\{\s*"',
+    JSON: rb'(\xef\xbb\xbf)?\s*\{\s*"',
     "a recording of batches": rb"shape,calls\b",
 }
 

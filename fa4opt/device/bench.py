@@ -98,28 +98,23 @@ def time_beside_peers(
 
 def run_bench(
     runner: GpuRunner,
-    configs: Mapping[Workload, Config],
+    ours: Mapping[Workload, tuple[Kernel, Config]],
     regime: Regime,
     say: Callable[[str], None],
-    *,
-    kernels: Mapping[Workload, Kernel] | None = None,
-    peers: Sequence[str] | None = None,
-    rounds: int | None = None,
-    rivals: Sequence[Kernel] = (),
+    peers: Sequence[str] | None,
+    rounds: int | None,
+    rivals: Sequence[Kernel],
 ) -> Bench:
-    """Workloads that are not in `kernels` take the runner's own. `peers` limits the peers, and
-    `rivals` are other kernels to count among them."""
-    runners = dict.fromkeys(configs, runner)
-    runners |= {workload: runner.with_kernel(each) for workload, each in (kernels or {}).items()}
-    for workload, config in configs.items():
-        runner.builder.submit(runners[workload].kernel, workload, config)
-    rows = []
-    for workload, config in configs.items():
+    """`peers` limits the peers, and `rivals` are other kernels to count among them."""
+    for workload, (kernel, config) in ours.items():
+        runner.builder.submit(kernel, workload, config)
+    rows, rounds = [], rounds or ROUNDS[regime]
+    for workload, (kernel, config) in ours.items():
         say(f"timing {workload.key}")
         known = family_of(workload).peers_of(workload)
         names = [name for name in known if peers is None or name in peers]
-        count = rounds or ROUNDS[regime]
-        rows.append(_row(runners[workload], workload, config, names, regime, count, rivals))
+        own = runner.with_kernel(kernel)
+        rows.append(_row(own, workload, config, names, regime, rounds, rivals))
     builds: dict[str, dict[str, None]] = {}
     for name, choice in (each for row in rows for each in row.peers.items()):
         builds.setdefault(name, {})[choice.build] = None
@@ -136,12 +131,11 @@ def run_bench(
     )
 
 
-def _as_peer(runner: GpuRunner, workload: Workload) -> tuple[Variant, PeerChoice]:
-    """Another kernel with its tuned config, if that passes the gate."""
-    config = config_for(runner.kernel, workload, runner.environment.device)
+def _gated(runner: GpuRunner, workload: Workload, config: Config) -> tuple[Variant, PeerChoice]:
+    """A variant that passes the gate, described as a peer is."""
     report = runner.gate(workload, config, thorough=False)
-    if report.failure:
-        raise KernelFailed("incorrect", f"it fails the gate: {report.failure}")
+    if problem := report.failure:
+        raise KernelFailed("incorrect", f"the kernel fails the gate at {workload.key}: {problem}")
     choice = PeerChoice(
         build=runner.kernel.reference,
         mode=spell_config(config),
@@ -159,32 +153,32 @@ def _row(
     peers: Sequence[str],
     regime: Regime,
     rounds: int,
-    rivals: Sequence[Kernel] = (),
+    rivals: Sequence[Kernel],
 ) -> Row:
-    report = runner.gate(workload, config, thorough=False)
-    if report.failure:
-        raise RunFailed(f"the kernel fails the gate at {workload.key}: {report.failure}")
-    ours = {OURS: runner.variant(workload, config)}
-    chosen, skipped = {}, {}
-    for rival in rivals:
-        name = rival.info.name
+    variant, own = _gated(runner, workload, config)
+    ours, chosen, skipped = {OURS: variant}, {}, {}
+    for rival in map(runner.with_kernel, rivals):
+        name = rival.kernel.info.name
         try:
-            ours[name], chosen[name] = _as_peer(runner.with_kernel(rival), workload)
+            tuned = config_for(rival.kernel, workload, rival.environment.device)
+            ours[name], chosen[name] = _gated(rival, workload, tuned)
         except (BadInput, KernelFailed) as error:
             skipped[name] = str(error)
     timed = time_beside_peers(runner.gpu, workload, ours, peers, rounds, regime, chosen)
     absent: dict[str, float | None] = dict.fromkeys((OURS, *peers, *(k.info.name for k in rivals)))
     fastest = min(timed.peers, key=timed.ms.__getitem__, default=None)
-    errors = {OURS: (report.target_error, report.nonzero_mean_error)}
-    errors |= {name: (each.error, each.nonzero_mean_error) for name, each in timed.peers.items()}
+    rates = {name: round(tflops(workload.flops, ms), 1) for name, ms in timed.ms.items()}
+
+    def by_contender(field: str) -> dict[str, float]:
+        found = {name: getattr(each, field) for name, each in ({OURS: own} | timed.peers).items()}
+        return {name: value for name, value in found.items() if value is not None}
+
     return Row(
         shape=workload.key,
         config=config,
         identity=runner.identity(workload, config),
-        tflops=absent
-        | {name: round(tflops(workload.flops, ms), 1) for name, ms in timed.ms.items()},
-        error_ratio={OURS: report.ratio}
-        | {name: each.error_ratio for name, each in timed.peers.items()},
+        tflops=absent | rates,
+        error_ratio=by_contender("error_ratio"),
         skipped=timed.skipped | skipped,
         fastest_peer=fastest,
         against_fastest=timed.against[fastest] if fastest else None,
@@ -195,8 +189,6 @@ def _row(
         floor_us=round(workload.floor_us, 1) if isinstance(workload, Attention) else None,
         memory_bound=isinstance(workload, Attention) and workload.memory_bound,
         peers=timed.peers,
-        error={name: error for name, (error, _) in errors.items() if error is not None},
-        nonzero_mean_error={
-            name: error for name, (_, error) in errors.items() if error is not None
-        },
+        error=by_contender("error"),
+        nonzero_mean_error=by_contender("nonzero_mean_error"),
     )

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from fa4opt.core.children import Closing
 from fa4opt.core.environment import Environment
 from fa4opt.core.errors import GpuLost, KernelFailed, RunFailed
 from fa4opt.core.remote import Remote, RemoteError, RemoteTimeout
@@ -36,7 +37,7 @@ def _held_to_budgets(results: Iterable[CaseResult], workload: Workload) -> list[
     return [result.but(budgets=family_of(workload).budgets(workload)) for result in results]
 
 
-class Gpu:
+class Gpu(Closing):
     worker_module = "fa4opt.worker.server"
 
     def __init__(
@@ -56,12 +57,6 @@ class Gpu:
         self._spare = Remote(self.worker_module, self.variables)
         self._started = self._closed = False
         self.environment = self._start()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._closed = True  # so that a thread which is still measuring starts no new worker
@@ -92,10 +87,8 @@ class Gpu:
         return int(self._call("cards", self.patience))
 
     def gate(self, variant: Variant, workload: Workload, thorough: bool) -> list[CaseResult]:
-        seconds = self._allowance(workload, launches=6)
-        results = self._call(
-            "gate", seconds, variant=variant, shape=workload.key, thorough=thorough
-        )
+        request = {"variant": variant, "shape": workload.key, "thorough": thorough}
+        results = self._call("gate", self._allowance(workload, launches=6), **request)
         self._check_seal([variant])
         return _held_to_budgets(map(CaseResult.model_validate, results), workload)
 
@@ -107,9 +100,8 @@ class Gpu:
         regime: Regime = "burst",
     ) -> Timings:
         samples = len(contenders) * (rounds + 3)
-        seconds = self._allowance(workload, samples) + samples * (
-            1 if regime == "sustained" else 0.2
-        )
+        seconds_each = 1 if regime == "sustained" else 0.2
+        seconds = self._allowance(workload, samples) + samples * seconds_each
         request = {"contenders": contenders, "rounds": rounds, "regime": regime}
         timings = Timings.model_validate(self._call("time", seconds, shape=workload.key, **request))
         self._check_seal(contenders)
@@ -126,10 +118,6 @@ class Gpu:
     def launch(self, variant: Variant, workload: Workload, times: int) -> None:
         seconds = self._allowance(workload, times)
         self._call("launch", seconds, variant=variant, shape=workload.key, times=times)
-
-    def try_peer(self, name: str, workload: Workload) -> tuple[str, float]:
-        version, ratio = self._call("try_peer", PEER_TIMEOUT, name=name, shape=workload.key)
-        return version, ratio
 
     def choose_peer(self, name: str, workload: Workload) -> PeerChoice:
         found = self._call("choose_peer", PEER_TIMEOUT, name=name, shape=workload.key)

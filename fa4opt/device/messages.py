@@ -10,12 +10,10 @@ from fa4opt.core.records import Record
 from fa4opt.core.stats import Telemetry
 from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
-from fa4opt.workloads.families import ATTENTION_PEERS
 from fa4opt.workloads.gate import CaseResult
 
 Regime = Literal["burst", "short", "sustained"]  # short bursts serve only to choose and to rank
 
-PEERS = ATTENTION_PEERS
 L2_POLICY = "warm: launches reuse the same buffers, and L2 is not flushed"
 COLD_L2_POLICY = "cold for memory-bound rows, which rotate through 400 MB of caches, and else warm"
 

@@ -4,6 +4,7 @@ from copy import copy
 from typing import Self
 
 from fa4opt.build.builder import Builder
+from fa4opt.core.children import Closing
 from fa4opt.core.environment import require_arch
 from fa4opt.device.gpu import Gpu
 from fa4opt.device.messages import StageCode, Variant
@@ -13,7 +14,7 @@ from fa4opt.workloads import Workload
 from fa4opt.workloads.gate import GateReport, judge_cases
 
 
-class GpuRunner:
+class GpuRunner(Closing):
     def __init__(self, kernel: Kernel, gpu: Gpu, jobs: int | None = None) -> None:
         self.gpu, self.environment = gpu, gpu.environment
         self.kernel = kernel.for_arch(self.environment.arch)
@@ -23,12 +24,6 @@ class GpuRunner:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self.gpu.close()

@@ -2,8 +2,8 @@
 
 import os
 import shutil
-import subprocess
 from collections.abc import Sequence
+from subprocess import DEVNULL, PIPE, STDOUT, TimeoutExpired
 
 from fa4opt.core.children import Child, kill_group
 from fa4opt.core.errors import KernelFailed
@@ -19,36 +19,22 @@ def find_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path="/usr/local/cuda/bin")
 
 
-def run_under(
-    tool: Sequence[str], variant: Variant, workload: Workload, cases: str, **environment: str
-) -> str | None:
-    """The tool's output for the `target` or the `hard` cases, or None if it ran out of time."""
-    return _run(tool, variant, workload, cases, environment)[0]
-
-
-def _run(
-    tool: Sequence[str],
-    variant: Variant,
-    workload: Workload,
-    cases: str,
-    environment: dict[str, str],
-) -> tuple[str | None, int]:
+def _launching(variant: Variant, workload: Workload, cases: str) -> list[str]:
     launch = module_command("fa4opt.worker.single_launch")
-    return run_tool([*tool, *launch, variant.model_dump_json(), workload.key, cases], environment)
+    return [*launch, variant.model_dump_json(), workload.key, cases]
+
+
+def run_under(tool: Sequence[str], variant: Variant, workload: Workload, cases: str) -> str | None:
+    """The tool's output for the `target` or the `hard` cases, or None if it ran out of time."""
+    return run_tool([*tool, *_launching(variant, workload, cases)], {})[0]
 
 
 def run_tool(command: Sequence[str], environment: dict[str, str]) -> tuple[str | None, int]:
     """Its output and exit status. The output is None if it ran out of time."""
-    child = Child(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        env={**os.environ, **environment},
-    )
+    child = Child(command, env=os.environ | environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
     try:
         return child.communicate(timeout=TIMEOUT)[0].decode(errors="replace"), child.returncode
-    except subprocess.TimeoutExpired:
+    except TimeoutExpired:
         return None, 0
     finally:
         kill_group(child)
@@ -60,18 +46,12 @@ def check_memory(
     """Raise if the memory checker finds an error in these kernels; else say what it did."""
     if not (tool := find_tool(SANITIZER)):
         return f"{SANITIZER} is not installed"
-    command = [
-        tool,
-        "--tool",
-        "memcheck",
-        "--report-api-errors",
-        "no",
-    ]
+    command = [tool, "--tool", "memcheck", "--report-api-errors", "no"]
     for name in [symbol] if isinstance(symbol, str) else symbol:
         command += ["--kernel-name", f"kne={name}"]
     # Without torch's pooling, a step past a tensor is a step past an allocation.
     environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    return read_memcheck(*_run(command, variant, workload, "hard", environment))
+    return read_memcheck(*run_tool([*command, *_launching(variant, workload, "hard")], environment))
 
 
 def read_memcheck(output: str | None, status: int = 0) -> str:
@@ -79,7 +59,8 @@ def read_memcheck(output: str | None, status: int = 0) -> str:
     if output is None:
         raise KernelFailed("hung", f"{SANITIZER} did not finish in {TIMEOUT} s")
     report = [line.strip("= ") for line in output.splitlines() if line.startswith("=========")]
-    if any("not supported" in line for line in report):
+    faulted = any(line.startswith("at ") for line in report)  # a fault may be an unsupported access
+    if not faulted and any("not supported" in line for line in report):
         return f"{SANITIZER} does not support this device"
     if "ERROR SUMMARY: 0 errors" in report and not any(line.startswith("Error") for line in report):
         if status:  # the program stopped early, so the checker did not see every launch
