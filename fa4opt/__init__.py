@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fa4opt.huggingface.registration import register_transformers
     from fa4opt.runtime.attention import attention
-    from fa4opt.runtime.huggingface import register_transformers
     from fa4opt.trace.file import load_trace
 
 __version__ = "0.2.0"
@@ -14,7 +14,7 @@ __all__ = ["__version__", "attention", "load_trace", "register_transformers"]
 _HOMES = {
     "attention": "fa4opt.runtime.attention",
     "load_trace": "fa4opt.trace.file",
-    "register_transformers": "fa4opt.runtime.huggingface",
+    "register_transformers": "fa4opt.huggingface.registration",
 }
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from fa4opt.runtime import attention, backward, lasting, launchers, masked
+from fa4opt.runtime import attention, backward, lasting, launchers
 from fa4opt.workloads.ragged import Batch
 from tests import backward_stand_in, fp8_stand_in
 
@@ -37,18 +37,6 @@ def install(monkeypatch, usual):
     monkeypatch.setattr(launch, "_latest", [(None, None)])
     monkeypatch.setattr(attention, "_calls", {})
     return bindings
-
-
-def take_masks(monkeypatch, seen):
-    """Masked calls on the CPU then reach the stand-in, and the shape of each one's q is noted."""
-
-    def launcher(features, sizes, *_):
-        batch = sizes.applied_to(features)
-        return lambda q, *rest: seen.append(q.shape) or run_ragged(batch, q, *rest)
-
-    monkeypatch.setattr(lasting, "KEPT_PROGRESSIONS", 0)
-    monkeypatch.setattr(launchers, "ragged_launcher", launcher)
-    monkeypatch.setattr(masked, "can_launch", lambda *_: True)
 
 
 def run_dense(shape, q, k, v, out, lse, scale):

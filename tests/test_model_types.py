@@ -1,7 +1,7 @@
 """Each type of model in Transformers gives eager attention's result, or is refused with a cause.
 
 A fixed sample runs by default. `ALL_MODELS=1 pytest -s tests/test_model_types.py` runs every causal
-language model and prints the counts. A reference takes the place of the launch.
+language model and prints the counts. A reference takes the place of the kernels.
 """
 
 import os
@@ -14,10 +14,8 @@ from transformers import CONFIG_MAPPING
 
 import fa4opt
 from fa4opt.core.errors import BadInput
-from fa4opt.runtime import attention as functional
-from fa4opt.runtime import model_check, tensors
-from fa4opt.workloads.ragged import Batch
-from tests import ragged_stand_in, tiny_models
+from fa4opt.huggingface import registration
+from tests import tiny_models
 
 KERNEL, SDPA, OWN, REFUSED = "kernel", "PyTorch's attention", "its own attention", "refused"
 SERVED = {
@@ -57,24 +55,7 @@ def outcomes():
 
 @pytest.fixture
 def launches(monkeypatch):
-    seen = []
-
-    def launch(q, k, v, causal, scale, _lse, _config, window=0, softcap=0.0, sinks=None):
-        seen.append(q.shape)
-        asked = Batch(((1, 1),), q.shape[2], k.shape[2], causal=causal, softcap=softcap)
-        scale = q.shape[-1] ** -0.5 if scale is None else scale
-        rows = (
-            ragged_stand_in.attend(asked, *each, scale, sinks)[0]
-            for each in zip(q, k, v, strict=True)
-        )
-        return torch.stack(list(rows)).to(q.dtype)
-
-    ragged_stand_in.take_masks(monkeypatch, seen)
-    monkeypatch.setitem(tensors.DTYPES, torch.float32, "bf16")
-    monkeypatch.setattr(ragged_stand_in, "require_addressable", lambda *_: None)  # tiny heads
-    monkeypatch.setattr(functional, "launch_attention", launch)
-    monkeypatch.setattr(functional, "_refusal", lambda *_: None)
-    return seen
+    return tiny_models.stand_in(monkeypatch)
 
 
 def result_of(use, model):
@@ -127,7 +108,7 @@ def test_a_model_matches_eager_attention_or_is_refused(kind, model_type, launche
 
 
 def test_switching_a_built_model_is_checked_too(launches, monkeypatch):
-    monkeypatch.setattr(model_check, "TESTED_WITHOUT_SDPA", frozenset())
+    monkeypatch.setattr(registration, "TESTED_WITHOUT_SDPA", frozenset())
     model = tiny_models.build("causal", tiny_models.small_config("causal", "gpt_oss"), "eager")
     with pytest.warns(UserWarning, match="GptOssForCausalLM to eager attention"):
         model.set_attn_implementation(fa4opt.register_transformers())

@@ -1,4 +1,4 @@
-"""`torch.compile` and Transformers. With no GPU, a reference takes the place of the launch."""
+"""`torch.compile` and Transformers. A reference takes the place of the launch."""
 
 import inspect
 import warnings
@@ -9,13 +9,11 @@ import torch
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import fa4opt
-from fa4opt.core.environment import sign_of_gpu
-from fa4opt.runtime import attention as functional
-from fa4opt.runtime import huggingface
-from tests import ragged_stand_in
+from fa4opt.huggingface import attention as huggingface
+from fa4opt.runtime import tensors
+from tests import ragged_stand_in, tiny_models
 from tests.gpu.test_attention import written_out
 
-DEVICE = "cuda" if sign_of_gpu() else "cpu"
 # Transformers renames this argument in the course of version 5.
 CACHE = (
     "cache"
@@ -25,24 +23,12 @@ CACHE = (
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """The query length, key length and config of each launch."""
-    seen, real = [], functional.launch_attention
-
-    def launch(q, k, v, causal, scale, return_lse, config):
-        seen.append((q.shape[1], k.shape[1], config))
-        if q.is_cuda:
-            return real(q, k, v, causal, scale, return_lse, config)
-        out, lse = written_out(q, k, v, causal, scale)
-        out = out.to(q.dtype).contiguous()
-        return (out, lse.float()) if return_lse else out
-
-    monkeypatch.setattr(functional, "launch_attention", launch)
+def launches(monkeypatch, kernel):
+    """The workload and config of each binary that is bound."""
     monkeypatch.setattr(huggingface, "_warned", [])
-    if DEVICE == "cpu":
-        monkeypatch.setattr(functional, "_refusal", lambda *_: None)
-        ragged_stand_in.take_masks(monkeypatch, seen)
-    return seen
+    monkeypatch.setattr(huggingface, "refusal", lambda *_: None)
+    monkeypatch.setattr(tensors, "require_one_gpu", lambda _: None)  # Dynamo sees the true device
+    return ragged_stand_in.install(monkeypatch, kernel)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -56,9 +42,9 @@ def test_attention_compiles_into_one_graph(launches, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for length in (9, 14):
-        q, k = (torch.randn(2, length, heads, 64, device=DEVICE).bfloat16() for heads in (4, 2))
+        q, k = (torch.randn(2, length, heads, 64).bfloat16() for heads in (4, 2))
         assert torch.equal(compiled(q, k), model(q, k))
-    assert launches[0] == (9, 9, {"tile_n": "64"})
+    assert launches[0][1]["tile_n"] == 64
 
 
 @pytest.fixture
@@ -73,13 +59,13 @@ def llamas():
         }
         heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.06}
         config = LlamaConfig(**sizes, **heads, attn_implementation=implementation)
-        return LlamaForCausalLM(config).to(DEVICE, torch.bfloat16).eval()
+        return LlamaForCausalLM(config).to(torch.bfloat16).eval()
 
     return make(fa4opt.register_transformers()), make("sdpa")
 
 
 def tokens(length):
-    return torch.randint(99, (2, length), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    return torch.randint(99, (2, length), generator=torch.Generator().manual_seed(1))
 
 
 def assert_close(ours, theirs):
@@ -94,7 +80,7 @@ def test_prefill_and_cached_decoding_use_the_kernel_and_agree(launches, llamas):
         first, after = ([model(tokens(length)) for model in cached] for length in (20, 1))
     assert_close(*(each.logits for each in first))
     assert_close(*(each.logits for each in after))
-    assert [launch[:2] for launch in launches] == [(20, 20)] * 2 + [(1, 21)] * 2
+    assert len(launches) == 2
 
 
 @torch.no_grad()
@@ -140,7 +126,7 @@ def test_dropout_falls_back(launches, llamas):
 def test_what_neither_kernel_can_do_is_an_error(argument, cause, mask):
     q = torch.zeros(1, 1, 4, 64)
     with pytest.raises(ValueError, match=cause):
-        huggingface._forward(torch.nn.Identity(), q, q, q, mask, **argument)
+        huggingface.attention_forward(torch.nn.Identity(), q, q, q, mask, **argument)
 
 
 @torch.no_grad()
@@ -151,9 +137,9 @@ def test_asking_for_attention_weights_is_an_error(launches, llamas):
 
 
 def test_one_query_is_broadcast_over_a_batch_of_keys(launches):
-    q, k, v = (torch.randn(batch, 2, 4, 64, device=DEVICE).bfloat16() for batch in (1, 3, 3))
+    q, k, v = (torch.randn(batch, 2, 4, 64).bfloat16() for batch in (1, 3, 3))
     with pytest.warns(UserWarning, match="broadcast"):
-        out, _ = huggingface._forward(torch.nn.Identity(), q, k, v, None, is_causal=False)
+        out, _ = huggingface.attention_forward(torch.nn.Identity(), q, k, v, None, is_causal=False)
     q, k, v = (each.transpose(1, 2) for each in (q.expand_as(k), k, v))
     assert_close(out, written_out(q, k, v)[0])
 
@@ -165,7 +151,32 @@ def test_a_model_compiles_into_one_graph(launches, llamas):
     assert_close(*(model(tokens(9), use_cache=False).logits for model in (compiled, llamas[1])))
 
 
-def test_other_tensors_are_refused_by_name():
-    assert (
-        functional.refusal(torch.device("cpu"), torch.float32, 64) == "torch.float32 tensors on cpu"
-    )
+@torch.no_grad()
+def test_a_compiled_model_takes_documents_by_their_starts_and_refuses_them_by_positions(
+    launches, llamas
+):
+    torch.compiler.reset()
+    compiled = torch.compile(llamas[0], fullgraph=True, backend="eager")
+    documents, batch = tiny_models.packed([7, 13], return_flash_attn_kwargs=True)
+    alone = torch.cat([llamas[1](each).logits for each in documents], 1)
+    assert_close(compiled(**batch).logits, alone)
+    assert launches
+    with pytest.raises(RuntimeError, match="packed documents need `cu_seq_lens_q`"):
+        compiled(batch["input_ids"], position_ids=batch["position_ids"])
+
+
+@pytest.mark.parametrize(
+    ("capability", "size", "gradients", "ragged", "cause"),
+    [
+        ((9, 0), 128, True, True, None),
+        ((9, 0), 96, False, False, None),
+        ((9, 0), 512, False, True, "heads of size 512 on sm_90a"),
+        ((8, 0), 128, False, False, "heads of size 128 on sm_80"),
+    ],
+)
+def test_the_kernels_say_which_tensors_they_take(
+    capability, size, gradients, ragged, cause, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    call = torch.device("cuda"), torch.bfloat16, size, gradients, ragged
+    assert huggingface.refusal.__wrapped__(*call) == cause

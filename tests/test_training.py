@@ -7,8 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fa4opt
 from fa4opt.core.errors import BadInput
 from fa4opt.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from fa4opt.huggingface import attention as huggingface
 from fa4opt.kernel import Kernel
-from fa4opt.runtime import attention, masked, tensors
+from fa4opt.runtime import tensors
 from fa4opt.runtime.choices import Card
 from fa4opt.runtime.reach import reachable
 from fa4opt.workloads import parse_workload
@@ -37,8 +38,7 @@ from tests.test_profiles import profile
 @pytest.fixture(autouse=True)
 def bindings(monkeypatch, kernel):
     torch.manual_seed(0)
-    monkeypatch.setattr(attention, "_refusal", lambda *_: None)
-    monkeypatch.setattr(masked, "can_launch", lambda *_: True)
+    monkeypatch.setattr(huggingface, "refusal", lambda *_: None)
     monkeypatch.setattr(tensors, "require_one_gpu", lambda _: None)  # Dynamo sees the true device
     return ragged_stand_in.install(monkeypatch, kernel)
 

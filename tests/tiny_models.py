@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from itertools import pairwise
 
 import torch
 from transformers import (
@@ -10,8 +11,12 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
+    DataCollatorWithFlattening,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import fa4opt.flash
+from fa4opt.huggingface import attention as huggingface
 
 CAUSAL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 AUTO = {"causal": AutoModelForCausalLM, "encoder": AutoModel, "seq2seq": AutoModelForSeq2SeqLM}
@@ -174,3 +179,44 @@ def uses(kind, model_type):
     if kind == "causal":
         found["last logits"] = lambda model: model(**inputs, logits_to_keep=4)[0]
     return found
+
+
+def packed(lengths, device="cpu", **options):
+    """Some documents, and the arguments that hold them all in one row."""
+    seed = torch.Generator().manual_seed(2)
+    documents = [torch.randint(3, 99, (n,), generator=seed, device="cpu") for n in lengths]
+    batch = DataCollatorWithFlattening(**options)([{"input_ids": each} for each in documents])
+    batch = {n: each.to(device) if torch.is_tensor(each) else each for n, each in batch.items()}
+    return [each[None].to(device) for each in documents], batch
+
+
+def stand_in(monkeypatch):
+    """Plain PyTorch takes the place of the public functions. Returns the shape of each call's q."""
+    seen = []
+
+    def attention(q, k, v, *, causal, softmax_scale, softcap, sinks, deterministic, left=None):
+        seen.append(q.shape)
+        behind = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(
+            k.shape[1]
+        )
+        mask = (behind >= 0) & (behind <= (behind if left is None else left)) if causal else None
+        scale = softmax_scale or q.shape[-1] ** -0.5
+        return huggingface.written_out(q, k, v, mask, scale, softcap, sinks, 0)
+
+    def varlen(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **rest):
+        lengths = rest.pop("seqused_k", cu_seqlens_k.diff())
+        assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == lengths.dtype == torch.int32
+        assert cu_seqlens_q.diff().max() <= max_seqlen_q and (lengths <= cu_seqlens_k.diff()).all()
+        rest |= {"sinks": rest.pop("learnable_sink"), "left": rest.pop("window_size", [None])[0]}
+        calls, results = len(seen), []
+        for rows, first, length in zip(pairwise(cu_seqlens_q), cu_seqlens_k, lengths, strict=False):
+            keys = None, slice(first, first + length)
+            results.append(attention(q[None, slice(*rows)], k[keys], v[keys], **rest)[0])
+        seen[calls:] = [q.shape]
+        return torch.cat(results), None
+
+    monkeypatch.setattr(fa4opt, "attention", attention)
+    monkeypatch.setattr(fa4opt.flash, "flash_attn_varlen_func", varlen)
+    monkeypatch.setattr(huggingface, "refusal", lambda *_: None)
+    monkeypatch.setattr(huggingface, "_warned", [])
+    return seen

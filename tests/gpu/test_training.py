@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fa4opt
 from fa4opt.core.errors import BadInput
 from fa4opt.flash import flash_attn_func, flash_attn_varlen_func
-from fa4opt.runtime import huggingface
+from fa4opt.huggingface import attention as huggingface
 from fa4opt.runtime.autograd import trainable, trainable_backward
 from tests.gpu import test_flash
 from tests.gpu.test_flash import int32, starts_of

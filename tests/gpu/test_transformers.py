@@ -1,12 +1,14 @@
 """Masked batches in Transformers run on the kernels, and match its eager attention."""
 
 import warnings
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import fa4opt
-from fa4opt.runtime import huggingface, masked
+from fa4opt import flash
+from fa4opt.huggingface import attention as huggingface
 from tests import tiny_models
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +22,7 @@ MODELS = {
     "gpt_oss": SIZES | {"sliding_window": WINDOW, "num_experts_per_tok": 4},
 }
 CASES = [(name, "left") for name in MODELS] + [("llama", "right"), ("llama", "packed")]
+CASES += [("llama", "positions"), ("llama", "starts"), ("gemma2", "starts")]
 
 
 def masked_inputs(kind):
@@ -27,6 +30,11 @@ def masked_inputs(kind):
     places = torch.arange(LENGTH, device="cuda").expand(3, -1)
     if kind == "packed":
         return {"position_ids": places % 170, "use_cache": False}, places >= 0
+    if kind in ("positions", "starts"):
+        starts = (places.flatten() % 170 == 0).nonzero()[:, 0].tolist()
+        starts = torch.tensor([*starts, places.numel()], device="cuda")
+        stated = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts} if kind == "starts" else {}
+        return {"position_ids": places % 170} | stated, places >= 0
     real = places < torch.tensor([[LENGTH], [131], [7]], device="cuda")
     real = real.flip(1) if kind == "left" else real
     return {"attention_mask": real.long()}, real
@@ -44,14 +52,15 @@ def test_a_masked_batch_takes_no_fallback_and_matches_eager(model_type, kind, mo
     tokens = torch.randint(3, tiny_models.VOCABULARY, (3, LENGTH), device="cuda")
     inputs, real = masked_inputs(kind)
     ours.bfloat16()
-    launched, launcher = [], masked._launcher
-    monkeypatch.setattr(masked, "_launcher", lambda *given: launched.append(1) or launcher(*given))
+    varlen = Mock(wraps=flash.flash_attn_varlen_func)
+    monkeypatch.setattr(flash, "flash_attn_varlen_func", varlen)
     monkeypatch.setattr(huggingface, "_warned", [])
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "fa4opt")
         mine = ours(tokens, **inputs).logits[real]
-    assert len(launched) >= config.num_hidden_layers
+    assert varlen.call_count >= config.num_hidden_layers
 
+    inputs["use_cache"] = False  # only then does eager attention keep documents apart
     truth = eager(tokens, **inputs).logits[real]
     theirs = eager.bfloat16()(tokens, **inputs).logits[real]
     error, allowed = (((each - truth).norm() / truth.norm()).item() for each in (mine, theirs))

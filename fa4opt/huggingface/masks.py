@@ -3,10 +3,13 @@
 Padding, packed documents, windows and the unused end of a static cache all give such masks.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from fa4opt.huggingface.step import can_read, once, origin_of
 
 Tensor = torch.Tensor
 
@@ -24,12 +27,52 @@ class Requests(NamedTuple):
     key_lengths: Tensor
 
 
+def masked_attention(
+    varlen: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor
+) -> Tensor | None:
+    """The result, as (batch, length, heads, head size), or None if the mask is not such a one."""
+    batch, queries = q.shape[:2]
+    fits = len(mask) in (1, batch) and mask.shape[1:] == (1, queries, k.shape[1])
+    if not (can_read(mask) and origin_of(mask) and fits and mask.device == q.device):
+        return None
+    if not (calls := once(mask, batch, lambda: read_mask(mask[:, 0].expand(batch, -1, -1)))):
+        return None
+    k, v, rows_apart = _as_rows(k, v)
+    rows = q.flatten(0, 1)
+    out = torch.zeros_like(rows)
+    for call in calls:
+        result, _ = varlen(
+            *(rows.index_select(0, call.rows), k, v),
+            cu_seqlens_q=call.query_starts,
+            cu_seqlens_k=call.owners * rows_apart + call.first_keys,
+            seqused_k=call.key_lengths,
+            max_seqlen_q=call.max_queries,
+            max_seqlen_k=mask.shape[3],
+            causal=call.causal,
+            window_size=(call.window - 1, 0) if call.window else (None, None),
+        )
+        out.index_copy_(0, call.rows, result)
+    return out.unflatten(0, (batch, queries))
+
+
+def _as_rows(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Packed keys and values, and the rows from one request to the next.
+
+    A cache has heads before lengths in memory. It is not copied: its heads' rows overlap in a view.
+    """
+    batch, length, heads, size = k.shape
+    if any(each.requires_grad or not each.transpose(1, 2).is_contiguous() for each in (k, v)):
+        return k.flatten(0, 1), v.flatten(0, 1), length
+    view = ((batch - 1) * heads * length + length, heads, size), (size, length * size, 1)
+    return k.as_strided(*view), v.as_strided(*view), heads * length
+
+
 def read_mask(mask: Tensor) -> list[Requests] | None:
     """`mask` is (batch, queries, keys). A query that sees no key is in no request.
 
     This waits for the device.
     """
-    if not (spans := _spans(mask)):
+    if not (spans := mask.numel() and _spans(mask)):
         return None
     first, end = spans
     rows = np.flatnonzero(end > first)
@@ -83,7 +126,7 @@ def _requests(
         max_queries=int(np.diff(starts).max()),
         rows=sent(rows, torch.int64),
         query_starts=sent(starts),
-        owners=sent(np.append(owners, owners[-1]), torch.int64),
+        owners=sent(np.append(owners, owners[-1])),
         first_keys=sent(np.append(firsts, ends[-1])),
         key_lengths=sent(ends - firsts),
     )

@@ -1,0 +1,1 @@
+"""The kernels as an attention implementation for Hugging Face Transformers."""

@@ -1,0 +1,48 @@
+"""Reads values from the device once for all the layers of a model's step."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fa4opt.core.errors import BadInput
+
+T = TypeVar("T")
+_kept = WeakIdKeyDictionary()
+
+
+class Origin(NamedTuple):
+    """What Transformers made a mask from. Such a mask serves one step, and has this attribute."""
+
+    padded: bool
+    windowed: bool
+
+
+def origin_of(mask: torch.Tensor | None) -> Origin | None:
+    return getattr(mask, "fa4opt_origin", None)
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """Reading waits for the device, which a graph that is compiled or captured cannot do."""
+    if torch.compiler.is_compiling():
+        return False
+    return tensor.device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+
+def once(tensor: torch.Tensor, key: Hashable, read: Callable[[], T]) -> T:
+    """The result of `read`, which is kept for as long as the tensor is known to be unchanged."""
+    if not can_read(tensor) or (tensor.is_inference() and not origin_of(tensor)):
+        return read()
+    state = key, tensor.is_inference() or tensor._version, torch.is_inference_mode_enabled()
+    if tensor not in _kept or _kept[tensor][0] != state:
+        _kept[tensor] = state, read()
+    return _kept[tensor][1]
+
+
+def require(holds: torch.Tensor, complaint: str) -> None:
+    """Inside a graph, this is an assertion on the device, whose text must be under 255 bytes."""
+    if not can_read(holds):
+        torch._assert_async(holds, complaint)
+    elif not holds:
+        raise BadInput(complaint)
