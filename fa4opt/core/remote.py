@@ -50,7 +50,7 @@ class Remote:
     def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
         self._command = module_command(module)
         self._environment = {**os.environ, **(environment or {})}
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._log: IO[bytes] | None = None
 
     @property
@@ -80,7 +80,7 @@ class Remote:
         if child:
             kill_group(child)
 
-    def start(self) -> subprocess.Popen[bytes]:
+    def start(self) -> Child:
         if self._child:
             return self._child
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
@@ -94,7 +94,7 @@ class Remote:
         )
         return self._child
 
-    def _read(self, child: subprocess.Popen[bytes], timeout: float) -> dict[str, Any]:
+    def _read(self, child: Child, timeout: float) -> dict[str, Any]:
         assert child.stdout
         deadline, line = time.monotonic() + timeout, bytearray()
         replies = select.poll()  # select() cannot wait on a descriptor above 1,023
