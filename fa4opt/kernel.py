@@ -130,7 +130,9 @@ class Kernel:
 
     @cached_property
     def digest(self) -> str:
-        return digest_of(self.sources)
+        """Of all that compiles or launches. A patch could make any file do so."""
+        advice = () if self.patched else self.info.advice
+        return digest_of({n: s for n, s in self.sources.items() if Path(n).name not in advice})
 
     @cached_property
     def backends(self) -> tuple[Backend, ...]:
@@ -138,7 +140,7 @@ class Kernel:
 
     @cached_property
     def sources(self) -> dict[str, bytes]:
-        return read_sources(self.folder, self.borrowed.files, self.info.siblings)
+        return read_sources(self.folder, self.borrowed.files)
 
     default = _forwarded(KernelSpec.default)
     check = _forwarded(KernelSpec.check)
@@ -176,6 +178,11 @@ class Kernel:
     def complete(self, config: Config) -> Config:
         """With exactly this kernel's knobs; those that `config` lacks take their plain value."""
         return {name: config.get(name, plain) for name, plain in self.info.plain.items()}
+
+    def read_stored(self, config: Config) -> Config:
+        """A stored config with today's knobs. Raises `BadInput` for one that it never had."""
+        kept = {name: value for name, value in config.items() if name not in self.info.retired}
+        return self.info.plain | read_config(self.info.knobs, kept)
 
     def require_arch(self, arch: str) -> None:
         if arch not in self.info.archs:

@@ -2,18 +2,21 @@
 
 import hashlib
 import os
+import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
 from fa4opt.core.backends import SOURCE_SUFFIXES
+from fa4opt.core.cards import ARCHS
 from fa4opt.core.errors import BadInput
-from fa4opt.core.folders import import_from
+from fa4opt.core.folders import COPIES_MARK, import_from, siblings_of
 from fa4opt.core.paths import bundled
 from fa4opt.core.records import Record
 from fa4opt.knobs import Config, Knob, Value, plain_config
@@ -25,10 +28,9 @@ DENSE_FIELDS = (
     *("causal", "dtype", "lse"),
 )
 DEFAULT_KERNEL = "hopper"
-_DEFAULT_BY_ARCH = {"sm_100a": "upstream", "sm_103a": "upstream"}
 SPEC_FILE = "spec.py"
-COPIES_MARK = ".fa4opt-copies"  # in a folder of patched copies
 _NOT_SOURCE = (COPIES_MARK, "run.json", "pyvenv.cfg", "conda-meta")
+_RELATIVE_IMPORT = re.compile(r"(?m)^[ \t]*from +(\.+) *([\w.]*) +import *(\([^)]*\)|(?:.*\\\n)*.*)")
 
 
 class Launch(Record):
@@ -91,7 +93,9 @@ class KernelInfo(Record):
     likely: tuple[tuple[Config, ...], ...] = ()
     caveat: str = ""  # shown with whatever is built
     supports: tuple[Support, ...] = Field((PLAIN_DENSE,), min_length=1)
-    siblings: tuple[str, ...] = ()  # bundled kernels that it imports: `from ..hopper import ptx`
+    retired: tuple[str, ...] = ()  # knobs that it once had, which stored configs may name
+    # Files, by name, that only choose and refuse configs. An edit of these discards no build.
+    advice: tuple[str, ...] = ()
     fallback: bool = True  # if bundled, it is the default for workloads that the usual one refuses
     backward: str = ""  # a bundled kernel that its name stands for where all workloads are `-bwd`
     compiled: bool = True  # False for a plain Python function, which has no binary of its own
@@ -209,7 +213,7 @@ class KernelSpec(StageSpec):
 
 def default_kernel(arch: str | None) -> str:
     """The name of the kernel to use on this architecture when none is asked for."""
-    return _DEFAULT_BY_ARCH.get(arch or "", DEFAULT_KERNEL)
+    return "upstream" if arch in ARCHS and ARCHS[arch].blackwell else DEFAULT_KERNEL
 
 
 def bundled_kernels() -> list[str]:
@@ -253,29 +257,30 @@ def _holds_source(folder: Path) -> bool:
     return folder.name[0] != "." and not any((folder / mark).exists() for mark in _NOT_SOURCE)
 
 
-def read_sources(
-    folder: Path, borrowed: Iterable[Path] = (), siblings: Sequence[str] = ()
-) -> dict[str, bytes]:
-    """All that a kernel is compiled from, by name. A sibling's files begin with `../`."""
+def read_sources(folder: Path, borrowed: Iterable[Path] = ()) -> dict[str, bytes]:
+    """A kernel's files by name, with those that it imports from beside it as `../lib/ptx.py`.
+
+    Nothing is imported, since the files may be a patch's.
+    """
     sources = {str(path.relative_to(folder)): path.read_bytes() for path in source_files(folder)}
-    for name, sibling in _sibling_imports(sources):
-        if sibling not in siblings:
-            raise BadInput(f"{folder / name} imports ..{sibling}; list that in KernelInfo.siblings")
-    sources |= {path.name: path.read_bytes() for path in borrowed}
-    for sibling in siblings:
-        home = bundled("kernels") / sibling
-        info = load_spec(home).info
-        theirs = read_sources(home, siblings=info.siblings)
-        sources |= {f"../{sibling}/{name}": text for name, text in theirs.items()}
-    return sources
+    siblings, names = siblings_of(folder), list(sources)
+    for name in names:  # the list grows
+        for wanted in _imported_files(name, sources[name]):
+            path = siblings / wanted.removeprefix("../")
+            if wanted.startswith("../") and wanted not in sources and path.is_file():
+                sources[wanted] = path.read_bytes()
+                names.append(wanted)
+    return sources | {path.name: path.read_bytes() for path in borrowed}
 
 
-def _sibling_imports(sources: Mapping[str, bytes]) -> Iterator[tuple[str, str]]:
-    """Each file that imports from above the kernel's folder, with the package that it names."""
-    for name, text in sources.items():
-        dots = r"\." * (2 + name.count("/"))
-        for found in re.findall(rf"(?m)^[ \t]*from {dots}(?: import )?(\w+)".encode(), text):
-            yield name, found.decode()
+def _imported_files(name: str, text: bytes) -> Iterator[str]:
+    """The files that a module's relative imports may stand for. Not all of them exist."""
+    for dots, module, names in _RELATIVE_IMPORT.findall(text.decode(errors="replace")):
+        package = posixpath.join(posixpath.dirname(name), *[".."] * (len(dots) - 1))
+        for imported in re.findall(r"\w+|\*", names):
+            for parts in accumulate([*filter(None, module.split(".")), imported], posixpath.join):
+                path = posixpath.normpath(posixpath.join(package, parts))
+                yield from (f"{path}.py", f"{path}/__init__.py")
 
 
 def digest_of(sources: Mapping[str, bytes]) -> str:
@@ -283,10 +288,6 @@ def digest_of(sources: Mapping[str, bytes]) -> str:
     for name, text in sources.items():
         digest.update(f"{name}\0{len(text)}\0".encode() + text)
     return digest.hexdigest()
-
-
-def source_digest(folder: Path, borrowed: Iterable[Path] = (), siblings: Sequence[str] = ()) -> str:
-    return digest_of(read_sources(folder, borrowed, siblings))
 
 
 def load_spec(folder: Path, arch: str | None = None) -> KernelSpec:
@@ -299,8 +300,6 @@ def _import_spec(folder: Path) -> KernelSpec:
     spec = getattr(import_from(folder, Path(SPEC_FILE).stem), "SPEC", None)
     if not isinstance(spec, KernelSpec) or not isinstance(getattr(spec, "info", None), KernelInfo):
         raise TypeError("SPEC must be an instance of a KernelSpec whose info is a KernelInfo")
-    if unknown := set(spec.info.siblings) - set(bundled_kernels()):
-        raise ValueError(f"its sibling {min(unknown)} is not a bundled kernel")
     own_family = any(not families.find_family(each.family) for each in spec.info.supports)
     # A family holds the truth and the budgets, so a patched copy may never supply one.
     is_copy = (folder.parent / COPIES_MARK).exists()

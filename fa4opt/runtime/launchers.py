@@ -84,7 +84,7 @@ class _DenseClass:
         self._served: dict[Overrides, tuple[Config, Artifact]] = {}
         self._by_rows: dict[int, Launch | None] = {}
         if isinstance(self._chosen, Choice) and self._chosen.entry:
-            self._borrowed = tuned.with_todays_knobs(self._chosen.kernel, self._chosen.entry)
+            self._borrowed = self._chosen.kernel.read_stored(self._chosen.entry.config)
 
     def bind(self, shape: Shape) -> Launch | None:
         """None if this shape needs a choice of its own."""

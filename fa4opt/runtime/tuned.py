@@ -17,7 +17,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import bundled, tuned_file
 from fa4opt.core.records import Record, Stored, first_problem
 from fa4opt.kernel import Kernel, SpecFailed
-from fa4opt.knobs import Config, read_config
+from fa4opt.knobs import Config
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.families import family_of
 
@@ -170,7 +170,7 @@ def _index(
         with suppress(BadInput):  # its shape or its knobs are not known here
             kernel.require_declared(workload := parse_workload(entry.shape))
             if family_of(workload).name == family and (entry.shape, entry.config) not in rejected:
-                candidates.append(_Candidate(entry, workload, with_todays_knobs(kernel, entry)))
+                candidates.append(_Candidate(entry, workload, kernel.read_stored(entry.config)))
     return _Index(candidates) if candidates else None
 
 
@@ -206,11 +206,7 @@ def usable_config(kernel: Kernel, entry: Tuned, workload: Workload) -> Config:
     """With today's knobs, and fitted to this workload if that is not the entry's own.
 
     Raises `BadInput` if the kernel does not take it for this workload."""
-    return _fitted(kernel, with_todays_knobs(kernel, entry), workload, entry.shape == workload.key)
-
-
-def with_todays_knobs(kernel: Kernel, entry: Tuned) -> Config:
-    return kernel.info.plain | read_config(kernel.info.knobs, entry.config)
+    return _fitted(kernel, kernel.read_stored(entry.config), workload, entry.shape == workload.key)
 
 
 def _fitted(kernel: Kernel, config: Config, workload: Workload, is_own: bool) -> Config:

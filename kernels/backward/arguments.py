@@ -5,12 +5,13 @@ from typing import Any
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from ..hopper.geometry import divide
-from ..hopper.products import element_type
+from ..lib.entry import fake_operand, fake_words
+from ..lib.hardware import FLOAT_BYTES
+from ..lib.integers import divide
+from ..lib.products import element_type
 from .geometry import Sizes
-from .plan import FLOAT_BYTES, Chunks
+from .plan import Chunks
 
 
 def measure(
@@ -46,37 +47,25 @@ class Fakes:
     def create(plan: Chunks) -> "Fakes":
         return Fakes(plan, *(cute.sym_int() for _ in range(5)))
 
-    def queries(self, name: str) -> cute.Tensor:
-        return self._operand(self.query_rows, self.heads, self.plan.size(name))
-
-    def keys(self, name: str) -> cute.Tensor:
-        return self._operand(self.key_rows, self.kv_heads, self.plan.size(name))
+    def operand(self, name: str) -> cute.Tensor:
+        of_keys = name in ("K", "V")
+        sizes = (self.key_rows, self.kv_heads) if of_keys else (self.query_rows, self.heads)
+        dtype = element_type(self.plan.dtype)
+        return fake_operand(dtype, *self._batch, *sizes, self.plan.columns(name))
 
     def lse(self) -> cute.Tensor:
-        return self.words(Float32, *self._batch, self.heads, self.query_rows)
+        return fake_words(Float32, *self._batch, self.heads, self.query_rows)
 
     def starts(self) -> cute.Tensor | None:
-        return self.words(Int32, self.requests) if self.plan.packed else None
+        return fake_words(Int32, self.requests) if self.plan.packed else None
 
     def scratch(self) -> tuple[cute.Tensor, ...]:
         """The statistics, the sums and the counters."""
         chunks = cute.sym_int()
         sizes = (self.plan.statistics_bytes, self.plan.sums_bytes)
-        floats = (self.words(Float32, self.heads, chunks, size // FLOAT_BYTES) for size in sizes)
-        return *floats, self.words(Int32, cute.sym_int())
-
-    def words(self, dtype: Any, *shape: Any) -> cute.Tensor:
-        strides = (*(cute.sym_int64() for _ in shape[1:]), 1)
-        return make_fake_tensor(dtype, shape, strides, assumed_align=4)
-
-    def stream(self) -> Any:
-        return make_fake_stream(use_tvm_ffi_env_stream=True)
+        floats = (fake_words(Float32, self.heads, chunks, size // FLOAT_BYTES) for size in sizes)
+        return *floats, fake_words(Int32, cute.sym_int())
 
     @property
     def _batch(self) -> tuple[Any, ...]:
         return () if self.plan.packed else (self.requests,)
-
-    def _operand(self, *sizes: Any) -> cute.Tensor:
-        shape = (*self._batch, *sizes)
-        strides = (*(cute.sym_int64(divisibility=8) for _ in shape[1:]), 1)
-        return make_fake_tensor(element_type(self.plan), shape, strides, assumed_align=16)

@@ -1,6 +1,6 @@
 """What the host does for each call: it finds scratch memory, and starts each launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,14 +9,17 @@ from fa4opt.core.errors import BadInput
 from fa4opt.spec import Launch
 from fa4opt.workloads.attention import Attention
 
-from .plan import FIRST_CHUNK, FLOAT_BYTES, LOG2_E, PREPARE_WARPS, TEAM_KNOBS, Chunks
+from ..lib.hardware import FLOAT_BYTES, LOG2_E
+from .plan import FIRST_CHUNK, MAP_BYTES, OPERANDS, PREPARE_WARPS, TEAM_KNOBS, Chunks
 
 COUNTED = 8  # a chunk has two tickets, which are signed and need room to step past the end
 
 
 def bind_call(
-    prepare: Any, passes: Sequence[Any], plan: Chunks, workload: Attention, launch: Launch
+    main: Any, plan: Chunks, workload: Attention, launch: Launch, **stages: Any
 ) -> Callable[..., None]:
+    passes = [stages["dv"], main] if "dv" in stages else [main]
+    prepare = stages["prepare"]
     cap, group = float(workload.softcap), workload.group
     constants = (workload.window, launch.grid[0], *(launch.arguments[name] for name in TEAM_KNOBS))
 
@@ -40,13 +43,19 @@ def bind_call(
         if not scale > 0:
             raise BadInput(f"the backward kernel takes a positive softmax scale, not {scale}")
         *_, rows, heads, _ = q.shape
-        head_chunks = plan.head_chunks(len(query_starts) - 1 if plan.packed else len(q), rows)
+        requests = len(query_starts) - 1 if plan.packed else len(q)
+        head_chunks = plan.head_chunks(requests, rows)
         if head_chunks * max(heads * COUNTED, group**2) >= 2**32:
             raise BadInput(f"the backward kernel cannot count {rows} queries of {heads} heads")
+        maps = requests * len(OPERANDS) * MAP_BYTES // 4 if plan.packed else 0
+        counters = lse.new_empty(maps + FIRST_CHUNK + heads * head_chunks, dtype=torch.int32)
+        if plan.packed:
+            counters = counters[maps:]
+            stages["maps"](q, k, v, d_out, query_starts, key_starts, counters)
         scratch = (
             lse.new_empty((heads, head_chunks, plan.statistics_bytes // FLOAT_BYTES)),
             lse.new_empty((heads, head_chunks, plan.sums_bytes // FLOAT_BYTES)),
-            lse.new_empty(FIRST_CHUNK + heads * head_chunks, dtype=torch.int32),
+            counters,
         )
         terms = None if sinks is None else lse.new_empty(heads * head_chunks * PREPARE_WARPS)
         lses = (lse, lse if d_lse is None else d_lse)

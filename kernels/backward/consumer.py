@@ -7,8 +7,8 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, const_expr
 from cutlass.cute.nvgpu import warpgroup
 
-from ..hopper import ptx
-from ..hopper.channel import Channel, Turn
+from ..lib import ptx
+from ..lib.channel import Channel, Turn
 from .epilogue import Epilogue
 from .geometry import Geometry, Place
 from .loader import Operands

@@ -12,20 +12,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
-from ..hopper import ptx
-from ..hopper.geometry import divide
-from ..hopper.plan import ELEMENT_BYTES
-from ..serving.instructions import load_shared, store_global
-from .geometry import Geometry, Place, Scratch, blocks_of
-from .instructions import (
-    copy_bulk,
-    draw_ticket,
-    load_or_zero,
-    order_proxies,
-    transpose,
-    wait_for_count,
-)
-from .plan import CONSUMERS, FINISH_TICKETS, PANEL_COLUMNS, STRIP_BYTES, STRIP_QUERIES, Plan
+from ..lib import ptx
+from ..lib.hardware import ELEMENT_BYTES, PANEL_COLUMNS
+from ..lib.integers import divide, divide_up
+from ..lib.memory import load_or_zero, load_shared, store_global
+from ..lib.tma import copy_bulk
+from .geometry import Geometry, Place, Scratch
+from .instructions import draw_ticket, order_proxies, transpose, wait_for_count
+from .plan import CONSUMERS, FINISH_TICKETS, STRIP_BYTES, STRIP_QUERIES, Plan
 from .schedule import Order
 
 NAP = 400  # nanoseconds between looks at a counter
@@ -60,7 +54,7 @@ class Finisher:
         """With no mask, the last queries are complete first."""
         if self.plan.causal:
             return place
-        last = blocks_of(place.request.queries, self.plan.tile_m) - 1
+        last = divide_up(place.request.queries, self.plan.tile_m) - 1
         return place._replace(block=last - place.block)
 
     @cute.jit
@@ -82,18 +76,15 @@ class Finisher:
         order_proxies()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(channel.full, size)
-            copy_bulk(self._staged(), source, size, channel.full.toint())
+            copy_bulk(channel.data, source, size, channel.full.toint())
         channel.wait()
         channel.advance()
-
-    def _staged(self) -> Int32:
-        return self.staging.shared.toint() + self.plan.offset("sums")
 
     def _load(self, source: Int64, start: Int32, offset: int, seen: Boolean) -> Sequence[Int32]:
         """The sums of a chunk that no tile visited were never written, and count as zeros."""
         if self.staging is None:
             return load_or_zero(source + Int64(start), offset, seen, "cg")
-        words = load_shared(self._staged() + start + offset)
+        words = load_shared(self.staging.data + start + offset)
         return [ptx.select(seen, word, Int32(0)) for word in words]
 
     def _convert(

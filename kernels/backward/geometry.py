@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
-from ..hopper import ptx
-from ..hopper.geometry import divide
-from ..serving.geometry import byte_offset
+from ..lib import ptx
+from ..lib.integers import address_of, divide, divide_up
 from .plan import FIRST_CHUNK, TILE_KEYS, Chunks, Plan
 
 
@@ -67,10 +66,6 @@ class Place(NamedTuple):
     block: Int32
 
 
-def blocks_of(rows: Int32, block_rows: int) -> Int32:
-    return divide(rows + (block_rows - 1), block_rows)[0]
-
-
 @dataclass(frozen=True)
 class Layout:
     """A packed request's blocks begin at slot `start // block_rows + number`.
@@ -99,7 +94,7 @@ class Layout:
         """The packed request that has this slot. The warp tries 32 requests at a time."""
         low, span, lane = Int32(0), self.sizes.requests, cute.arch.lane_idx()
         while span > 1:
-            span = blocks_of(span, 32)
+            span = divide_up(span, 32)
             number = low + lane * span
             start = starts[cute.min(number, self.sizes.requests)]
             before = (number < self.sizes.requests) & (
@@ -113,13 +108,13 @@ class Layout:
         if self.plan.packed:
             first = divide(request.query_start, tile_m)[0] + request.number
         else:
-            first = request.number * blocks_of(request.queries, tile_m)
+            first = request.number * divide_up(request.queries, tile_m)
         return head * self.sizes.head_chunks + first + block
 
     def row_address(self, tensor: cute.Tensor, request: Request, row: Int32, head: Int32) -> Int64:
         """`row` counts from the tensor's first if it is packed, and else from the request's."""
         place = (row, head) if self.plan.packed else (request.number, row, head)
-        return tensor.iterator.toint() + byte_offset(tensor, place)
+        return address_of(tensor, *place)
 
 
 class Visit(NamedTuple):
@@ -162,7 +157,7 @@ class Geometry(Layout):
         keys = request.keys
         if self.plan.causal:
             keys = cute.min((block + 1) * self.plan.tile_m, request.queries) + request.shift
-        return blocks_of(cute.max(keys, Int32(0)), TILE_KEYS) - self.first_visitor(request, block)
+        return divide_up(cute.max(keys, Int32(0)), TILE_KEYS) - self.first_visitor(request, block)
 
     def _query_blocks(self, tile: Place) -> tuple[Int32, Int32]:
         """The first block of queries that sees the tile, and the one after the last."""
@@ -175,4 +170,4 @@ class Geometry(Layout):
             # The window may be 2^30 keys long, so the sum is kept from overflowing.
             end = ptx.select(past < end - self.sizes.window, past + self.sizes.window, end)
             end = cute.max(end, Int32(0))
-        return divide(first, plan.tile_m)[0], blocks_of(end, plan.tile_m)
+        return divide(first, plan.tile_m)[0], divide_up(end, plan.tile_m)

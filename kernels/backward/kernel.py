@@ -1,23 +1,23 @@
 """The kernel's entry: tensor maps and the launch on the host, then the split into roles."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, GridConstant, Int32, Uint32, const_expr
+from cutlass import Float32, GridConstant, Int32, const_expr
 from cutlass.experimental.cuda import TensorMap
 
-from ..hopper import ptx
-from ..hopper.channel import Channel, Turn
-from ..serving.tma import prefetch_map
+from ..lib import ptx
+from ..lib.channel import Channel, Mailbox, Turn
+from ..lib.entry import Entry, launch, own_warp, shared_memory
+from ..lib.tma import prefetch_map
 from .arguments import Fakes, measure
 from .consumer import Consumer
 from .epilogue import Epilogue
 from .finish import Finisher
 from .geometry import Geometry, Scratch, Sizes
-from .loader import Loader, Operands, tensor_map
-from .plan import BARRIERS, CONSUMERS, EMPTY_ROW, Plan
+from .loader import Loader, Operands
+from .maps import operand_maps
+from .plan import CONSUMERS, MAIL_BYTES, MAILBOX, OPERANDS, Plan
 from .products import Products
 from .schedule import Order, Teams, TileRing
 from .scores import Scales, Scores
@@ -26,18 +26,13 @@ from .sums import ADDERS, Adder, Handoff, initialize_handoff
 CONSUMER_WARPS = 4 * CONSUMERS
 
 
-def _channel(plan: Plan, shared: cute.Pointer, name: str) -> Channel:
-    position = ptx.variable(Uint32(0))
-    return Channel(plan, shared, BARRIERS[name], plan.stages(name), position, 1, EMPTY_ROW)
+class Backward(Entry[Plan]):
+    symbol = "backward"
 
-
-@dataclass(frozen=True)
-class Backward:
-    plan: Plan
-
-    def __repr__(self) -> str:
-        # The DSL puts this in the kernel's symbol. Equal code should get equal names.
-        return "backward"
+    def fake_arguments(self) -> tuple[Any, ...]:
+        fakes = Fakes.create(self.plan)
+        tensors = *map(fakes.operand, (*OPERANDS, "Q", "K", "V")), fakes.starts(), fakes.starts()
+        return *tensors, *fakes.scratch(), *[Float32(1)] * 3, *[Int32(1)] * 4
 
     @cute.jit
     def __call__(
@@ -63,10 +58,8 @@ class Backward:
         last_tiles: Int32,
         stream: Any,
     ) -> None:
-        plan = self.plan
-        operands = zip(Operands._fields, (mQ, mK, mV, mDO), strict=True)
-        self.attention(
-            *[tensor_map(plan, name, tensor) for name, tensor in operands],
+        kernel = self.attention(
+            *operand_maps(self.plan, mQ, mK, mV, mDO),
             mDQ,
             mDK,
             mDV,
@@ -74,14 +67,8 @@ class Backward:
             Scratch(*(each.iterator.toint() for each in (statistics, sums, counters))),
             Scales(scale, exponent_scale, cap_scale),
             Teams(team_tiles, last_tiles),
-        ).launch(
-            grid=(ctas, 1, 1),
-            block=(plan.threads, 1, 1),
-            smem=plan.shared_bytes,
-            min_blocks_per_mp=1,  # without a register cap at entry, setmaxnreg is ignored
-            use_pdl=plan.early_launch,
-            stream=stream,
         )
+        launch(kernel, self.plan, ctas, stream, use_pdl=self.plan.early_launch)
 
     @cute.kernel
     def attention(
@@ -99,10 +86,9 @@ class Backward:
         teams: Teams,
     ) -> None:
         plan, geometry = self.plan, Geometry(self.plan, sizes)
-        shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        channels = Operands(*[_channel(plan, shared, name) for name in Operands._fields])
-        tiles = TileRing(_channel(plan, shared, "tile"), geometry)
+        shared, warp = shared_memory(), own_warp()
+        channels = Operands(*[Channel.open(plan, shared, name) for name in OPERANDS])
+        tiles = TileRing(Mailbox(Channel.open(plan, shared, "tile"), MAILBOX, MAIL_BYTES), geometry)
         maps = Operands(*[each.get_ptr().toint() for each in (q_map, k_map, v_map, do_map)])
         sums = (plan, geometry, scratch, shared, ptx.variable(Int32(0)))
         chunks = Order(geometry, teams, of_keys=False)
@@ -124,7 +110,7 @@ class Backward:
                     Adder(*sums, warp - 1, tiles).run()
                 elif const_expr(plan.finish_early):
                     staging = (
-                        _channel(plan, shared, "sums") if const_expr(plan.stage_sums) else None
+                        Channel.open(plan, shared, "sums") if const_expr(plan.stage_sums) else None
                     )
                     Finisher(*finisher, roomy=False, staging=staging).run()
         else:
@@ -134,7 +120,7 @@ class Backward:
                 geometry,
                 tiles,
                 channels,
-                _channel(plan, shared, "dS"),
+                Channel.open(plan, shared, "dS"),
                 Turn(plan, (warp >> 2) - 1),
                 Products.create(plan, shared, warp - 4),
                 Scores(plan, shared, warp - 4, sizes.window, scales),
@@ -149,25 +135,10 @@ class Backward:
         adders = ADDERS if plan.makes_dk else 0
         with cute.arch.elect_one():
             for name, address in maps._asdict().items():
-                _channel(plan, shared, name).initialize()
+                Channel.open(plan, shared, name).initialize()
                 prefetch_map(address)
-            _channel(plan, shared, "tile").initialize(readers=CONSUMER_WARPS + adders)
-            _channel(plan, shared, "dS").initialize(writers=CONSUMER_WARPS)
-            _channel(plan, shared, "sums").initialize()
+            Channel.open(plan, shared, "tile").initialize(readers=CONSUMER_WARPS + adders)
+            Channel.open(plan, shared, "dS").initialize(writers=CONSUMER_WARPS)
+            Channel.open(plan, shared, "sums").initialize()
             initialize_handoff(shared)
         cute.arch.mbarrier_init_fence()
-
-
-def compile_backward(plan: Plan, options: str) -> Any:
-    fakes = Fakes.create(plan)
-    return cute.compile(
-        Backward(plan),
-        *(fakes.queries("Q"), fakes.keys("K"), fakes.keys("V"), fakes.queries("dO")),
-        *(fakes.queries("Q"), fakes.keys("K"), fakes.keys("V")),
-        *(fakes.starts() for _ in range(2)),
-        *fakes.scratch(),
-        *(Float32(1) for _ in range(3)),
-        *(Int32(1) for _ in range(4)),
-        fakes.stream(),
-        options=options,
-    )

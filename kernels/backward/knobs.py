@@ -5,10 +5,10 @@ from itertools import pairwise
 from fa4opt.knobs import Config, Knob
 from fa4opt.spec import Remedy
 
-from ..hopper import knobs as dense
+from ..lib import knobs as lib
+from ..lib.knobs import OFF_ON
+from ..lib.remedies import EARLY_LAUNCH
 
-_DENSE = {knob.name: knob for knob in dense.KNOBS}
-OFF_ON = dense.OFF_ON
 HEIGHTS = (32, 48, 64, 80, 96, 112, 128)
 
 KNOBS = (
@@ -18,7 +18,7 @@ KNOBS = (
         plain=32,
         doc="Queries in a chunk, which is what a tile of 128 keys takes in one step.",
     ),
-    _DENSE["pingpong"],
+    lib.KNOBS["pingpong"],
     Knob(
         name="k_stages",
         values=(1, 2),
@@ -104,15 +104,10 @@ KNOBS = (
         plain=True,
         doc="Make dV in a launch of its own. That works out S twice, but needs fewer registers.",
     ),
-    Knob(
-        name="early_launch",
-        values=OFF_ON,
-        plain=False,
-        doc="Start each launch up while the one before it ends.",
-    ),
-    _DENSE["producer_registers"].but(values=(24, 40), plain=24),
-    _DENSE["code_shift"],
-    _DENSE["bounded_waits"],
+    lib.KNOBS["early_launch"],
+    lib.KNOBS["producer_registers"].but(values=(24, 40), plain=24),
+    lib.KNOBS["code_shift"],
+    lib.KNOBS["bounded_waits"],
 )
 
 LIKELY: tuple[tuple[Config, ...], ...] = (
@@ -135,6 +130,7 @@ _TALLER = tuple(
         options=({"tile_m": taller},),
         unless={"tile_m": tuple(each for each in HEIGHTS if each != height)},
         why="a step then reads K and V once for more queries",
+        recovers=0.12 if kind == "stall" else None,  # tile_m=80 gains 2.6 to 4% on an H100
     )
     for kind in ("pipe", "stall")
     for height, taller in pairwise(HEIGHTS)
@@ -192,9 +188,5 @@ REMEDIES = (
         unless={"last_tiles": (384, 512)},
         why="the last heads' long tiles then start sooner",
     ),
-    Remedy(
-        kind="launch",
-        options=({"early_launch": True},),
-        why="a launch then sets itself up while the one before it ends",
-    ),
+    EARLY_LAUNCH,
 )

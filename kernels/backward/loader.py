@@ -1,48 +1,21 @@
-"""The warp that draws tiles and loads their operands, and the tensor maps that it uses."""
+"""The warp that draws tiles and loads their operands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, const_expr
-from cutlass.experimental import cuda
 
-from ..hopper.channel import Channel
-from ..hopper.plan import ELEMENT_BYTES
-from ..serving.tma import EVICT_FIRST, EVICT_NORMAL, copy_box
+from ..lib.channel import Channel
+from ..lib.hardware import PANEL_COLUMNS
+from ..lib.tma import EVICT_FIRST, EVICT_NORMAL, copy_box, copy_bulk, prefetch_box
 from .geometry import Geometry, Place, Scratch
-from .instructions import copy_bulk, draw_ticket, prefetch_box
-from .plan import MAIN_TICKETS, PANEL_COLUMNS, ROW_BYTES, STATISTICS, VALUE_TICKETS, Plan
+from .instructions import draw_ticket
+from .maps import acquire_map, request_maps
+from .plan import MAIN_TICKETS, STATISTICS, VALUE_TICKETS, Plan
 from .schedule import Order, TileRing
-
-# The rows after a packed request's last must arrive as zeros, but TMA only knows where a tensor
-# ends. So the map claims FAR rows, and a request is addressed as the last of them. A second axis
-# moves on to the request's end, and FAR steps along a third move back by FAR rows: its stride is
-# WRAP less one row, and FAR * WRAP bytes are 2^64.
-FAR, WRAP = 2**30, 2**34
-STRIDE_UNIT = 16  # bytes
-
-
-def tensor_map(plan: Plan, name: str, tensor: cute.Tensor) -> cuda.TensorMap:
-    """For a tensor of ([request,] position, head, column)."""
-    *_, rows, heads, columns = tensor.shape
-    *outer, row, head = (each // (STRIDE_UNIT // ELEMENT_BYTES) for each in tensor.stride[:-1])
-    if plan.packed:
-        sizes = [columns, FAR, heads, rows + 1, FAR + 1]
-        strides = [row, head, row, WRAP // STRIDE_UNIT - row]
-    else:
-        sizes, strides = [columns, rows, heads, tensor.shape[0]], [row, head, *outer]
-    return cuda.create_tensor_map_tiled(
-        tensor.iterator.toint(),
-        tensor.element_type,
-        global_dims=sizes,
-        global_strides=strides,
-        box_dims=[PANEL_COLUMNS, plan.rows(name), *(1 for _ in sizes[2:])],
-        swizzle=cuda.TensorMapSwizzle.s128b,
-        l2_promotion=cuda.TensorMapL2Promotion(2),
-    )
 
 
 class Operands(NamedTuple):
@@ -71,13 +44,21 @@ class Loader:
             tile = self.order.place(ticket)
             if self.order.exists(tile):
                 self.tiles.post(tile)
-                self._load(tile)
+                self._for_request(tile.request.number)._load(tile)
             ticket = self._draw()
         self.tiles.post_end()
 
     def _draw(self) -> Int32:
         word = MAIN_TICKETS if self.plan.makes_dk else VALUE_TICKETS
         return draw_ticket(self.scratch.counter(word))
+
+    def _for_request(self, number: Int32) -> "Loader":
+        if not self.plan.packed:
+            return self
+        maps = request_maps(self.scratch.counters, number)
+        for address in maps:
+            acquire_map(address)
+        return replace(self, maps=Operands(*maps))
 
     @cute.jit
     def _load(self, tile: Place) -> None:
@@ -117,14 +98,14 @@ class Loader:
         """A chunk's statistics come with its Q."""
         plan, channel = self.plan, getattr(self.channels, name)
         shared, full = channel.shared.toint(), channel.full
-        start = shared + plan.offset(name) + channel.slot * plan.slot_bytes(name)
+        start = channel.data
         extra = plan.statistics_bytes if name == "Q" else 0
         policy = Int64(EVICT_FIRST if name in plan.residents else EVICT_NORMAL)
         channel.acquire()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, plan.slot_bytes(name) + extra)
             for panel in range(plan.panels(name)):
-                target = start + panel * plan.rows(name) * ROW_BYTES
+                target = start + panel * plan.panel_bytes(name)
                 coordinates = self._coordinates(name, place, panel)
                 copy_box(target, getattr(self.maps, name), coordinates, full.toint(), policy)
             if extra:
@@ -136,7 +117,5 @@ class Loader:
         request, row = place.request, place.block * self.plan.rows(name)
         if not self.plan.packed:
             return panel * PANEL_COLUMNS, row, place.head, request.number
-        of_keys = name in ("K", "V")
-        start = request.key_start if of_keys else request.query_start
-        length = request.keys if of_keys else request.queries
-        return panel * PANEL_COLUMNS, FAR - length + row, place.head, start + length, FAR
+        start = request.key_start if name in ("K", "V") else request.query_start
+        return panel * PANEL_COLUMNS, start + row, place.head

@@ -1,32 +1,34 @@
 """Everything that is fixed when the kernel is compiled, and the sizes that follow from it."""
 
-import math
 from dataclasses import dataclass
-from itertools import takewhile
 
-from ..hopper.plan import ELEMENT_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS, ceil_div
+from ..lib.hardware import (
+    FLOAT_BYTES,
+    PANEL_COLUMNS,
+    SWIZZLE_PERIOD,
+    WARP_PANEL_BYTES,
+    WARPGROUP_ROWS,
+    ceil_div,
+    round_up,
+)
+from ..lib.roles import CtaPlan
 
-LOG2_E = math.log2(math.e)
+# What a workload may have beyond plain dense attention.
+FEATURES = ("head_dim_v", "window", "softcap", "sinks", "backward", "deterministic")
 CONSUMERS = 2
 TILE_KEYS = CONSUMERS * WARPGROUP_ROWS
-PANEL_COLUMNS = 64  # of 16-bit elements, which fill the swizzle's 128 bytes
-ROW_BYTES = PANEL_COLUMNS * ELEMENT_BYTES
-FLOAT_BYTES = 4
 STRIP_QUERIES = 8  # a strip is 8 queries by 64 columns of dQ: four floats for each of 128 threads
 STRIP_BYTES = STRIP_QUERIES * PANEL_COLUMNS * FLOAT_BYTES
 PREPARE_THREADS = 128
 PREPARE_WARPS = PREPARE_THREADS // 32
 TEAM_KNOBS = ("team_tiles", "last_tiles")  # they are arguments of the launch, in this order
+OPERANDS = ("Q", "K", "V", "dO")
+MAP_BYTES = 128  # of a tensor map
 
-# Offsets into dynamic shared memory. Each channel has one 8-byte mbarrier a slot, in two rows.
+# Offsets into dynamic shared memory, after the channels' barriers.
 TILE_STAGES = 4
-EMPTY_ROW = 0x20
-BARRIERS = {"tile": 0x00, "K": 0x40, "V": 0x80, "Q": 0xC0, "dO": 0x100, "dS": 0x140, "dQ": 0x180}
-BARRIERS["sums"] = 0x1C0
 MAILBOX, MAIL_BYTES = 0x200, 32
 STATISTICS = 0x280
-SWIZZLE_PERIOD = 1024
-BUFFERS = ("K", "V", "Q", "dO", "dS", "dQ", "sums")
 
 # Words of the counters. Each kind of ticket has a cache line, and then each chunk has a word.
 MAIN_TICKETS, VALUE_TICKETS, FINISH_TICKETS, FIRST_CHUNK = 0, 32, 64, 96
@@ -48,10 +50,10 @@ class Chunks:
     tile_m: int
     early_launch: bool
 
-    def panels(self, name: str) -> int:
-        return ceil_div(self.size(name), PANEL_COLUMNS)
+    def rows(self, name: str) -> int:
+        return TILE_KEYS if name in ("K", "V") else self.tile_m
 
-    def size(self, name: str) -> int:
+    def columns(self, name: str) -> int:
         return self.head_dim if name in ("Q", "K") else self.head_dim_v
 
     def head_chunks(self, requests: int, rows: int) -> int:
@@ -67,7 +69,7 @@ class Chunks:
 
     @property
     def sums_bytes(self) -> int:
-        return self.tile_m * self.panels("Q") * PANEL_COLUMNS * FLOAT_BYTES
+        return self.tile_m * round_up(self.head_dim, PANEL_COLUMNS) * FLOAT_BYTES
 
 
 @dataclass(frozen=True)
@@ -76,22 +78,25 @@ class Preparation(Chunks):
 
 
 @dataclass(frozen=True)
-class Plan(Chunks):
+class Plan(Chunks, CtaPlan):
     """The compile-time part of a workload, and the knobs that shape the code."""
+
+    rings = ("K", "V", "Q", "dO", "dS", "dQ", "sums")
+    barriers = {name: 0x40 * index for index, name in enumerate(("tile", *rings))}
+    empty_row = 0x20
 
     grouped: bool
     causal: bool
     windowed: bool
     capped: bool
     deterministic: bool
-    makes_dv: bool
     makes_dk: bool  # and dQ, since both come from dS
 
+    dv_apart: bool
     k_stages: int
     q_stages: int
     do_stages: int
     ds_stages: int
-    pingpong: bool
     dp_first: bool
     early_waits: str
     early_statistics: int
@@ -99,34 +104,26 @@ class Plan(Chunks):
     stage_dq: bool
     finish_early: bool
     stage_sums: bool
-    producer_registers: int
-    code_shift: int
-    bounded_waits: bool
+
+    @property
+    def makes_dv(self) -> bool:
+        return not (self.makes_dk and self.dv_apart)
 
     @property
     def consumers(self) -> int:
         return CONSUMERS
 
     @property
-    def threads(self) -> int:
-        return (1 + CONSUMERS) * WARPGROUP_THREADS
-
-    @property
-    def consumer_registers(self) -> int:
-        at_launch = 65536 // self.threads // 8 * 8
-        return (at_launch * (1 + CONSUMERS) - self.producer_registers) // CONSUMERS // 8 * 8
-
-    @property
     def fragment_registers(self) -> int:
         """Registers that a consumer thread needs at once for the operands of its products."""
         scores, packed = self.tile_m // 2, self.tile_m // 4
-        kept = self.columns("V") // 2 if self.makes_dv else 0
+        kept = self.summed("V") // 2 if self.makes_dv else 0
         if not self.makes_dk:
             return kept + scores + packed
         early = packed if self.makes_dv and self.capped else 0
         dq = self.dq_panels * self.dq_queries // 2
         last = dq + packed * (2 if self.makes_dv else 1)
-        return kept + self.columns("K") // 2 + max(2 * scores + early, last)
+        return kept + self.summed("K") // 2 + max(2 * scores + early, last)
 
     @property
     def residents(self) -> tuple[str, ...]:
@@ -138,9 +135,9 @@ class Plan(Chunks):
     def waits_early(self, name: str) -> bool:
         return self.early_waits in (name, "both")
 
-    def columns(self, name: str) -> int:
+    def summed(self, name: str) -> int:
         """The head size, rounded up to the 16 columns that one WGMMA sums over."""
-        return ceil_div(self.size(name), 16) * 16
+        return round_up(self.columns(name), 16)
 
     @property
     def shares_panels(self) -> bool:
@@ -161,30 +158,21 @@ class Plan(Chunks):
     def part_bytes(self) -> int:
         return self.sums_bytes // CONSUMERS
 
-    def rows(self, name: str) -> int:
-        return TILE_KEYS if name in ("K", "V") else self.tile_m
-
     def stages(self, name: str) -> int:
         rings = {"tile": TILE_STAGES, "Q": self.q_stages, "dO": self.do_stages}
         return (rings | {"K": self.k_stages, "dS": self.ds_stages}).get(name, 1)
 
     def slot_bytes(self, name: str) -> int:
         if name == "dS":  # at a tile's end, each warp also turns 16 rows of dK and dV around in it
-            return max(self.tile_m * CONSUMERS, 4 * CONSUMERS * WARP_ROWS) * ROW_BYTES
+            return CONSUMERS * max(self.panel_bytes("dS"), 4 * WARP_PANEL_BYTES)
         if name == "dQ":
             return self.sums_bytes if self.makes_dk and self.stage_dq else 0
         if name == "sums":
             return self.part_bytes if self.stage_sums else 0
         if name == "V" and not self.makes_dk:
             return 0
-        return self.rows(name) * self.panels(name) * ROW_BYTES
-
-    def offset(self, name: str) -> int:
-        small = STATISTICS + self.q_stages * self.statistics_bytes
-        before = takewhile(lambda each: each != name, BUFFERS)
-        start = ceil_div(small, SWIZZLE_PERIOD) * SWIZZLE_PERIOD
-        return start + sum(self.stages(each) * self.slot_bytes(each) for each in before)
+        return super().slot_bytes(name)
 
     @property
-    def shared_bytes(self) -> int:
-        return self.offset(BUFFERS[-1]) + self.slot_bytes(BUFFERS[-1])
+    def first_offset(self) -> int:
+        return round_up(STATISTICS + self.q_stages * self.statistics_bytes, SWIZZLE_PERIOD)

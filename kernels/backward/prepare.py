@@ -1,23 +1,22 @@
-"""The first launch. A CTA works out one chunk's statistics, and zeroes its counter."""
+"""The launch ahead of the tiles. A CTA works out one chunk's statistics, and zeroes its counter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, const_expr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
-from ..hopper import ptx
-from ..hopper.geometry import divide
-from ..hopper.products import element_type
-from ..serving.geometry import byte_offset
-from ..serving.instructions import store_global
+from ..lib import ptx
+from ..lib.entry import Entry, fake_words
+from ..lib.hardware import FLOAT_BYTES, LOG2_E
+from ..lib.integers import address_of, divide, divide_up
+from ..lib.memory import load_or_zero, store_global
+from ..lib.products import element_type
 from .arguments import Fakes, measure
-from .geometry import Layout, Place, Scratch, Sizes, blocks_of
-from .instructions import load_float_or_zero, load_or_zero
-from .plan import FIRST_CHUNK, FLOAT_BYTES, LOG2_E, PREPARE_THREADS, PREPARE_WARPS, Preparation
+from .geometry import Layout, Place, Scratch, Sizes
+from .plan import FIRST_CHUNK, PREPARE_THREADS, PREPARE_WARPS, Preparation
 from .scores import statistic_index
 
 ROW_LANES = 8  # each reads 16 bytes of a row at a time
@@ -30,13 +29,20 @@ def _across(value: Float32, *distances: int) -> Float32:
     return value
 
 
-@dataclass(frozen=True)
-class Prepare:
-    plan: Preparation
+def _load_float_or_zero(address: Int64, when: Boolean) -> Float32:
+    code = "mov.b32 {$w0}, 0; @go ld.global.nc.f32 {$w0}, [{$r0}];"
+    return ptx.guarded(code, when, address, results=[Float32])
 
-    def __repr__(self) -> str:
-        # The DSL puts this in the kernel's symbol. Equal code should get equal names.
-        return "backward"
+
+class Prepare(Entry[Preparation]):
+    symbol = "backward"
+
+    def fake_arguments(self) -> tuple[Any, ...]:
+        fakes = Fakes.create(self.plan)
+        rows = fakes.operand("dO"), fakes.operand("dO"), fakes.lse(), fakes.lse()
+        sizes = (fakes.heads, cute.sym_int())
+        of_sinks = (fake_words(Float32, size) if self.plan.sinks else None for size in sizes)
+        return *rows, *of_sinks, fakes.starts(), *fakes.scratch(), Int32(1)
 
     @cute.jit
     def __call__(
@@ -92,7 +98,7 @@ class Prepare:
             number = layout.owner(sizes.query_starts, tile_m, slot)
             block = slot - layout.first_slot(sizes.query_starts, tile_m, number)
         else:
-            number, block = divide(slot, blocks_of(sizes.query_rows, tile_m))
+            number, block = divide(slot, divide_up(sizes.query_rows, tile_m))
         return Place(layout.request(number), head, block)
 
     def _rows(self) -> list[Int32]:
@@ -113,7 +119,7 @@ class Prepare:
             there, position = (query >= 0) & (query < request.queries), request.query_start + query
             at = (head, position) if self.plan.packed else (request.number, head, position)
             lse, dlse = (
-                load_float_or_zero(tensor.iterator.toint() + byte_offset(tensor, at), when)
+                _load_float_or_zero(address_of(tensor, *at), when)
                 for tensor, when in zip(lses, (there, there & (has_dlse != 0)), strict=True)
             )
             starts = (layout.row_address(tensor, request, position, head) for tensor in outputs)
@@ -141,7 +147,7 @@ class Prepare:
         held = cute.make_rmem_tensor(len(words), Int32)
         for index, word in enumerate(words):
             held[index] = word
-        halves = cute.recast_tensor(held, element_type(self.plan))
+        halves = cute.recast_tensor(held, element_type(self.plan.dtype))
         return [halves[index].to(Float32) for index in range(2 * len(words))]
 
     def _write(
@@ -165,19 +171,3 @@ class Prepare:
         index = Int64(chunk) * PREPARE_WARPS + Int64(cute.arch.warp_idx())
         target = terms.iterator.toint() + index * FLOAT_BYTES
         store_global(target, [_across(total, 8, 16)], cute.arch.lane_idx() == 0)
-
-
-def compile_prepare(plan: Preparation, options: str) -> Any:
-    fakes = Fakes.create(plan)
-    return cute.compile(
-        Prepare(plan),
-        *(fakes.queries("dO") for _ in range(2)),
-        *(fakes.lse() for _ in range(2)),
-        fakes.words(Float32, fakes.heads) if plan.sinks else None,
-        fakes.words(Float32, cute.sym_int()) if plan.sinks else None,
-        fakes.starts(),
-        *fakes.scratch(),
-        Int32(1),
-        fakes.stream(),
-        options=options,
-    )

@@ -9,25 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
-from cutlass.cute.nvgpu import OperandMajorMode
-from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
+from cutlass import Int32
 
-from ..hopper import ptx
-from ..hopper.plan import WARPGROUP_ROWS
-from ..hopper.products import buffer, element_type, issue, product
-from .instructions import store_transposed
-from .plan import PANEL_COLUMNS, ROW_BYTES, TILE_KEYS, Plan
+from ..lib import products as lib
+from ..lib import ptx
+from ..lib.hardware import PANEL_COLUMNS, ROW_BYTES, WARPGROUP_ROWS
+from ..lib.memory import store_matrices
+from .plan import TILE_KEYS, Plan
 
 STREAMED = {"K": "Q", "V": "dO"}  # the operand that has the same columns
-
-
-def _accumulator(mma: cute.TiledMma, columns: int) -> cute.Tensor:
-    return cute.make_rmem_tensor(mma.partition_shape_C((WARPGROUP_ROWS, columns)), Float32)
-
-
-def _transposed(tensor: cute.Tensor) -> cute.Tensor:
-    return cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 0, 2]))
 
 
 @dataclass(frozen=True)
@@ -42,8 +32,8 @@ class Products:
     @staticmethod
     def create(plan: Plan, shared: cute.Pointer, warp: Int32) -> "Products":
         def gradient(name: str) -> cute.Tensor:
-            columns = plan.columns(name)
-            return _accumulator(product(plan, columns, OperandMajorMode.MN, True), columns)
+            columns = plan.summed(name)
+            return lib.accumulator(lib.product(plan.dtype, columns, True, "B"), columns)
 
         dk, dv = gradient("K") if plan.makes_dk else None, gradient("V") if plan.makes_dv else None
         return Products(plan, shared, warp >> 2, warp, dk, dv)
@@ -59,27 +49,23 @@ class Products:
     def issue_scores(self, name: str, own_slot: Int32, slot: Int32) -> cute.Tensor:
         """S from a slot of "K" and one of Q, or dP from a slot of "V" and one of dO."""
         plan = self.plan
-        mma = product(plan, plan.tile_m, OperandMajorMode.K, False)
-        shape = (WARPGROUP_ROWS, plan.panels(name) * PANEL_COLUMNS)
-        mine = cute.local_tile(self._ring(name)[None, None, own_slot], shape, (self.consumer, 0))
-        held = mma.make_fragment_A(mma.get_slice(0).partition_A(mine))
-        ring = mma.make_fragment_B(mma.get_slice(0).partition_B(self._ring(STREAMED[name])))
-        scores = _accumulator(mma, plan.tile_m)
-        issue(mma, scores, held, ring[None, None, None, slot], False, plan.columns(name) // 16)
+        mma = lib.product(plan.dtype, plan.tile_m, False)
+        mine = lib.rows_of(self._ring(name)[None, None, own_slot], WARPGROUP_ROWS, self.consumer)
+        held, ring = lib.shared_a(mma, mine), lib.shared_b(mma, self._ring(STREAMED[name]))
+        scores, steps = lib.accumulator(mma, plan.tile_m), range(plan.summed(name) // 16)
+        lib.issue(mma, scores, held, ring[None, None, None, slot], False, steps)
         return scores
 
     def issue_gradient(self, name: str, words: Sequence[Int32], slot: Int32) -> None:
         """Add to dV from P and a slot of dO, or to dK from dS and a slot of Q."""
         plan = self.plan
-        mma = product(plan, plan.columns(name), OperandMajorMode.MN, True)
-        weights = mma.make_fragment_A(mma.partition_shape_A((WARPGROUP_ROWS, plan.tile_m)))
+        mma = lib.product(plan.dtype, plan.summed(name), True, transposes="B")
+        weights = lib.register_a(mma, plan.tile_m)
         for index, word in enumerate(words):
             cute.recast_tensor(weights, Int32)[index] = word
-        # A descriptor does not say how wide its operand is, so the panels' serves fewer columns.
-        padded = product(plan, plan.panels(name) * PANEL_COLUMNS, OperandMajorMode.MN, True)
-        ring = _transposed(self._ring(STREAMED[name]))
-        ring = padded.make_fragment_B(padded.get_slice(0).partition_B(ring))
-        issue(mma, self.gradients[name], weights, ring[None, None, None, slot], True)
+        padded = lib.product(plan.dtype, plan.panels(name) * PANEL_COLUMNS, True, transposes="B")
+        ring = lib.shared_b(padded, lib.transposed(self._ring(STREAMED[name])))
+        lib.issue(mma, self.gradients[name], weights, ring[None, None, None, slot], True)
 
     def share_ds(self, words: Sequence[Int32], slot: Int32) -> None:
         """Write dS with a row for each query. Each consumer's keys are one panel of the slot."""
@@ -88,30 +74,25 @@ class Products:
         row, chunk = (lane & 7) + (lane >> 4) * 8, 2 * (self.warp & 3) + ((lane >> 3) & 1)
         start = panel + ptx.swizzled(row, chunk)
         for step in range(plan.tile_m // 16):
-            store_transposed(start + step * 16 * ROW_BYTES, words[4 * step : 4 * step + 4])
+            store_matrices(start + step * 16 * ROW_BYTES, words[4 * step :][:4], transposed=True)
 
     def issue_dq(self, k_slot: Int32, slot: Int32) -> list[cute.Tensor]:
         """This consumer's part of dQ, over both consumers' keys. Each panel is one group."""
-        plan, dtype = self.plan, element_type(self.plan)
-        majors = (OperandMajorMode.MN, OperandMajorMode.K)
-        shape = (WARPGROUP_ROWS, plan.dq_queries)
-        mma = make_trivial_tiled_mma(dtype, dtype, *majors, Float32, (1, 1, 1), shape)
+        plan = self.plan
+        mma = lib.product(plan.dtype, plan.dq_queries, False, transposes="A")
         first_panel = self.consumer * plan.dq_panels if plan.shares_panels else 0
         half = 0 if plan.shares_panels else self.consumer
-        sDS = buffer(plan, self.ds_slot(slot), plan.tile_m, TILE_KEYS, 1)[None, None, 0]
-        sDS = cute.local_tile(sDS, (plan.dq_queries, TILE_KEYS), (half, 0))
-        sKt = _transposed(self._ring("K"))[None, None, k_slot]
-        panels = [_accumulator(mma, plan.dq_queries) for _ in range(plan.dq_panels)]
+        sDS = lib.buffer(plan.dtype, self.ds_slot(slot), plan.tile_m, TILE_KEYS, 1)[None, None, 0]
+        sDS = lib.rows_of(sDS, plan.dq_queries, half)
+        sKt = lib.transposed(self._ring("K"))[None, None, k_slot]
+        panels = [lib.accumulator(mma, plan.dq_queries) for _ in range(plan.dq_panels)]
         for index, panel in enumerate(panels):
-            columns = cute.local_tile(sKt, (PANEL_COLUMNS, TILE_KEYS), (first_panel + index, 0))
-            a = mma.make_fragment_A(mma.get_slice(0).partition_A(columns))
-            issue(mma, panel, a, mma.make_fragment_B(mma.get_slice(0).partition_B(sDS)), False)
+            a = lib.shared_a(mma, lib.rows_of(sKt, PANEL_COLUMNS, first_panel + index))
+            lib.issue(mma, panel, a, lib.shared_b(mma, sDS), False)
         return panels
 
     def ds_slot(self, slot: Int32) -> cute.Pointer:
         return self.shared + (self.plan.offset("dS") + slot * self.plan.slot_bytes("dS"))
 
     def _ring(self, name: str) -> cute.Tensor:
-        plan, start = self.plan, self.shared + self.plan.offset(name)
-        columns = plan.panels(name) * PANEL_COLUMNS
-        return buffer(plan, start, plan.rows(name), columns, plan.stages(name))
+        return lib.ring(self.plan, self.shared, name, self.plan.dtype)

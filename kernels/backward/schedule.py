@@ -10,11 +10,11 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from ..hopper import ptx
-from ..hopper.channel import Channel
-from ..hopper.geometry import divide
-from .geometry import Geometry, Place, Request, blocks_of
-from .plan import MAIL_BYTES, MAILBOX, TILE_KEYS
+from ..lib import ptx
+from ..lib.channel import Mailbox
+from ..lib.integers import divide, divide_up
+from .geometry import Geometry, Place, Request
+from .plan import TILE_KEYS
 
 
 class Teams(NamedTuple):
@@ -43,7 +43,7 @@ class Order:
         if geometry.plan.packed:
             return self._heads * geometry.first_slot(self._starts, self._rows, sizes.requests)
         rows = sizes.key_rows if self.of_keys else sizes.query_rows
-        return self._heads * sizes.requests * blocks_of(rows, self._rows)
+        return self._heads * sizes.requests * divide_up(rows, self._rows)
 
     def place(self, ticket: Int32) -> Place:
         geometry, sizes, heads = self.geometry, self.geometry.sizes, self._heads
@@ -53,7 +53,7 @@ class Order:
             request = geometry.request(number)
             rank = ticket - first * heads
             return Place(request, *self._in_teams(rank, sizes.kv_heads, request.keys, end - first))
-        blocks = blocks_of(sizes.key_rows if self.of_keys else sizes.query_rows, self._rows)
+        blocks = divide_up(sizes.key_rows if self.of_keys else sizes.query_rows, self._rows)
         all_kv_heads = sizes.requests * sizes.kv_heads
         flat_head, block = self._in_teams(ticket, all_kv_heads, sizes.key_rows, blocks)
         number, head = divide(flat_head, heads)
@@ -61,7 +61,7 @@ class Order:
 
     def exists(self, place: Place) -> Boolean:
         rows = place.request.keys if self.of_keys else place.request.queries
-        return (place.head >= 0) & (place.block < blocks_of(rows, self._rows))
+        return (place.head >= 0) & (place.block < divide_up(rows, self._rows))
 
     def _in_teams(
         self, rank: Int32, kv_heads: Int32, keys: Int32, blocks: Int32
@@ -71,7 +71,7 @@ class Order:
         Rows before the first request's start have negative ranks, and get a negative head.
         """
         one, members = Int32(1), 1 if self.of_keys else self.geometry.group
-        tiles = cute.max(blocks_of(keys, TILE_KEYS), one)
+        tiles = cute.max(divide_up(keys, TILE_KEYS), one)
         usual = cute.max(divide(self.teams.usual, tiles)[0], one)
         last = usual if self.geometry.plan.packed else divide(self.teams.last, tiles)[0]
         others = cute.max(kv_heads - cute.max(last, usual), Int32(0))  # the last team's first head
@@ -100,41 +100,26 @@ class Order:
 class TileRing:
     """The loader posts each tile here, for the consumers and the adders."""
 
-    channel: Channel
+    mailbox: Mailbox
     geometry: Geometry
 
     def post(self, tile: Place) -> None:
-        self._post(tile.head, tile.block, *tile.request)
+        self.mailbox.post(tile.head, tile.block, *tile.request)
 
     def post_end(self) -> None:
-        self._post(Int32(-1))
+        self.mailbox.post(Int32(-1))
 
     def wait(self) -> Boolean:
         """Whether there is another tile."""
-        self.channel.wait()
-        return self._read(0) >= 0
+        self.mailbox.channel.wait()
+        return self.mailbox.read(0)[0] >= 0
 
     def read(self) -> Place:
         if self.geometry.plan.packed:
-            request = Request(*(self._read(2 + field) for field in range(len(Request._fields))))
+            request = Request(*self.mailbox.read(2, len(Request._fields)))
         else:
-            request = self.geometry.request(self._read(2))
-        return Place(request, self._read(0), self._read(1))
+            request = self.geometry.request(*self.mailbox.read(2))
+        return Place(request, *self.mailbox.read(0, 2))
 
     def release(self) -> None:
-        self.channel.release()
-
-    def _post(self, *values: Int32) -> None:
-        self.channel.acquire()
-        with cute.arch.elect_one():
-            for index, value in enumerate(values):
-                self._words()[index] = value
-            cute.arch.mbarrier_arrive(self.channel.full)
-        self.channel.advance()
-
-    def _read(self, index: int) -> Int32:
-        return cute.arch.make_warp_uniform(self._words()[index])
-
-    def _words(self) -> cute.Tensor:
-        start = self.channel.shared + (MAILBOX + self.channel.slot * MAIL_BYTES)
-        return cute.make_tensor(ptx.aligned(start, Int32, 16), cute.make_layout(MAIL_BYTES // 4))
+        self.mailbox.channel.release()

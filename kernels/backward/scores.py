@@ -11,12 +11,11 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
-from ..hopper import ptx
-from ..hopper.plan import WARP_ROWS
-from ..serving.instructions import tanh
+from ..lib import ptx
+from ..lib.hardware import FLOAT_BYTES, WARP_ROWS
+from ..lib.memory import load_shared
 from .geometry import Place
-from .instructions import load_floats
-from .plan import FLOAT_BYTES, STATISTICS, TILE_KEYS, Plan
+from .plan import STATISTICS, TILE_KEYS, Plan
 
 OFFSETS, DELTAS = 0, 1  # a chunk has its negated LSEs in log2 units, and then its deltas
 PART_BYTES = 16 * FLOAT_BYTES
@@ -33,6 +32,10 @@ def statistic_index(query: Int32) -> Int32:
     return (query & ~15) + 2 * (query & 6) + ((query >> 2) & 2) + (query & 1)
 
 
+def _load_part(start: Int32, part: int) -> Sequence[Float32]:
+    return load_shared(start + part * PART_BYTES, Float32)
+
+
 @dataclass(frozen=True)
 class Statistics:
     """One statistic of a chunk's queries, as this thread reads it: 16 queries at a time."""
@@ -42,8 +45,7 @@ class Statistics:
 
     def of_part(self, part: int) -> list[Float32]:
         """For each element of 16 queries, that of its query."""
-        is_early = part < len(self.early)
-        four = self.early[part] if is_early else load_floats(self.address + part * PART_BYTES)
+        four = self.early[part] if part < len(self.early) else _load_part(self.address, part)
         return [four[i // 4 * 2 + i % 2] for i in range(8)]
 
 
@@ -60,7 +62,7 @@ class Scores:
         start = self.shared.toint() + slot * plan.statistics_bytes + 16 * (cute.arch.lane_idx() & 3)
         start += STATISTICS + which * plan.tile_m * FLOAT_BYTES
         parts = range(min(plan.early_statistics, plan.tile_m) // 16)
-        return Statistics(start, tuple(tuple(load_floats(start + n * PART_BYTES)) for n in parts))
+        return Statistics(start, tuple(tuple(_load_part(start, n)) for n in parts))
 
     def exponentiate(
         self, scores: cute.Tensor, tile: Place, block: Int32, statistics: Statistics
@@ -70,7 +72,7 @@ class Scores:
         Returns a function that gives P as an operand, which takes more registers.
         """
         for i in range(cute.size(scores) if self.plan.capped else 0):
-            scores[i] = tanh(scores[i] * self.scales.cap)
+            scores[i] = ptx.tanh(scores[i] * self.scales.cap)
         self._mask(scores, tile, block)
         words = cute.make_rmem_tensor(cute.size(scores) // 2, Int32)
         self._in_place(scores, words, statistics)
@@ -107,8 +109,7 @@ class Scores:
         ]
 
     def pack(self, values: Sequence[Float32]) -> list[Int32]:
-        pairs = zip(values[::2], values[1::2], strict=True)
-        return [ptx.pack(low, high, self.plan.dtype) for low, high in pairs]
+        return ptx.pack_all(values, self.plan.dtype)
 
     @cute.jit
     def _mask(self, scores: cute.Tensor, tile: Place, block: Int32) -> None:

@@ -12,21 +12,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from ..hopper import ptx
+from ..lib import ptx
+from ..lib.memory import store_shared
 from .geometry import Geometry, Place, Scratch
-from .instructions import (
-    add_bulk,
-    add_floats,
-    count_up,
-    order_proxies,
-    store_floats,
-    wait_for_count,
-)
-from .plan import BARRIERS, CONSUMERS, EMPTY_ROW, STRIP_BYTES, Plan
+from .instructions import add_bulk, add_floats, count_up, order_proxies, wait_for_count
+from .plan import CONSUMERS, STRIP_BYTES, Plan
 from .schedule import TileRing
 
 ADDERS = 2
-WRITTEN, ALLOWED = BARRIERS["dQ"], BARRIERS["dQ"] + EMPTY_ROW
+WRITTEN, ALLOWED = Plan.barriers["dQ"], Plan.barriers["dQ"] + Plan.empty_row
 NAP = 40  # nanoseconds between looks at a counter
 
 
@@ -86,7 +80,7 @@ class Handoff(Sums):
         strips = [values[i : i + 4] for i in range(0, len(values), 4)]
         if self.plan.stage_dq:
             for index, strip in enumerate(strips):
-                store_floats(self._staging(consumer) + own + index * STRIP_BYTES, strip)
+                store_shared(self._staging(consumer) + own + index * STRIP_BYTES, strip)
         else:
             chunk, before = self._target(tile, step)
             target = self._part(chunk, consumer) + Int64(own)

@@ -7,10 +7,11 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr
 
-from ..hopper.lazy_max import lazy_max
-from ..hopper.plan import WARP_ROWS
-from ..hopper.softmax import Softmax
-from ..hopper.steps import Steps
+from ..lib.blocks import KeyBlocks
+from ..lib.hardware import WARP_ROWS
+from ..lib.lazy_max import lazy_max
+from ..lib.softmax import Softmax
+from ..lib.steps import Steps
 from ..serving.epilogue import Epilogue
 from ..serving.items import Item, ItemRing
 from ..serving.roles import Consumer
@@ -58,13 +59,12 @@ class Fp8Consumer(Consumer):
     """Each tile has its own scales, so a `TileConsumer` is made for each."""
 
     plan: Plan
-    steps: Steps[Any]
 
     @cute.jit
     def attend(self, item: Item) -> None:
         """A block of e4m3 keys arrives so soon that a decode waits for its softmax, and most
         decodes fill only the first of each thread's two rows."""
-        if const_expr(self.plan.prefill or self.plan.group > WARP_ROWS // 2):
+        if const_expr(self.plan.tiled or self.plan.group > WARP_ROWS // 2):
             self._attend(item, rows=2)
         elif item.queries * self.plan.group <= WARP_ROWS // 2:
             self._attend(item, rows=1)
@@ -72,25 +72,26 @@ class Fp8Consumer(Consumer):
             self._attend(item, rows=2)
 
     def _attend(self, item: Item, rows: int) -> None:
-        plan, q, warp, products = self.plan, self.q, self.mask.warp, self.steps.products
+        plan, q, warp, products = self.plan, self.q, self.warp, self.steps.products
         q.wait()
         qk_descale, v_descale = (slot_scales(q)[index] for index in (0, 1))
         row_factors = split_queries(plan, q, warp) if plan.wide_queries else None
         if plan.q_in_registers:
             products.load_queries(self.epilogue.lane(item))
             q.release()
-        scale, cap_scale = self.steps.softmax.scale, self.cap_scale
+        scale, cap_scale = self.steps.softmax.scale, self.scores.cap_scale
         if plan.capped:
             cap_scale *= qk_descale
         else:
             scale = cute.arch.fmax(scale * qk_descale, LEAST_SCALE)
-        own: dict[str, Any] = {"steps": self._steps_with(scale, rows), "cap_scale": cap_scale}
+        scores = self.scores._replace(cap_scale=cap_scale)
+        own: dict[str, Any] = {"steps": self._steps_with(scale, rows), "scores": scores}
         TileConsumer(
             **vars(self) | own,
             v_descale=v_descale,
             row_factors=row_factors,
-            flusher=Flusher.create(plan, q.shared, warp, products.output),
-        ).walk(item, *item.bounds)
+            flusher=Flusher.create(plan, self.epilogue.room, products.output),
+        ).walk(item)
 
     def _steps_with(self, scale: Float32, rows: int) -> Steps[Any]:
         softmax = Fp8Softmax(**vars(Softmax.create(self.plan, scale)), rows=rows)
@@ -105,20 +106,18 @@ class TileConsumer(Consumer):
     row_factors: Any  # what `split_queries` took out of this thread's rows, or None
     flusher: Flusher
 
-    def step(self, item: Item, block: Int32) -> None:
-        super().step(item, block)
+    def step(self, blocks: KeyBlocks, block: Int32) -> None:
+        super().step(blocks, block)
         if self.plan.flush_blocks:
-            self.flusher.after(item.blocks - 1 - block, self.steps.softmax.row_max)
+            self.flusher.after(blocks.count - 1 - block, self.steps.softmax.row_max)
 
-    def receive(self, item: Item, block: Int32, scores: cute.Tensor, first: bool = False) -> None:
-        if not self.plan.q_in_registers:
-            self.q.release(when=block == 0)
+    def change_scores(self, scores: cute.Tensor) -> None:
         if self.plan.wide_queries:
             for i in range(cute.size(scores)):
                 scores[i] *= self.row_factors[i // 2 % 2]
-        self.shape_scores(item, block, scores, first)
+        super().change_scores(scores)
 
-    def zero_tail(self, item: Item, block: Int32) -> None:
+    def zero_tail(self, item: Item, blocks: KeyBlocks) -> None:
         """The converter has done that."""
 
     def last_step(self) -> None:

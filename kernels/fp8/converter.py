@@ -15,15 +15,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
-from ..hopper import ptx
-from ..hopper.channel import Channel
-from ..serving.instructions import load_shared
+from ..lib import ptx
+from ..lib.channel import Channel
+from ..lib.hardware import ROW_BYTES
+from ..lib.memory import load_matrices, load_shared, store_matrices, store_shared, zero_shared
 from ..serving.items import ItemRing
-from ..serving.plan import ROW_BYTES
-from .instructions import load_transposed, pick_bytes, store_shared, widen, zero_shared_if
+from .instructions import pick_bytes, widen
 from .plan import Plan
 
-WARPS = 4
 PATCH_KEYS = 32
 
 
@@ -34,7 +33,7 @@ class Converter(ABC):
     plan: Plan
     items: ItemRing
     v: Channel
-    converted: Channel  # it shares the position of `v`, since they move together
+    converted: Channel
     warp: Int32
 
     @cute.jit
@@ -66,7 +65,7 @@ class Converter(ABC):
 
     def _zero_patches(self, key: Int32, when: cutlass.Boolean) -> None:
         for column in range(0, self.plan.head_dim_v, 64):
-            zero_shared_if(self._source(key, column), when)
+            zero_shared(self._source(key, column), when)
 
     def _convert(self) -> None:
         plan, v, converted = self.plan, self.v, self.converted
@@ -79,7 +78,7 @@ class Converter(ABC):
         v.wait()
         converted.acquire()
         loaded = [self.load(self._source(*patch)) for patch in patches[:ahead]]
-        slot = self._slot_start(converted, "converted")
+        slot = converted.data
         for index, patch in enumerate(patches):
             # ptxas moves no load ahead of a store, so the next load goes first.
             loaded += [self.load(self._source(*later)) for later in patches[index + ahead :][:1]]
@@ -91,12 +90,8 @@ class Converter(ABC):
 
     def _source(self, key: Int32 | int, column: int) -> Int32:
         """The address of this lane's key in a patch."""
-        own = self._slot_start(self.v, "V") + ptx.swizzled(cute.arch.lane_idx(), self.warp)
+        own = self.v.data + ptx.swizzled(cute.arch.lane_idx(), self.warp)
         return (own ^ column % 128) + (column // 128 * self.plan.tile_n + key) * ROW_BYTES
-
-    def _slot_start(self, channel: Channel, name: str) -> Int32:
-        plan = self.plan
-        return channel.shared.toint() + plan.offset(name) + channel.slot * plan.slot_bytes(name)
 
 
 @dataclass(frozen=True)
@@ -108,7 +103,7 @@ class Widener(Converter):
 
     def store(self, slot: Int32, key: int, column: int, words: Sequence[Int32]) -> None:
         own = slot + ptx.swizzled(cute.arch.lane_idx(), 2 * self.warp)
-        start = column // 64 * self.plan.converted_panel_bytes + key * ROW_BYTES
+        start = column // 64 * self.plan.panel_bytes("converted") + key * ROW_BYTES
         for half in (0, 1):
             pairs = widen(words[2 * half]) + widen(words[2 * half + 1])
             store_shared((own ^ 16 * half) + start, pairs)
@@ -120,7 +115,7 @@ class Transposer(Converter):
     their scores in that order too, so P needs no shuffles."""
 
     def load(self, address: Int32) -> Sequence[Int32]:
-        return load_transposed(address)
+        return load_matrices(address, transposed=True)
 
     def store(self, slot: Int32, key: int, column: int, words: Sequence[Int32]) -> None:
         # A thread has two neighbouring columns. The upper half of the warp stores its odd one
@@ -134,5 +129,5 @@ class Transposer(Converter):
         ]
         row = 16 * self.warp + 2 * (lane & 7) + (((lane >> 2) ^ (lane >> 3)) & 1)
         own = slot + ptx.swizzled(row, lane >> 4)
-        start = key // 128 * self.plan.converted_panel_bytes + column * ROW_BYTES
-        ptx.store_matrices((own ^ key % 128) + start, matrices)
+        start = key // 128 * self.plan.panel_bytes("converted") + column * ROW_BYTES
+        store_matrices((own ^ key % 128) + start, matrices)

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from fa4opt.knobs import Config
-from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 
-from ..hopper.plan import WARPGROUP_ROWS
-from ..serving.plan import DECODE_QUERIES
-from .constraints import invariant_settings
+from ..lib.hardware import WARPGROUP_ROWS
+from ..serving.constraints import invariant_settings
 
 _ALWAYS: Config = {
     "overlap": True,
@@ -29,7 +28,7 @@ def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     fixed = invariant_settings(workload.head_dim, workload.head_dim_v)
     exact = {"lazy_max": False, "early_exps": 0} | fixed if workload.batch_invariant else {}
-    decode = workload.max_queries <= DECODE_QUERIES
+    decode = workload.max_queries <= MAX_DECODE_QUERIES
     for config in _decode(workload) if decode else _prefill(workload):
         yield _ALWAYS | config | exact
 

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from ..hopper import ptx
-from ..hopper.softmax import ROWS
-from ..serving.epilogue import PANEL_BYTES
-from ..serving.instructions import load_shared
-from .instructions import store_shared, unpack_bf16
+from ..lib import ptx
+from ..lib.memory import load_shared, store_shared
+from ..lib.softmax import ROWS
+from .instructions import unpack_bf16
 from .plan import Plan
 
 CHUNK_VALUES = 8  # of a thread, in 16 bytes
@@ -24,17 +23,16 @@ CHUNK_VALUES = 8  # of a thread, in 16 bytes
 @dataclass(frozen=True)
 class Flusher:
     plan: Plan
-    shared: cute.Pointer
-    warp: Int32  # among the consumers' warps
+    room: Int32
     output: cute.Tensor
     flushed_max: cute.Tensor  # each row's `row_max` at the latest flush
     factors: cute.Tensor  # what the flushed part must be multiplied by, since `row_max` moved
 
     @staticmethod
-    def create(plan: Plan, shared: cute.Pointer, warp: Int32, output: cute.Tensor) -> "Flusher":
+    def create(plan: Plan, room: Int32, output: cute.Tensor) -> "Flusher":
         flushed_max, factors = (cute.make_rmem_tensor(len(ROWS), Float32) for _ in range(2))
         flushed_max.fill(0.0)
-        return Flusher(plan, shared, warp, output, flushed_max, factors)
+        return Flusher(plan, room, output, flushed_max, factors)
 
     @cute.jit
     def after(self, blocks: Int32, row_max: cute.Tensor) -> None:
@@ -64,16 +62,13 @@ class Flusher:
     def _put_away(self) -> None:
         output = self.output
         for first, address in self._chunks():
-            pairs = range(first, first + CHUNK_VALUES, 2)
-            words = [ptx.pack(output[i], output[i + 1], "bf16") for i in pairs]
+            words = ptx.pack_all([output[first + i] for i in range(CHUNK_VALUES)], "bf16")
             store_shared(address, words)
             values = [value for word in words for value in unpack_bf16(word)]
             for i, value in enumerate(values, first):
                 output[i] -= value
 
     def _chunks(self) -> Iterator[tuple[int, Int32]]:
-        plan = self.plan
-        start = self.shared.toint() + plan.offset("O") + self.warp * plan.store_panels * PANEL_BYTES
-        own = start + 16 * cute.arch.lane_idx()
+        own = self.room + 16 * cute.arch.lane_idx()
         for index, first in enumerate(range(0, cute.size(self.output), CHUNK_VALUES)):
             yield first, own + 32 * 16 * index

@@ -1,11 +1,10 @@
-"""The PTX instructions that only this kernel needs. Addresses are plain integers."""
+"""The PTX instructions that only this kernel needs."""
 
 from collections.abc import Sequence
 
-import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Float32, Int32
 
-from ..hopper import ptx
+from ..lib import ptx
 
 _HALVES = "{{ .reg .b16 low, high; {} }}"
 
@@ -48,30 +47,3 @@ def unpack_bf16(word: Int32) -> list[Float32]:
 def pick_bytes(a: Int32, b: Int32, selector: Int32) -> Int32:
     """Each hex digit of `selector` names a byte: 0 to 3 in `a`, and 4 to 7 in `b`."""
     return ptx.pure("prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};", Int32, a, b, selector)
-
-
-def store_shared(address: Int32, words: Sequence[Int32]) -> None:
-    """Write two or four words."""
-    names = ", ".join(f"{{$r{1 + index}}}" for index in range(len(words)))
-    cute.arch.inline_ptx(
-        f"st.shared.v{len(words)}.b32 [{{$r0}}], {{ {names} }};", read_only_args=[address, *words]
-    )
-
-
-def zero_shared_if(address: Int32, when: Boolean) -> None:
-    """Write 16 bytes of zeros. A branch instead would divide the warp."""
-    cute.arch.inline_ptx(
-        "{ .reg .pred go; setp.ne.b32 go, {$r1}, 0;"
-        " @go st.shared.v4.b32 [{$r0}], { 0, 0, 0, 0 }; }",
-        read_only_args=[address, Int32(when)],
-    )
-
-
-def load_transposed(address: Int32) -> Sequence[Int32]:
-    """Read 16 bytes from each lane's row. Word `w` of lane `4g + t` gets byte pair `g` of the rows
-    `8w + 2t` and `8w + 2t + 1`."""
-    return cute.arch.inline_ptx(
-        "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 { {$w0}, {$w1}, {$w2}, {$w3} }, [{$r0}];",
-        write_only_types=[Int32] * 4,
-        read_only_args=[address],
-    )

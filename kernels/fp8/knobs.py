@@ -2,15 +2,14 @@
 
 from fa4opt.knobs import Config, Knob
 
-from ..hopper import knobs as dense
+from ..lib.knobs import shared
 from ..serving import knobs as serving
 
 _SHARED = {knob.name: knob for knob in serving.KNOBS}
-_FROM_DENSE = ("q_in_registers", "keep_addresses", "paced_exps")
 
 KNOBS = (
     *(_SHARED | {"tile_n": _SHARED["tile_n"].but(values=(64, 96, 128, 160, 192, 256))}).values(),
-    *(knob for knob in dense.KNOBS if knob.name in _FROM_DENSE),
+    *shared("keep_addresses", "paced_exps", "q_in_registers"),
     Knob(
         name="pv_type",
         values=("fp16", "fp8"),

@@ -1,16 +1,13 @@
 """Everything that is fixed when the kernel is compiled, and the sizes that follow from it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from ..hopper.plan import WARPGROUP_THREADS, ceil_div
+from ..lib.hardware import ceil_div, round_up
 from ..serving import plan as serving
-from ..serving.plan import ROW_BYTES
 
-# These lie between the serving kernel's barriers and its items, in dynamic shared memory.
+# These and the barriers of "converted" lie between the serving kernel's barriers and its items.
 SCALES = 0x290  # two floats for each slot of Q
-CONVERTED_BARRIERS = 0x2A0  # of the ring "converted", which has at most four slots
+CONVERTER_WARPS = 4
 
 E4M3_LARGEST = 448
 E4M3_TOP_EXPONENT = 8  # of the largest power of two that e4m3 holds
@@ -21,21 +18,18 @@ WIDEST_PRODUCT = 192  # ptxas must fit one WGMMA in the registers that a thread 
 class Plan(serving.Plan):
     """`dtype` is the type of P and of the converted V, which the shared main loop works in."""
 
+    rings = ("Q", "K", "V", "converted", "staging")
+    barriers = serving.Plan.barriers | {"converted": 0x2A0}  # it has at most four slots
+
     wide_queries: bool  # Q is bf16
 
     converted_stages: int
     converter_registers: int
     flush_blocks: int
-    keep_addresses: bool
-    paced_exps: int
 
     @property
-    def pace(self) -> int:
-        return self.paced_exps if self.lazy else 0
-
-    @property
-    def pv_type(self) -> str:
-        return self.dtype
+    def helpers(self) -> dict[str, int]:
+        return super().helpers | {"converter": self.converter_registers}
 
     @property
     def narrow(self) -> bool:
@@ -63,34 +57,23 @@ class Plan(serving.Plan):
 
     @property
     def output_columns(self) -> int:
-        return self.pv_columns * ceil_div(self.head_dim_v, self.pv_columns)
-
-    @property
-    def threads(self) -> int:
-        return (2 + self.consumers) * WARPGROUP_THREADS
+        return round_up(self.head_dim_v, self.pv_columns)
 
     @property
     def resident_ctas(self) -> int:
         return 1
 
     @property
-    def consumer_registers(self) -> int:
-        at_launch = 65536 // self.threads // 8 * 8
-        others = self.producer_registers + self.converter_registers
-        spare = at_launch * (2 + self.consumers) - others
-        return min(240, spare // self.consumers // 8 * 8)
+    def probability_registers(self) -> int:
+        return self.tile_n // (8 if self.narrow else 4)
 
     @property
-    def fragment_registers(self) -> int:
-        probabilities = self.tile_n // (8 if self.narrow else 4) if self.overlap else 0
-        queries = 4 * self.query_steps if self.q_in_registers else 0
-        early = max(0, self.early_exps - 8) if self.lazy else 0
-        return self.output_columns // 2 + self.tile_n // 2 + probabilities + queries + early
+    def query_registers(self) -> int:
+        return 4 * self.query_steps
 
     def element_bytes(self, name: str) -> int:
-        """Of "Q", "K", "V", "converted" or "O"."""
-        wide = {"Q": self.wide_queries, "converted": not self.narrow, "O": True}
-        return 2 if wide.get(name) else 1
+        narrow = {"Q": not self.wide_queries, "K": True, "V": True, "converted": self.narrow}
+        return 1 if narrow.get(name) else 2
 
     def columns(self, name: str) -> int:
         """In e4m3, a converted block is transposed: its columns are keys."""
@@ -110,18 +93,13 @@ class Plan(serving.Plan):
     def stages(self, name: str) -> int:
         return self.converted_stages if name == "converted" else super().stages(name)
 
-    def offset(self, name: str) -> int:
-        if name == "converted":
-            return super().offset("O")
-        if name == "O":
-            return super().offset("O") + self.converted_stages * self.slot_bytes("converted")
-        return super().offset(name)
+    def writers(self, name: str) -> int:
+        return CONVERTER_WARPS if name == "converted" else super().writers(name)
+
+    def readers(self, name: str) -> int:
+        return CONVERTER_WARPS if name == "V" else super().readers(name)
 
     @property
     def store_panels(self) -> int:
         """The flushed part of O waits in the staging buffer, which must then hold whole rows."""
         return self.panels("O") if self.flush_blocks else super().store_panels
-
-    @property
-    def converted_panel_bytes(self) -> int:
-        return self.rows("converted") * ROW_BYTES

@@ -3,47 +3,36 @@
 import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 
-from ..hopper import ptx
-from ..hopper.channel import Channel
-from ..hopper.softmax import across_row
-from ..serving.geometry import at_least
-from ..serving.instructions import load_shared
+from ..lib import ptx
+from ..lib.channel import Channel
+from ..lib.hardware import WARP_ROWS
+from ..lib.integers import at_least
+from ..lib.memory import load_shared, store_shared
+from ..lib.softmax import across_row, own_rows
 from ..serving.items import Item
 from ..serving.loaders import QueryLoader
-from ..serving.masks import own_rows
 from ..serving.merge import warpgroup_barrier
-from ..serving.plan import ROW_BYTES
-from .instructions import narrow_pairs, store_shared, subtract_pairs, unpack_bf16, widen
+from .instructions import narrow_pairs, subtract_pairs, unpack_bf16, widen
 from .plan import SCALES, Plan
 
 FLOAT_BIAS = 127
 SPLIT_EXPONENT = 7  # of a row's largest value, so that rounding up stays within e4m3
 
 
-class Descales(NamedTuple):
-    """Each is float32, as (request, KV head)."""
-
-    q: cute.Tensor
-    k: cute.Tensor
-    v: cute.Tensor
-
-
 def slot_scales(q: Channel) -> cute.Tensor:
     """What the scores and the output of the tile in Q's current slot are multiplied by."""
-    start = ptx.aligned(q.shared + (SCALES + 8 * q.slot), Float32, 8)
-    return cute.make_tensor(start, cute.make_layout(2))
+    return ptx.shared_words(q.shared + (SCALES + 8 * q.slot), 2, alignment=8, dtype=Float32)
 
 
 @dataclass(frozen=True)
 class ScaledQueryLoader(QueryLoader):
     """Reads the descales too, so that no consumer waits for global memory."""
 
-    descales: Descales
+    descales: tuple[cute.Tensor, ...]  # of Q, K and V, each as (request, KV head)
 
     def fill(self, item: Item, step: Int32) -> None:
         q, k, v = (each[item.request, item.kv_head] for each in self.descales)
@@ -62,8 +51,8 @@ def split_queries(plan: Plan, q: Channel, warp: Int32) -> list[Float32]:
     Two terms have all eight bits of bf16, for every value within 2^9 of its row's largest. The 64
     bytes of 32 columns become 32 leading terms and then 32 remainders.
     """
-    start = q.shared.toint() + plan.offset("Q") + q.slot * plan.slot_bytes("Q")
-    factors = [_split_row(plan, start, row) for row in own_rows(warp)]
+    start = q.data
+    factors = [_split_row(plan, start, row) for row in own_rows(warp * WARP_ROWS)]
     cute.arch.fence_view_async_shared()
     warpgroup_barrier(warp >> 2)
     return factors
@@ -74,7 +63,7 @@ def _split_row(plan: Plan, start: Int32, row: Int32) -> Float32:
     quarter, groups = cute.arch.lane_idx() & 3, range(plan.query_steps // 2)
 
     def address(group: int, chunk: Int32) -> Int32:
-        panel = start + group // 2 * plan.tile_m * ROW_BYTES
+        panel = start + group // 2 * plan.panel_bytes("Q")
         return panel + ptx.swizzled(row, 4 * (group % 2) + chunk)
 
     pairs = [unpack_bf16(word) for group in groups for word in load_shared(address(group, quarter))]

@@ -1,38 +1,29 @@
 """How fa4opt checks, builds, launches and labels this kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from fa4opt.knobs import Config, plain_config
-from fa4opt.spec import KernelInfo, Labels
+from fa4opt.knobs import Config
+from fa4opt.spec import Labels
 from fa4opt.workloads.attention import Attention
 
+from ..lib.planned import plan_of
 from ..serving import spec as serving
-from ..serving.plan import EMPTY_ROW
-from ..serving.remedies import REMEDIES
-from . import constraints, defaults
+from . import defaults
 from .knobs import KNOBS, LIKELY
-from .plan import CONVERTED_BARRIERS, Plan
-
-PLAIN = plain_config(KNOBS)
+from .plan import E4M3_LARGEST, E4M3_TOP_EXPONENT, Plan
 
 LABELS = serving.LABELS.but(
-    symbol="attention_fp8",
-    roles=("converter", "producer", "consumer"),
-    mbarriers=serving.LABELS.mbarriers
-    | {CONVERTED_BARRIERS: "wait converted", CONVERTED_BARRIERS + EMPTY_ROW: "wait converted slot"},
+    symbol="attention_fp8", roles=("converter", "producer", "consumer"), mbarriers=Plan.wait_names()
 )
 
 
 class Fp8(serving.Serving):
-    info = KernelInfo(
+    info = serving.Serving.info.but(
         name="fp8",
-        archs=("sm_90a",),
         knobs=KNOBS,
         labels=LABELS,
-        remedies=REMEDIES,
         likely=LIKELY,
-        siblings=("hopper", "serving"),
         supports=tuple(
             each.but(fields=(*each.fields, "wide_queries"), values={"dtype": ("fp8",)})
             for each in serving.Serving.info.supports
@@ -40,11 +31,26 @@ class Fp8(serving.Serving):
     )
 
     def plan(self, workload: Attention, config: Config) -> Plan:
-        given = PLAIN | config
-        given["dtype"] = given["pv_type"]
-        if given["pv_type"] != "fp8":
-            given["flush_blocks"] = 0
-        return Plan(**serving.plan_fields(Plan, workload, given))
+        given = self.settings(workload, config)
+        unflushed = {} if given["pv_type"] == "fp8" else {"flush_blocks": 0}
+        return plan_of(Plan, workload, given | unflushed | {"dtype": given["pv_type"]})
+
+    def problems(self, workload: Attention, config: Config) -> Iterator[str]:
+        plan = self.plan(workload, config)
+        if plan.narrow and plan.batch_invariant:
+            yield "batch-invariant mode fixes pv_type. Try pv_type=fp16."
+        if plan.narrow and plan.lazy:
+            yield (
+                "lazy_max=on needs room for weights far above a row's maximum, and e4m3 has none. "
+                "Try lazy_max=off."
+            )
+        if plan.weight_offset < 0:
+            yield (
+                f"with rescale_threshold={plan.rescale_threshold}, P reaches "
+                f"{2**plan.rescale_threshold}, and e4m3 ends at {E4M3_LARGEST}. "
+                f"Try rescale_threshold={E4M3_TOP_EXPONENT // 4}, or pv_type=fp16."
+            )
+        yield from super().problems(workload, config)
 
     def candidates(self, workload: Attention) -> Iterator[Config]:
         return defaults.candidates(workload)
@@ -52,33 +58,18 @@ class Fp8(serving.Serving):
     def is_default_for(self, workload: Attention) -> bool:
         return workload.dtype == "fp8"
 
-    def check(self, workload: Attention, config: Config) -> None:
-        constraints.check(self.plan(workload, config))
-
-    def canonical(self, workload: Attention, config: Config) -> Config:
-        plan = self.plan(workload, config)
-        used = {"flush_blocks": plan.flush_blocks, "paced_exps": plan.pace}
-        return super().canonical(workload, config) | used
+    def idle_knobs(self, plan: Any) -> dict[str, object]:
+        return super().idle_knobs(plan) | {"flush_blocks": not plan.narrow}
 
     def compile(self, parameters: dict[str, Any], options: str) -> Any:
-        from .kernel import compile_fp8
+        from .kernel import Fp8
 
-        return compile_fp8(Plan(**parameters), options)
+        return Fp8(Plan(**parameters)).compile(options)
 
     def labels(self, parameters: dict[str, Any]) -> Labels:
         plan = Plan(**parameters)
-        smaller = plan.converter_registers < plan.producer_registers
-        helpers = ("converter", "producer") if smaller else ("producer", "converter")
         # Only the transposed operand tells an fp16 PV from QK. In e4m3, nothing does.
-        products = {} if plan.narrow else LABELS.products
-        return LABELS.but(roles=(*helpers, "consumer"), products=products)
-
-    def bind_ragged(
-        self, function: Any, workload: Attention, config: Config, sms: int
-    ) -> Callable[..., None]:
-        from .call import with_descales
-
-        return with_descales(super().bind_ragged(function, workload, config, sms))
+        return LABELS.but(roles=plan.roles, products={} if plan.narrow else LABELS.products)
 
 
 SPEC = Fp8()

@@ -13,12 +13,15 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, const_expr
 
-from . import ptx
-from .geometry import Tile, divide
+from ..lib import ptx
+from ..lib.blocks import KeyBlocks
+from ..lib.channel import Channel
+from ..lib.products import issue
+from ..lib.softmax import row_sums
+from .geometry import Tile
 from .plan import Plan
-from .products import DenseProducts, issue
+from .products import DenseProducts
 from .roles import Consumer, Producer
-from .softmax import row_sums
 
 DESCRIPTOR_UNIT = 16  # a WGMMA descriptor counts shared memory in these many bytes
 
@@ -37,7 +40,7 @@ class ChainedProducts(DenseProducts):
     def current_queries(self) -> cute.Tensor:
         if self.plan.q_buffers == 1:
             return self.queries
-        buffers = cute.make_layout(2, stride=self.plan.q_bytes // DESCRIPTOR_UNIT)
+        buffers = cute.make_layout(2, stride=self.plan.slot_bytes("Q") // DESCRIPTOR_UNIT)
         both = cute.make_tensor(self.queries.iterator, cute.append(self.queries.layout, buffers))
         return both[None, None, None, self.q_buffer[0]]
 
@@ -67,32 +70,28 @@ class ChainedProducer(Producer):
         while rank < schedule.tiles:
             last = tile.key_blocks - 1
             for done in cutlass.range(last, unroll=1):
-                self.load_block("k", tile, last - done - 1)
-                self.load_block("v", tile, last - done)
+                self.load_block(self.k, tile, last - done - 1)
+                self.load_block(self.v, tile, last - done)
             rank = schedule.after(rank)
             following = schedule.tile(cute.min(rank, schedule.tiles - 1))
             if rank < schedule.tiles:
                 self.announce(following)
             else:
-                self.q.acquire()
-                self.mailbox.post_end()
-                self.q.close()
-            self.load_block("v", tile, Int32(0))
+                self.post_end()
+            self.load_block(self.v, tile, Int32(0))
             tile = following
         self.k.outlast()
         self.v.outlast()
 
     def announce(self, tile: Tile) -> None:
         """Post a tile, and load what its first QK needs."""
-        self.q.acquire()
-        self.mailbox.post(tile)
         self.load_queries(tile)
-        self.load_block("k", tile, tile.key_blocks - 1)
+        self.load_block(self.k, tile, tile.key_blocks - 1)
 
-    def load_block(self, name: str, tile: Tile, block: Int32) -> None:
-        channel, kv_head = getattr(self, name), divide(tile.head, self.sizes.heads_per_kv)[0]
+    def load_block(self, channel: Channel, tile: Tile, block: Int32) -> None:
+        kv_head = self.kv_head(tile)
         channel.acquire()
-        self.loader.fill(name, channel, block, kv_head, tile.batch)
+        self.loader.fill(channel, block, kv_head, tile.batch)
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class ChainedConsumer(Consumer):
 
     @cute.jit
     def run(self) -> None:
-        self.turn.start()
+        self.steps.turn.start()
         tile = self.next_tile()
         while tile.id >= 0:
             if const_expr(not self.plan.strips):
@@ -109,7 +108,7 @@ class ChainedConsumer(Consumer):
             else:
                 part = self.part_of(tile)
                 for _ in cutlass.range(tile.key_blocks - part.key_blocks, unroll=1):
-                    self.skip_block(turn=Boolean(True))
+                    self.skip_block(Boolean(True))
                 if part.key_blocks > 0:  # noqa: SIM108, since the DSL needs a statement here
                     tile = self.follow(part)
                 else:
@@ -118,56 +117,56 @@ class ChainedConsumer(Consumer):
 
     def next_tile(self) -> Tile:
         self.q.wait()
-        tile = self.mailbox.read()
-        self.steps.products.load_queries(self.shared, self.epilogue.warp)
+        tile = self.posted_tile()
+        self.steps.products.load_queries(self.q.shared, self.epilogue.warp)
         self.q.release()
         return tile
+
+    def release_queries(self, block: Int32, first: bool) -> None:
+        """`next_tile` has done that."""
 
     @cute.jit
     def follow(self, part: Tile) -> Tile:
         """Work on tile after tile. Returns the first whose start this consumer does not need, or
         the mark of the end."""
-        self.begin(part)
+        self.begin(self.blocks_of(part))
         tile, linked = part, Boolean(True)
         while linked:
-            self.later_steps(part)
+            self.later_steps(self.blocks_of(part))
             tile = self.next_tile()
             following = self.part_of(tile)
             linked = (tile.id >= 0) & (following.key_blocks == tile.key_blocks)
             if linked:
-                self.cross(part, following)
+                self.cross(part, self.blocks_of(following))
                 part = following
-        self.turn.take()
-        self.turn.give()
+        self.steps.turn.pass_on()
         self.last_step(part)
         return tile
 
     @cute.jit
-    def cross(self, ending: Tile, part: Tile) -> None:
-        if const_expr(not (self.plan.half_diagonal and self.plan.causal)):
-            self.crossing_step(ending, part)
-        elif self.mask.sees_only_half(part, part.key_blocks - 1):
-            self.crossing_step(ending, part, half=True)
+    def cross(self, ending: Tile, blocks: KeyBlocks) -> None:
+        if const_expr(not self.plan.half_diagonal):
+            self.crossing_step(ending, blocks)
+        elif blocks.sees_only_half(blocks.count - 1):
+            self.crossing_step(ending, blocks, half=True)
         else:
-            self.crossing_step(ending, part)
+            self.crossing_step(ending, blocks)
         self.steps.products.clear_output()
 
-    def crossing_step(self, ending: Tile, part: Tile, half: bool = False) -> None:
+    def crossing_step(self, ending: Tile, blocks: KeyBlocks, half: bool = False) -> None:
         """Half of the new tile's exponentials run beside the old tile's PV, and half beside its
         store, which needs other pipes."""
         steps, products, softmax = self.steps, self.steps.products, self.steps.softmax
         scores = steps.issue_both(half)
         normalizers, lse = softmax.finish()
         products.wait(leave=1)
-        self.k.release()
-        hide = self.mask.apply_by_halves if self.plan.causal else self.mask.apply
-        hide(scores, part, part.key_blocks - 1)
+        steps.k.release()
+        self.mask_last(blocks, scores)
         steps.lazy_max.start()
         softmax.start_max(scores)
         early = softmax.weights(scores, slice(cute.size(scores) // 2))
         ptx.fence_after(early)
-        products.wait()
-        self.v.release()
+        self.await_output()
 
         def finish_weights() -> None:
             weights = early + softmax.weights(scores, slice(len(early), None))
@@ -176,3 +175,10 @@ class ChainedConsumer(Consumer):
             ptx.fence_after(weights)
 
         self.write(ending, normalizers, lse, meanwhile=finish_weights)
+
+    def mask_last(self, blocks: KeyBlocks, scores: cute.Tensor) -> None:
+        """Under a causal mask, a warp that sees all of the block's first half leaves that alone."""
+        keys = self.plan.tile_n // (2 if self.plan.causal else 1)
+        for first in range(0, 2 * cute.size(scores), keys):
+            part = cute.make_tensor(scores.iterator + first // 2, cute.make_layout(keys // 2))
+            blocks.mask(part, blocks.first_key(blocks.count - 1) + first, keys)

@@ -3,13 +3,16 @@
 A strip is the 64 queries of one consumer. With the `strips` knob, each has its own range of keys.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from . import ptx
-from .plan import WARP_ROWS, WARPGROUP_ROWS, Plan
+from ..lib import ptx
+from ..lib.hardware import WARP_ROWS, WARPGROUP_ROWS
+from ..lib.integers import divide_up
+from .plan import Plan
 
 
 class Sizes(NamedTuple):
@@ -31,16 +34,23 @@ class Tile(NamedTuple):
     batch: Int32
     key_blocks: Int32
 
-    @property
-    def bounds(self) -> tuple[int, Int32]:
-        """The first and the last block of keys. With no window, the first is always block 0."""
-        return 0, self.key_blocks - 1
 
+@dataclass(frozen=True)
+class Queries:
+    """The rows of a consumer's `own_part` of a tile, as queries of their head."""
 
-def divide(a: Int32, b: Int32 | int) -> tuple[Int32, Int32]:
-    """`divmod` for values that are not negative, which spares the sign fix-ups."""
-    quotient = Int32(Uint32(a) // Uint32(b))
-    return quotient, a - quotient * b
+    plan: Plan
+    sizes: Sizes
+    part: Tile
+
+    def top(self, warp: Int32) -> Int32:
+        return top_query(self.plan, self.part, warp)
+
+    def end(self, query: Int32) -> Int32:
+        """The causal mask is aligned bottom-right: the last query sees every key."""
+        if not self.plan.causal:
+            return self.sizes.seqlen_k
+        return self.sizes.seqlen_k - cute.max(self.sizes.seqlen_q - 1 - query, Int32(0))
 
 
 def count_key_blocks(plan: Plan, sizes: Sizes, query_block: Int32) -> Int32:
@@ -79,11 +89,6 @@ def warp_in_part(plan: Plan, warp: Int32) -> Int32:
     return warp & 3 if plan.strips else warp
 
 
-def query_of(plan: Plan, part: Tile, warp: Int32, row: int) -> Int32:
-    """The query that is this thread's first or second row, in consumer warp `warp`."""
-    return top_query(plan, part, warp) + (cute.arch.lane_idx() >> 2) + 8 * row
-
-
 def _blocks_for(plan: Plan, sizes: Sizes, end: Int32) -> Int32:
     """The key blocks that the queries before `end` need."""
     keys = sizes.seqlen_k
@@ -91,11 +96,11 @@ def _blocks_for(plan: Plan, sizes: Sizes, end: Int32) -> Int32:
         rows_below = cute.max(sizes.seqlen_q - end, Int32(0))
         # A tile that sees no key still runs one block, wholly masked, to write its zeros.
         keys = cute.max(keys - rows_below, Int32(1))
-    return divide(keys + (plan.tile_n - 1), plan.tile_n)[0]
+    return divide_up(keys, plan.tile_n)
 
 
 def _count_strips(sizes: Sizes) -> Int32:
-    return divide(sizes.seqlen_q + (WARPGROUP_ROWS - 1), WARPGROUP_ROWS)[0]
+    return divide_up(sizes.seqlen_q, WARPGROUP_ROWS)
 
 
 def _first_strip(plan: Plan, sizes: Sizes, query_block: Int32) -> Int32:

@@ -1,35 +1,40 @@
 """The kernel's entry: tensor maps and the launch on the host, then the split into roles."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32
 from cutlass.cute.nvgpu import cpasync
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
-from . import ptx
+from ..lib.channel import Channel, Mailbox, Turn
+from ..lib.entry import Entry, fake_operand, fake_words, launch, own_warp, shared_memory
+from ..lib.hardware import PANEL_COLUMNS, WARP_ROWS
+from ..lib.integers import divide, divide_up
+from ..lib.products import element_type
+from ..lib.steps import Steps
 from .chain import ChainedConsumer, ChainedProducer, ChainedProducts
-from .channel import Channel, Relay, Turn
 from .epilogue import Epilogue
-from .geometry import Sizes, divide
+from .geometry import Sizes
 from .loaders import DenseLoader, Sources, Tma, tensor_map
-from .masks import DenseMask
-from .plan import WARP_ROWS, Plan
-from .products import SWIZZLE_COLUMNS, DenseProducts, element_type
+from .plan import MAIL_BYTES, MAILBOX, Plan
+from .products import DenseProducts
 from .roles import Consumer, Producer
-from .schedule import Mailbox, Schedule
-from .steps import Steps
+from .schedule import Relay, Schedule
 
 
-@dataclass(frozen=True)
-class Forward:
-    plan: Plan
+class Forward(Entry[Plan]):
+    symbol = "forward"
 
-    def __repr__(self) -> str:
-        # The DSL puts this in the kernel's symbol. Equal code should get equal names.
-        return "forward"
+    def fake_arguments(self) -> tuple[Any, ...]:
+        plan, dtype = self.plan, element_type(self.plan.dtype)
+        batch, seqlen_q, seqlen_k, heads, kv_heads = (cute.sym_int() for _ in range(5))
+        queries, keys = (seqlen_q, heads), (seqlen_k, kv_heads)
+        sizes = (queries, keys, keys, queries)
+        operands = [fake_operand(dtype, batch, *each, plan.head_dim) for each in sizes]
+        lse = fake_words(Float32, batch, heads, seqlen_q) if plan.lse else None
+        counter = fake_words(Int32, 1) if plan.persistence == "dynamic" else None
+        return *operands, lse, counter, Float32(1), Int32(1), Int32(1)
 
     @cute.jit
     def __call__(
@@ -53,31 +58,27 @@ class Forward:
             tensor_map(plan, share, mK, plan.tile_n, plan.head_dim, plan.cluster),
             tensor_map(plan, share, mV, plan.tile_n, plan.head_dim, plan.cluster),
         )
-        sink = tensor_map(plan, cpasync.CopyBulkTensorTileS2GOp(), mO, WARP_ROWS, SWIZZLE_COLUMNS)
+        target = tensor_map(plan, cpasync.CopyBulkTensorTileS2GOp(), mO, WARP_ROWS, PANEL_COLUMNS)
         batch, seqlen_q, heads, _ = mQ.shape
         sizes = Sizes(
             seqlen_q=seqlen_q,
             seqlen_k=mK.shape[1],
             heads=heads,
             heads_per_kv=divide(heads, mK.shape[2])[0],
-            query_blocks=divide(seqlen_q + (span - 1), span)[0] * plan.cluster,
+            query_blocks=divide_up(seqlen_q, span) * plan.cluster,
             all_heads=batch * heads,
             group_heads=group_heads,
         )
-        self.attention(sources, sink, mO, mLSE, counter, sizes, scale_log2).launch(
-            grid=(ctas, 1, 1),
-            block=(plan.threads, 1, 1),
-            cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None,
-            smem=plan.shared_bytes,
-            min_blocks_per_mp=1,  # without a register cap at entry, setmaxnreg is ignored
-            stream=stream,
+        kernel = self.attention(sources, target, mO, mLSE, counter, sizes, scale_log2)
+        launch(
+            kernel, plan, ctas, stream, cluster=(plan.cluster, 1, 1) if plan.cluster > 1 else None
         )
 
     @cute.kernel
     def attention(
         self,
         sources: Sources,
-        sink: Tma,
+        target: Tma,
         mO: cute.Tensor,
         mLSE: cute.Tensor | None,
         counter: cute.Tensor | None,
@@ -85,19 +86,16 @@ class Forward:
         scale_log2: Float32,
     ) -> None:
         plan = self.plan
-        shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
-        if cutlass.const_expr(plan.keep_addresses):
-            shared = ptx.kept_start(shared)
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        q, k, v = [Channel.open(plan, shared, name) for name in "QKV"]
-        relay = Relay.open(plan, shared)
-        common = (plan, sizes, shared, Mailbox.open(shared), q, k, v)
+        shared, warp = shared_memory(plan.keep_addresses), own_warp()
+        q = Channel.open(plan, shared, "Q")
+        k, v = [Channel.open(plan, shared, name, plan.cluster) for name in "KV"]
+        relay, mailbox = Relay.open(plan, shared), Mailbox(q, MAILBOX, MAIL_BYTES)
 
         if warp == 0:
             with cute.arch.elect_one():
                 for channel in (q, k, v, relay):
                     channel.initialize()
-                for tma in (*sources, sink):
+                for tma in (*sources, target):
                     cpasync.prefetch_descriptor(tma.atom)
             cute.arch.mbarrier_init_fence()
         if cutlass.const_expr(plan.cluster > 1):
@@ -110,51 +108,18 @@ class Forward:
         if warp < 4:
             cute.arch.setmaxregister_decrease(plan.producer_registers)
             if warp == 0:
-                loader = DenseLoader(plan, shared, sources)
-                producer_role(*common, loader, Schedule(plan, sizes, counter, relay)).run()
+                loader, schedule = DenseLoader(plan, sources), Schedule(plan, sizes, counter, relay)
+                producer_role(plan, sizes, mailbox, q, k, v, loader, schedule).run()
         else:
             cute.arch.setmaxregister_increase(plan.consumer_registers)
             consumer = (warp >> 2) - 1
-            turn = Turn(plan, consumer)
             products = kind_of_products.create(plan, shared, consumer)
-            consumer_role(
-                *common,
-                turn,
-                Steps.create(plan, k, v, turn, products, scale_log2),
-                DenseMask(plan, sizes, warp - 4),
-                Epilogue(plan, shared, warp - 4, sink, mO, mLSE),
-            ).run()
+            steps = Steps.create(plan, k, v, Turn(plan, consumer), products, scale_log2)
+            epilogue = Epilogue(plan, shared, warp - 4, target, mO, mLSE)
+            consumer_role(plan, q, steps, sizes, mailbox, epilogue).run()
 
 
 def _roles(plan: Plan) -> tuple[type[Producer], type[Consumer], type[DenseProducts]]:
     if plan.chained:
         return ChainedProducer, ChainedConsumer, ChainedProducts
     return Producer, Consumer, DenseProducts
-
-
-def compile_forward(plan: Plan, options: str) -> Any:
-    """Compile for any batch, lengths, head counts and 16-byte aligned strides."""
-    batch, seqlen_q, seqlen_k, heads, kv_heads = (cute.sym_int() for _ in range(5))
-
-    def operand(length: Any, head_count: Any) -> cute.Tensor:
-        strides = (*(cute.sym_int64(divisibility=8) for _ in range(3)), 1)
-        shape = (batch, length, head_count, plan.head_dim)
-        return make_fake_tensor(element_type(plan), shape, strides, assumed_align=16)
-
-    lse_strides = (cute.sym_int64(), cute.sym_int64(), 1)
-    lse = make_fake_tensor(Float32, (batch, heads, seqlen_q), lse_strides, assumed_align=4)
-    counter = make_fake_tensor(Int32, (1,), (1,), assumed_align=4)
-    return cute.compile(
-        Forward(plan),
-        operand(seqlen_q, heads),
-        operand(seqlen_k, kv_heads),
-        operand(seqlen_k, kv_heads),
-        operand(seqlen_q, heads),
-        lse if plan.lse else None,
-        counter if plan.persistence == "dynamic" else None,
-        Float32(1),
-        Int32(1),
-        Int32(1),
-        make_fake_stream(use_tvm_ffi_env_stream=True),
-        options=options,
-    )

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int16, Int32
 from cutlass.cute.nvgpu import cpasync
 
-from .channel import Channel
+from ..lib.channel import Channel
+from ..lib.products import buffer_layout, ring
 from .geometry import Tile
 from .plan import Plan
-from .products import buffer_layout, operand_buffers
 
 
 class Tma(NamedTuple):
@@ -40,32 +40,36 @@ def tensor_map(
 ) -> Tma:
     """TMA reads zeros past the tensor's end and drops stores there, so any length works."""
     by_position = cute.make_tensor(tensor.iterator, cute.select(tensor.layout, mode=[1, 3, 2, 0]))
-    box = cute.select(buffer_layout(plan, rows, columns, 1), mode=[0, 1])
+    box = cute.select(buffer_layout(plan.dtype, rows, columns, 1), mode=[0, 1])
     return Tma(*cpasync.make_tiled_tma_atom(op, by_position, box, (rows, columns), ctas))
 
 
 @dataclass(frozen=True)
 class DenseLoader:
     plan: Plan
-    shared: cute.Pointer
     sources: Sources
 
-    def fill(self, name: str, channel: Channel, block: Int32, head: Int32, batch: Int32) -> None:
-        """Start loading a block of "q", "k" or "v" into the slot that `channel` has acquired."""
-        source = getattr(self.sources, name)
-        buffer = operand_buffers(self.plan, self.shared)["qkv".index(name)]
-        slots, blocks = source.partition(buffer, channel.ctas)
-        size = self.plan.q_bytes if name == "q" else self.plan.kv_bytes
-        channel.fill(source.atom, blocks[None, block, 0, head, batch], slots, size)
+    def fill(self, channel: Channel, block: Int32, head: Int32, batch: Int32) -> None:
+        """Start loading a block into the slot that `channel` has acquired."""
+        atom, slots, blocks = self._views(channel)
+        source = blocks[None, block, 0, head, batch]
+        full = channel.expect(self.plan.slot_bytes(channel.name))
+        everyone = {"mcast_mask": Int16(2**channel.ctas - 1)} if channel.ctas > 1 else {}
+        cute.copy(atom, source, slots[None, channel.slot], tma_bar_ptr=full, **everyone)
+        channel.advance()
 
     def fill_queries(self, channel: Channel, parts: Sequence[Int32], tile: Tile) -> None:
         """Start loading a tile's queries, given the block of `plan.q_rows` for each part."""
-        source, full = self.sources.q, channel.full
-        slots, blocks = source.partition(operand_buffers(self.plan, self.shared)[0])
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(full, self.plan.q_bytes)
+        atom, slots, blocks = self._views(channel)
+        full = channel.expect(self.plan.slot_bytes("Q"))
         first = 0 if self.plan.q_buffers == 1 else Int32(channel.position[0] & 1) * len(parts)
         for index, part in enumerate(parts):
             block = blocks[None, cute.max(part, Int32(0)), 0, tile.head, tile.batch]
-            cute.copy(source.atom, block, slots[None, first + index], tma_bar_ptr=full)
+            cute.copy(atom, block, slots[None, first + index], tma_bar_ptr=full)
         channel.advance()
+
+    def _views(self, channel: Channel) -> tuple[cute.CopyAtom, cute.Tensor, cute.Tensor]:
+        source = self.sources["QKV".index(channel.name)]
+        name = "queries" if channel.name == "Q" else channel.name
+        slots = ring(self.plan, channel.shared, name, self.plan.dtype)
+        return source.atom, *source.partition(slots, channel.ctas)

@@ -1,41 +1,31 @@
-"""The two warp roles. A producer warp loads; each consumer warpgroup owns 64 rows of the tile.
-
-Key blocks run from last to first, so the ones that need a mask come first.
-"""
+"""The two warp roles. A producer warp loads; each consumer warpgroup owns 64 rows of the tile."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, const_expr
+from cutlass import Float32, Int32, const_expr
 
-from .channel import Channel, Turn
+from ..lib.blocks import KeyBlocks, KeyRange
+from ..lib.channel import Channel, Mailbox
+from ..lib.integers import divide
+from ..lib.main_loop import MainLoop
 from .epilogue import Epilogue, Work
-from .geometry import Sizes, Tile, divide, own_part, strip_of
+from .geometry import Queries, Sizes, Tile, own_part, strip_of
 from .loaders import DenseLoader
-from .masks import DenseMask
-from .paced import PacedLoop
 from .plan import Plan
-from .products import DenseProducts
-from .schedule import Mailbox, Schedule
-from .steps import Steps
+from .schedule import Schedule
 
 
 @dataclass(frozen=True)
-class Role:
+class Producer:
     plan: Plan
     sizes: Sizes
-    shared: cute.Pointer
     mailbox: Mailbox
     q: Channel
     k: Channel
     v: Channel
-
-
-@dataclass(frozen=True)
-class Producer(Role):
     loader: DenseLoader
     schedule: Schedule
 
@@ -47,9 +37,7 @@ class Producer(Role):
         else:
             while rank < self.schedule.tiles:
                 rank = self.load(rank)
-            self.q.acquire()
-            self.mailbox.post_end()
-            self.q.close()
+            self.post_end()
         self.k.outlast()
         self.v.outlast()
 
@@ -57,25 +45,28 @@ class Producer(Role):
     def load(self, rank: Int32) -> Int32:
         """Load in the order of use: K runs one block ahead of V. Returns the next tile's rank."""
         tile = self.schedule.tile(rank)
-        kv_head = divide(tile.head, self.sizes.heads_per_kv)[0]
-        first, last = tile.bounds
+        kv_head, last = self.kv_head(tile), tile.key_blocks - 1
         self.k.acquire()
-        self.loader.fill("k", self.k, last, kv_head, tile.batch)
-        self.q.acquire()
-        self.mailbox.post(tile)
+        self.loader.fill(self.k, last, kv_head, tile.batch)
         self.load_queries(tile)
-        for done in cutlass.range(last - first, unroll=1):
+        for done in cutlass.range(last, unroll=1):
             self.k.acquire()
-            self.loader.fill("k", self.k, last - done - 1, kv_head, tile.batch)
+            self.loader.fill(self.k, last - done - 1, kv_head, tile.batch)
             self.v.acquire()
-            self.loader.fill("v", self.v, last - done, kv_head, tile.batch)
+            self.loader.fill(self.v, last - done, kv_head, tile.batch)
         following = self.schedule.after(rank)  # the trip to the counter hides in the wait for V
         self.v.acquire()
-        self.loader.fill("v", self.v, first, kv_head, tile.batch)
+        self.loader.fill(self.v, Int32(0), kv_head, tile.batch)
         return following
 
+    def kv_head(self, tile: Tile) -> Int32:
+        return divide(tile.head, self.sizes.heads_per_kv)[0]
+
     def load_queries(self, tile: Tile) -> None:
+        """The tile's description goes with them."""
         plan = self.plan
+        self.q.acquire()
+        self.mailbox.enclose(*tile)
         if plan.strips:
             consumers = range(plan.consumers)
             strips = [strip_of(plan, self.sizes, tile.query_block, each) for each in consumers]
@@ -83,25 +74,30 @@ class Producer(Role):
         elif plan.q_buffers > 1:
             self.loader.fill_queries(self.q, [tile.query_block], tile)
         else:
-            self.loader.fill("q", self.q, tile.query_block, tile.head, tile.batch)
+            self.loader.fill(self.q, tile.query_block, tile.head, tile.batch)
+
+    def post_end(self) -> None:
+        self.q.acquire()
+        self.mailbox.enclose(Int32(-1))
+        self.q.close()
 
 
 @dataclass(frozen=True)
-class Consumer(Role):
-    turn: Turn
-    steps: Steps[DenseProducts]
-    mask: DenseMask
+class Consumer(MainLoop):
+    plan: Plan
+    sizes: Sizes
+    mailbox: Mailbox
     epilogue: Epilogue
 
     @cute.jit
     def run(self) -> None:
-        self.turn.start()
+        self.steps.turn.start()
         self.q.wait()
         if const_expr(self.plan.persistence == "off"):
-            self.take(self.mailbox.read())
+            self.take(self.posted_tile())
         else:
-            while self.mailbox.has_tile():
-                self.take(self.mailbox.read())
+            while self.mailbox.read(0)[0] >= 0:
+                self.take(self.posted_tile())
                 self.q.wait()
         self.epilogue.drain()
 
@@ -113,76 +109,38 @@ class Consumer(Role):
             part = self.part_of(tile)
             self.q.release(when=part.key_blocks == 0)
             for done in cutlass.range(tile.key_blocks - part.key_blocks, unroll=1):
-                self.skip_block(turn=done < tile.key_blocks - 1)  # a tile's last PV takes no turn
+                self.skip_block(done < tile.key_blocks - 1)  # a tile's last PV takes no turn
             if part.key_blocks > 0:
                 self.attend(part)
 
+    def posted_tile(self) -> Tile:
+        return Tile(*self.mailbox.read(0, len(Tile._fields)))
+
     def part_of(self, tile: Tile) -> Tile:
-        return own_part(self.plan, self.sizes, tile, self.turn.consumer)
+        return own_part(self.plan, self.sizes, tile, self.steps.turn.consumer)
 
-    @cute.jit
-    def skip_block(self, turn: Boolean) -> None:
-        """Keep in step with the consumers that do need this block."""
-        self.k.wait()
-        self.k.release()
-        if turn:
-            self.turn.take()
-            self.turn.give()
-        self.v.wait()
-        self.v.release()
+    def blocks_of(self, part: Tile) -> KeyBlocks:
+        rows = Queries(self.plan, self.sizes, part)
+        return KeyRange(self.plan, part.key_blocks, 0, rows, self.epilogue.warp)
 
-    def attend(self, tile: Tile) -> None:
-        self.begin(tile)
-        self.later_steps(tile)
-        self.last_step(tile)
+    def attend(self, part: Tile) -> None:
+        self.begin(self.blocks_of(part))
+        self.later_steps(self.blocks_of(part))
+        self.last_step(part)
 
-    @cute.jit
-    def begin(self, tile: Tile) -> None:
-        last = tile.bounds[1]
-        if const_expr(not (self.plan.half_diagonal and self.plan.causal)):
-            self.first_step(tile, last)
-        elif self.mask.sees_only_half(tile, last):
-            self.first_step(tile, last, half=True)
-        else:
-            self.first_step(tile, last)
-
-    def first_step(self, tile: Tile, block: Int32, half: bool = False) -> None:
-        products = self.steps.products
+    def first_step(self, blocks: KeyBlocks, block: Int32, half: bool = False) -> None:
         if not self.plan.chained:
-            products.load_queries(self.shared, self.epilogue.warp)
-        self.k.wait()
-        scores = products.issue_qk(self.k.slot, half)
-        products.wait()
-        self.k.release()
-        if not self.plan.chained:
+            self.steps.products.load_queries(self.q.shared, self.epilogue.warp)
+        super().first_step(blocks, block, half)
+
+    def release_queries(self, block: Int32, first: bool) -> None:
+        if first or not self.plan.q_in_registers:
             self.q.release(when=self.plan.q_in_registers or block == 0)
-        products.clear_output()
-        self.mask.apply(scores, tile, block)
-        self.steps.start(scores)
-
-    @cute.jit
-    def later_steps(self, tile: Tile) -> None:
-        first, last = tile.bounds
-        if const_expr(self.plan.pace > 0):
-            PacedLoop(self.steps).run(first, last, partial(self.receive, tile))
-        else:
-            for done in cutlass.range(last - first, unroll=1):
-                self.steps.step(partial(self.receive, tile, last - done - 1))
-
-    def receive(self, tile: Tile, block: Int32, scores: cute.Tensor) -> None:
-        """Give Q back after its last product, and mask that product's scores."""
-        if not (self.plan.q_in_registers or self.plan.chained):
-            self.q.release(when=block == 0)
-        if self.plan.causal:
-            self.mask.apply(scores, tile, block)
 
     def last_step(self, tile: Tile) -> None:
-        products = self.steps.products
-        self.v.wait()
-        products.issue_pv(self.v.slot)
+        self.issue_last_pv()
         normalizers, lse = self.steps.softmax.finish()
-        products.wait()
-        self.v.release()
+        self.await_output()
         self.write(tile, normalizers, lse)
 
     def write(

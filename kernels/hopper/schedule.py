@@ -3,40 +3,47 @@
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32, const_expr
+from cutlass import Int32, Uint32, const_expr
 
-from . import ptx
-from .channel import Relay
-from .geometry import Sizes, Tile, count_key_blocks, divide
-from .plan import MAILBOX, Plan
+from ..lib import ptx
+from ..lib.integers import divide
+from ..lib.memory import atomic
+from .geometry import Sizes, Tile, count_key_blocks
+from .plan import MAX_STAGES, RELAY, Plan
 
 
 @dataclass(frozen=True)
-class Mailbox:
-    """The tile that goes with the Q slot. The Q channel's barriers guard it."""
+class Relay:
+    """Hands words from a cluster's first producer to all of its producers.
 
-    words: cute.Tensor
+    No slot is ever released: they share K, so none gets more than two tiles ahead of another.
+    """
+
+    plan: Plan
+    shared: cute.Pointer
+    position: cute.Tensor
 
     @staticmethod
-    def open(shared: cute.Pointer) -> "Mailbox":
-        start = ptx.aligned(shared + MAILBOX, Int32, 16)
-        return Mailbox(cute.make_tensor(start, cute.make_layout(len(Tile._fields))))
+    def open(plan: Plan, shared: cute.Pointer) -> "Relay":
+        return Relay(plan, shared, ptx.variable(Uint32(0)))
 
-    def post(self, tile: Tile) -> None:
+    def initialize(self) -> None:
+        for slot in range(MAX_STAGES if self.plan.cluster > 1 else 0):
+            cute.arch.mbarrier_init(ptx.aligned(self.shared + RELAY + 8 * slot, cute.Int64, 8), 1)
+
+    def share(self, value: Int32) -> Int32:
+        """The first producer's `value`."""
+        lap, slot = Int32(self.position[0] // MAX_STAGES), Int32(self.position[0] % MAX_STAGES)
+        self.position[0] += Uint32(1)
+        base, lane = self.shared + 8 * slot, cute.arch.lane_idx()
+        full = ptx.aligned(base + RELAY, cute.Int64, 8)
+        word = ptx.aligned(base + RELAY + 8 * MAX_STAGES, Int32, 4)
         with cute.arch.elect_one():
-            for index, value in enumerate(tile):
-                self.words[index] = value
-
-    def post_end(self) -> None:
-        with cute.arch.elect_one():
-            self.words[0] = Int32(-1)
-
-    def has_tile(self) -> cute.Boolean:
-        return cute.arch.make_warp_uniform(self.words[0]) >= 0
-
-    def read(self) -> Tile:
-        fields = range(len(Tile._fields))
-        return Tile(*(cute.arch.make_warp_uniform(self.words[index]) for index in fields))
+            cute.arch.mbarrier_arrive_and_expect_tx(full, 4)
+        sending = (cute.arch.block_idx_in_cluster() == 0) & (lane < self.plan.cluster)
+        ptx.send_to_peer(word.toint(), value, full.toint(), lane, sending)
+        ptx.wait_parity(base.toint(), RELAY, lap & 1, self.plan.bounded_waits)
+        return cute.arch.make_warp_uniform(cute.make_tensor(word, cute.make_layout(1))[0])
 
 
 @dataclass(frozen=True)
@@ -77,7 +84,7 @@ class Schedule:
         member = cute.arch.block_idx_in_cluster() if const_expr(cluster > 1) else 0
         if (cute.arch.lane_idx() | member) == 0:
             last = divide(self.tiles - 1, self.plan.ranks_per_ticket * cluster)[0]
-            drawn = ptx.increment_wrapping(self.counter.iterator, last)
+            drawn = atomic("inc", self.counter.iterator.toint(), last)
         drawn = cute.arch.make_warp_uniform(drawn)
         if const_expr(cluster > 1):
             drawn = self.relay.share(drawn) * cluster + member

@@ -1,32 +1,39 @@
 """What the host does for each call: it finds scratch memory and counters, and launches."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
-from fa4opt.runtime.counters import Counters
+from fa4opt.runtime.lasting import lasting_tensor
 from fa4opt.spec import Launch
 from fa4opt.workloads.attention import Attention
 
-from .plan import COUNTERS, INVARIANT_ROWS, LOG2_E, Plan
+from ..lib.counters import COUNTERS
+from ..lib.hardware import LOG2_E
+from .plan import COUNTER_WORDS, Plan
 
+ONE_AS_BITS = 0x3F800000
 _SCHEDULING = ("team", "share_keys", "share_ctas", "share_percent", "l2_bytes")  # in their order
-_counters = Counters()
 # Inductor's allocator takes a third of the host time of `torch.empty`. It uses the current device.
 _allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+@cache
+def _ones(device: int) -> torch.Tensor:
+    """A descale whose strides are zero, so it serves any request and head. An axis of length 1
+    might be given another stride on its way to the kernel."""
+    return lasting_tensor(device, [ONE_AS_BITS]).view(torch.float32).expand(2, 2)
 
 
 def bind_call(
     function: Any, plan: Plan, workload: Attention, launch: Launch
 ) -> Callable[..., None]:
-    """The result passes on any arguments after `sinks`, for a kernel that is built on this one."""
-    ctas, cap = launch.grid[0], float(workload.softcap)
+    ctas, cap, in_fp8 = launch.grid[0], float(workload.softcap), workload.dtype == "fp8"
     constants = (workload.window, ctas, *(launch.arguments[name] for name in _SCHEDULING))
     # Only a share's first and last item can be a piece of a split tile.
-    share_rows = 2 * ctas * plan.tile_m
-    request_rows = plan.group * INVARIANT_ROWS if plan.batch_invariant else 0
-    floats = plan.partial_floats
+    rows, floats = 2 * ctas * plan.tile_m if plan.splits else 1, plan.partial_floats
 
     def run(
         q: Any,
@@ -40,13 +47,19 @@ def bind_call(
         key_lengths: Any,
         page_table: Any,
         sinks: Any,
-        *more: Any,
+        q_descale: Any = None,
+        k_descale: Any = None,
+        v_descale: Any = None,
+        clear_padding: bool = False,
     ) -> None:
-        rows = request_rows * len(key_lengths) if request_rows else share_rows
+        device = q.get_device()
+        descales = [q_descale, k_descale, v_descale]
+        if in_fp8:
+            descales = [_ones(device) if each is None else each for each in descales]
+        tensors = (q, k, v, out, lse, query_starts, key_starts, key_lengths, page_table, sinks)
         scratch = _allocate((rows, floats), (floats, 1), torch.float32)
-        counters = _counters.get(q.get_device(), COUNTERS)
+        counters = COUNTERS.get(device, COUNTER_WORDS)
         scales = (cap * LOG2_E, scale / cap) if cap else (scale * LOG2_E, 0.0)
-        indices = (query_starts, key_starts, key_lengths, page_table)
-        function(q, k, v, out, lse, *indices, sinks, scratch, counters, *scales, *constants, *more)
+        function(*tensors, *descales, scratch, counters, *scales, int(clear_padding), *constants)
 
     return run

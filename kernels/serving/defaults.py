@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from fa4opt.knobs import Config
-from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 
-from ..hopper.plan import WARPGROUP_ROWS
+from ..lib.hardware import WARPGROUP_ROWS
 from .constraints import invariant_settings
-from .plan import DECODE_QUERIES
 
 SHORT_WINDOW = 256  # keys; a tile then has only a block or two
 _ALWAYS: Config = {
@@ -23,7 +22,7 @@ _LAZY: Config = {"pingpong": True, "rescale_threshold": 12, "lazy_max": True, "a
 
 def kind_of(workload: Attention) -> tuple[int, ...]:
     """Workloads of one kind want much the same config. The host knows all of this."""
-    decode = workload.max_queries <= DECODE_QUERIES
+    decode = workload.max_queries <= MAX_DECODE_QUERIES
     return (
         workload.head_dim,
         workload.head_dim_v,
@@ -41,7 +40,7 @@ def _fits_one_consumer(workload: Attention) -> bool:
 def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     fixed = invariant_settings(workload.head_dim, workload.head_dim_v)
-    decode = workload.max_queries <= DECODE_QUERIES
+    decode = workload.max_queries <= MAX_DECODE_QUERIES
     for config in _decode(workload) if decode else _prefill(workload):
         exact = {"lazy_max": False, "early_exps": 0} | fixed if workload.batch_invariant else {}
         yield _ALWAYS | config | exact
@@ -51,12 +50,9 @@ def _decode(workload: Attention) -> Iterator[Config]:
     """Memory is the limit. A short ring is enough to keep it busy, and a longer one only makes
     every load wait longer: 2 stages beat 4 by 7% on an H100 at decode-small."""
     fits = _fits_one_consumer(workload)
-    ring: Config = {"kv_stages": 2}
-    if workload.batch_invariant and 64 < max(workload.head_dim, workload.head_dim_v) <= 128:
-        ring = {"kv_stages": 1, "overlap": False}  # its blocks are twice as long
     tile_n = 128 if max(workload.head_dim, workload.head_dim_v) <= 64 else 64
     for tile_m, q_stages in product((64, 128) if fits else (128,), (2, 1)):
-        yield ring | {"tile_m": tile_m, "tile_n": tile_n, "q_stages": q_stages}
+        yield {"kv_stages": 2, "tile_m": tile_m, "tile_n": tile_n, "q_stages": q_stages}
 
 
 def _prefill(workload: Attention) -> Iterator[Config]:

@@ -1,14 +1,12 @@
 """Where things lie: the requests of a batch, and the keys that a run of queries can see."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int32
 
-from ..hopper import ptx
-from ..hopper.geometry import divide
+from ..lib import ptx
+from ..lib.integers import at_least, at_most, divide, divide_up
 from .plan import Plan
 
 
@@ -47,24 +45,6 @@ class Span(NamedTuple):
     blocks: Int32
 
 
-def divide_up(a: Int32, b: Int32 | int) -> Int32:
-    return divide(a + (b - 1), b)[0]
-
-
-def at_least(a: Int32, b: Int32 | int) -> Int32:
-    return Int32(cute.max(Int32(a), Int32(b)))
-
-
-def at_most(a: Int32, b: Int32 | int) -> Int32:
-    return Int32(cute.min(Int32(a), Int32(b)))
-
-
-def byte_offset(tensor: cute.Tensor, place: Sequence[Int32]) -> Int64:
-    """Of the element with these leading coordinates. It may lie past 2^31."""
-    steps = (Int64(at) * stride for at, stride in zip(place, tensor.stride, strict=False))
-    return sum(steps) * (tensor.element_type.width // 8)
-
-
 @dataclass(frozen=True)
 class Geometry:
     plan: Plan
@@ -72,16 +52,19 @@ class Geometry:
     indices: Indices
 
     def request(self, number: Int32) -> Request:
-        """Each lane may ask for another. One past the end of the batch has no queries."""
+        """Each lane may ask for another. One past the end of the batch has no queries.
+
+        A request is cut down to what its tensors hold, and has nothing if its start is negative.
+        """
         sizes, indices, zero = self.sizes, self.indices, Int32(0)
-        exists = number < sizes.requests
         index = at_most(number, sizes.requests - 1)
-        query_start = indices.query_starts[index]
-        query_end = at_most(indices.query_starts[index + 1], sizes.query_rows)
-        queries = ptx.select(exists & (query_start >= 0), query_end - query_start, zero)
+        start = indices.query_starts[index]
+        end = at_least(at_most(indices.query_starts[index + 1], sizes.query_rows), start)
+        queries = ptx.select((number < sizes.requests) & (start >= 0), end - start, zero)
         key_start = zero if self.plan.paged else indices.key_starts[index]
-        keys = at_most(indices.key_lengths[index], sizes.max_keys)
-        return Request(number, query_start, at_least(queries, 0), key_start, at_least(keys, 0))
+        room = ptx.select(key_start >= 0, sizes.max_keys - key_start, zero)
+        keys = at_least(at_most(indices.key_lengths[index], room), 0)
+        return Request(number, start, queries, key_start, keys)
 
     def keys_seen(self, request: Request, query: Int32) -> Int32:
         """The causal mask is aligned bottom-right: a request's last query sees all its keys."""

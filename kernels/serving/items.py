@@ -6,10 +6,11 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from ..hopper import ptx
-from ..hopper.channel import Channel
-from .geometry import Geometry, Request, Span, at_most
-from .plan import ITEM_BYTES, ITEMS
+from ..lib.channel import Mailbox
+from ..lib.hardware import WARP_ROWS
+from ..lib.integers import at_most, divide
+from .geometry import Geometry, Request, Span
+from .plan import Plan
 
 
 class Piece(NamedTuple):
@@ -19,11 +20,10 @@ class Piece(NamedTuple):
     piece: Int32
     first_row: Int32  # in the scratch memory, which holds row 0 of every piece, then row 1, ...
     counter: Int32
-    reports: Int32  # the pieces to count in after this one; 0 if this CTA also has the next
 
     @staticmethod
     def whole() -> "Piece":
-        return Piece(Int32(1), *(Int32(0) for _ in range(4)))
+        return Piece(Int32(1), *(Int32(0) for _ in range(3)))
 
 
 class Item(NamedTuple):
@@ -54,55 +54,47 @@ class Item(NamedTuple):
             key_start=request.key_start,
         )
 
-    @property
-    def bounds(self) -> tuple[int, Int32]:
-        """The first and the last block of keys."""
-        return 0, self.blocks - 1
+
+@dataclass(frozen=True)
+class ItemRows:
+    """An item's rows, as a source of key blocks needs to know them."""
+
+    plan: Plan
+    item: Item
+
+    def top(self, warp: Int32) -> Int32:
+        return warp * WARP_ROWS
+
+    def end(self, row: Int32) -> Int32:
+        """A row of padding copies the tile's last query."""
+        if not self.plan.causal:
+            return self.item.keys
+        return self.item.seen + at_most(divide(row, self.plan.group)[0], self.item.queries - 1)
 
 
 @dataclass(frozen=True)
 class ItemRing:
-    """One warp's end of the ring of items.
+    """One warp's end of the ring of items."""
 
-    A reader may read its item again until it releases it, which spares it registers.
-    """
-
-    channel: Channel
+    mailbox: Mailbox
 
     def post(self, item: Item, piece: Piece) -> None:
-        self._post((*item, *piece))
+        self.mailbox.post(*item, *piece)
 
     def post_end(self) -> None:
-        self._post((Int32(0),))
+        self.mailbox.post(Int32(0))
 
     def wait(self) -> Boolean:
         """Wait for the next item. Returns false if there are no more."""
-        self.channel.wait()
-        return self._read(0, 1)[0] > 0
+        self.mailbox.channel.wait()
+        return self.mailbox.read(0)[0] > 0
 
     def item(self) -> Item:
-        return Item(*self._read(0, len(Item._fields)))
+        return Item(*self.mailbox.read(0, len(Item._fields)))
 
     def piece(self) -> Piece:
-        return Piece(*self._read(len(Item._fields), len(Piece._fields)))
+        return Piece(*self.mailbox.read(len(Item._fields), len(Piece._fields)))
 
     def release(self) -> None:
         cute.arch.sync_warp()
-        self.channel.release()
-
-    def _post(self, values: tuple[Int32, ...]) -> None:
-        self.channel.acquire()
-        words = self._words()
-        with cute.arch.elect_one():
-            for index, value in enumerate(values):
-                words[index] = value
-            cute.arch.mbarrier_arrive(self.channel.full)
-        self.channel.advance()
-
-    def _read(self, first: int, count: int) -> list[Int32]:
-        words = self._words()
-        return [cute.arch.make_warp_uniform(words[first + index]) for index in range(count)]
-
-    def _words(self) -> cute.Tensor:
-        start = self.channel.shared + (ITEMS + ITEM_BYTES * self.channel.slot)
-        return cute.make_tensor(ptx.aligned(start, Int32, 64), cute.make_layout(ITEM_BYTES // 4))
+        self.mailbox.channel.release()

@@ -1,32 +1,45 @@
 """The kernel's entry: tensor maps and the launch on the host, then the split into roles."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, GridConstant, Int32, Uint32, const_expr
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+from cutlass import Float32, GridConstant, Int32, Int64, const_expr
+from cutlass.cute.runtime import make_fake_tensor
 from cutlass.experimental.cuda import TensorMap
 
-from ..hopper import ptx
-from ..hopper.channel import Channel, Turn
-from ..hopper.products import element_type
-from ..hopper.steps import Steps
+from ..lib.channel import Channel, Mailbox, Turn
+from ..lib.entry import Entry, fake_operand, fake_words, launch, own_warp, shared_memory
+from ..lib.hardware import ROW_BYTES
+from ..lib.memory import zero_shared
+from ..lib.products import element_type
+from ..lib.steps import Steps
+from ..lib.tma import prefetch_map, tensor_map
 from .epilogue import Epilogue, Outputs
 from .geometry import Geometry, Indices, Sizes
-from .instructions import zero_shared
 from .items import ItemRing
-from .loaders import QueryLoader, key_loader
-from .masks import Mask
+from .loaders import Loader, QueryLoader, key_loader
 from .merge import Merge
-from .plan import BARRIERS, COUNTERS, EMPTY_ROW, ITEM_STAGES, ROW_BYTES, Plan
+from .padding import Padding
+from .plan import COUNTER_WORDS, ITEM_BYTES, ITEMS, Plan
 from .products import RaggedProducts
 from .roles import Consumer, Producer
 from .schedule import Policy, Scheduler
-from .tma import prefetch_map, tensor_map
+from .scores import Scores
 
-LOADERS = 3
+
+class Tensors(NamedTuple):
+    """What the kernel reads and writes without TMA. Those that it does not use are None."""
+
+    mK: Any
+    mV: Any
+    mO: Any
+    mLSE: Any
+    indices: Indices
+    scratch: Any
+    counters: Any
+    descales: Any  # of Q, K and V
 
 
 @dataclass(frozen=True)
@@ -38,31 +51,40 @@ class CopiedChannel(Channel):
         cute.arch.fence_view_async_shared()
 
 
-def writers_of(channel: Channel) -> int:
-    return 32 if isinstance(channel, CopiedChannel) else 1
+class Serving(Entry[Plan]):
+    """The FP8 kernel is this one with other types, loader of Q, and roles after the producers."""
 
+    symbol = "serving"
 
-def open_channel(plan: Plan, shared: cute.Pointer, name: str) -> Channel:
-    stages = {"item": ITEM_STAGES, "demand": 1}.get(name) or plan.stages(name)
-    kind = CopiedChannel if name in ("K", "V") and not plan.box_rows else Channel
-    return kind(plan, shared, BARRIERS[name], stages, ptx.variable(Uint32(0)), 1, EMPTY_ROW)
+    def operand_types(self) -> tuple[str, str]:
+        """Of Q, and of the cache."""
+        return self.plan.dtype, self.plan.dtype
 
+    def fake_descale(self) -> cute.Tensor | None:
+        return None
 
-def sizes_of(
-    plan: Plan, mQ: cute.Tensor, mK: cute.Tensor, indices: Indices, window: Int32
-) -> Sizes:
-    key_rows, kv_heads = mK.shape[-3], mK.shape[-2]
-    max_keys = key_rows * indices.page_table.shape[1] if plan.paged else key_rows
-    return Sizes(indices.key_lengths.shape[0], kv_heads, mQ.shape[0], key_rows, max_keys, window)
-
-
-@dataclass(frozen=True)
-class Serving:
-    plan: Plan
-
-    def __repr__(self) -> str:
-        # The DSL puts this in the kernel's symbol. Equal code should get equal names.
-        return "serving"
+    def fake_arguments(self) -> tuple[Any, ...]:
+        plan, floats = self.plan, self.plan.partial_floats
+        of_q, of_cache, of_out = map(element_type, (*self.operand_types(), plan.output_dtype))
+        queries, keys, pages, requests, heads, kv_heads = (cute.sym_int() for _ in range(6))
+        cache = (pages, keys, kv_heads) if plan.paged else (keys, kv_heads)
+        return (
+            fake_operand(of_q, queries, heads, plan.head_dim),
+            fake_operand(of_cache, *cache, plan.head_dim),
+            fake_operand(of_cache, *cache, plan.head_dim_v),
+            fake_operand(of_out, queries, heads, plan.head_dim_v),
+            fake_words(Float32, heads, queries) if plan.lse else None,
+            fake_words(Int32, cute.sym_int()),
+            None if plan.paged else fake_words(Int32, cute.sym_int()),
+            fake_words(Int32, requests),
+            fake_words(Int32, requests, cute.sym_int()) if plan.paged else None,
+            fake_words(Float32, heads) if plan.sinks else None,
+            *(self.fake_descale() for _ in "QKV"),
+            make_fake_tensor(Float32, (cute.sym_int(), floats), (floats, 1), assumed_align=32),
+            fake_words(Int32, COUNTER_WORDS),
+            *(Float32(1) for _ in range(2)),
+            *(Int32(1) for _ in range(8)),
+        )
 
     @cute.jit
     def __call__(
@@ -77,10 +99,14 @@ class Serving:
         key_lengths: cute.Tensor,
         page_table: cute.Tensor | None,
         sinks: cute.Tensor | None,
+        q_descale: cute.Tensor | None,
+        k_descale: cute.Tensor | None,
+        v_descale: cute.Tensor | None,
         scratch: cute.Tensor,
         counters: cute.Tensor,
         scale_log2: Float32,
         cap_scale: Float32,
+        clear_padding: Int32,
         window: Int32,
         ctas: Int32,
         team: Int32,
@@ -90,35 +116,33 @@ class Serving:
         l2_bytes: Int32,
         stream: Any,
     ) -> None:
-        plan = self.plan
-        maps = tensor_map(plan, "Q", mQ), tensor_map(plan, "K", mK), tensor_map(plan, "V", mV)
+        maps = [self._map(name, tensor) for name, tensor in zip("QKV", (mQ, mK, mV), strict=True)]
         indices = Indices(query_starts, key_starts, key_lengths, page_table)
-        sizes = sizes_of(plan, mQ, mK, indices, window)
+        descales = (q_descale, k_descale, v_descale)
+        tensors = Tensors(mK, mV, mO, mLSE, indices, scratch, counters, descales)
+        sizes = self._sizes(mQ, mK, indices, window)
         share_cost = Float32(share_percent) * 0.01
         policy = Policy(team, share_keys, share_ctas, share_cost, l2_bytes, scratch.shape[0])
-        self.attention(
-            *maps,
-            mK,
-            mV,
-            mO,
-            mLSE,
-            indices,
-            sinks,
-            scratch,
-            counters,
-            sizes,
-            policy,
-            scale_log2,
-            cap_scale,
-        ).launch(
-            grid=(ctas, 1, 1),
-            block=(plan.threads, 1, 1),
-            smem=plan.shared_bytes,
-            min_blocks_per_mp=plan.resident_ctas,  # without a register cap, setmaxnreg is ignored
-            preferred_smem_carveout=100,
-            use_pdl=plan.early_launch,
-            stream=stream,
-        )
+        scores = Scores(scale_log2, cap_scale, sinks)
+        kernel = self.attention(*maps, tensors, sizes, policy, scores, clear_padding)
+        more = {"preferred_smem_carveout": 100, "use_pdl": self.plan.early_launch}
+        launch(kernel, self.plan, ctas, stream, **more)
+
+    def _map(self, name: str, tensor: cute.Tensor) -> TensorMap:
+        """Q's coordinates are (column, head, position)."""
+        plan, columns = self.plan, self.plan.box_columns(name)
+        if name == "Q":
+            box = (columns, plan.group, plan.box_queries)
+            return tensor_map(tensor, box, (1, 0), plan.l2_fetch_bytes)
+        return tensor_map(tensor, (columns, max(1, plan.box_rows)), (), plan.l2_fetch_bytes)
+
+    def _sizes(self, mQ: cute.Tensor, mK: cute.Tensor, indices: Indices, window: Int32) -> Sizes:
+        max_keys = key_rows = mK.shape[-3]
+        if self.plan.paged:
+            room = Int64(key_rows) * Int64(indices.page_table.shape[1])
+            max_keys = Int32(cute.min(room, Int64(2**31 - 1)))
+        requests = indices.key_lengths.shape[0]
+        return Sizes(requests, mK.shape[-2], mQ.shape[0], key_rows, max_keys, window)
 
     @cute.kernel
     def attention(
@@ -126,30 +150,23 @@ class Serving:
         q_map: GridConstant[TensorMap],
         k_map: GridConstant[TensorMap],
         v_map: GridConstant[TensorMap],
-        mK: cute.Tensor,
-        mV: cute.Tensor,
-        mO: cute.Tensor,
-        mLSE: cute.Tensor | None,
-        indices: Indices,
-        sinks: cute.Tensor | None,
-        scratch: cute.Tensor,
-        counters: cute.Tensor,
+        tensors: Tensors,
         sizes: Sizes,
         policy: Policy,
-        scale_log2: Float32,
-        cap_scale: Float32,
+        scores: Scores,
+        clear_padding: Int32,
     ) -> None:
         plan = self.plan
-        shared = cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024)
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        q, k, v, ring, demand = [open_channel(plan, shared, name) for name in BARRIERS]
-        items, geometry = ItemRing(ring), Geometry(plan, sizes, indices)
+        shared, warp = shared_memory(plan.keep_addresses), own_warp()
+        q, k, v, ring, demand = [self._open(shared, name) for name in Plan.barriers]
+        items = ItemRing(Mailbox(ring, ITEMS, ITEM_BYTES))
+        geometry = Geometry(plan, sizes, tensors.indices)
         maps = [each.get_ptr().toint() for each in (q_map, k_map, v_map)]
-        sources = maps if const_expr(plan.box_rows > 0) else (maps[0], mK, mV)
+        sources = maps if const_expr(plan.box_rows > 0) else (maps[0], tensors.mK, tensors.mV)
 
         if warp == 0:
-            self.initialize(q, k, v, ring, demand, maps)
-        self.zero_spare_rows(shared)
+            self._initialize(shared, maps)
+        self._zero_spare_rows(shared)
         cute.arch.sync_threads()
         if const_expr(plan.early_launch):
             # Nothing above reads global memory, so it may run while the previous kernel does.
@@ -158,88 +175,74 @@ class Serving:
 
         if warp < 4:
             cute.arch.setmaxregister_decrease(plan.producer_registers)
+            scheduler = Scheduler(plan, geometry, policy, tensors.counters, items, demand)
             if warp == 0:
-                Scheduler(plan, geometry, policy, counters, items, demand).run()
+                scheduler.run()
             elif warp == 1:
-                Producer(plan, items, demand, QueryLoader(plan, "Q", geometry, q, sources[0])).run()
+                if cute.arch.block_idx()[0] == 0:
+                    scheduler.refuse_uncountable()
+                loader = self.query_loader(geometry, q, sources[0], tensors)
+                Producer(plan, items, demand, loader).run()
+                if clear_padding != 0:
+                    Padding(geometry, tensors.mO, tensors.mLSE).clear()
             elif warp == 2:
-                Producer(plan, items, demand, key_loader(plan, "K", geometry, k, sources[1])).run()
+                Producer(plan, items, demand, key_loader(geometry, k, sources[1])).run()
             else:
-                Producer(plan, items, demand, key_loader(plan, "V", geometry, v, sources[2])).run()
+                Producer(plan, items, demand, key_loader(geometry, v, sources[2])).run()
         else:
-            cute.arch.setmaxregister_increase(plan.consumer_registers)
-            consumer, outputs = (warp >> 2) - 1, Outputs(plan, mO, mLSE)
-            products = RaggedProducts.create(plan, q, consumer)
-            Consumer(
-                plan,
-                items,
-                q,
-                Steps.create(plan, k, v, Turn(plan, consumer), products, scale_log2),
-                Mask(plan, sizes.window, warp - 4),
-                Epilogue(plan, shared, warp - 4, outputs),
-                Merge(plan, shared, warp - 4, outputs, scratch, counters),
-                cap_scale,
-                sinks,
-            ).run()
+            self.compute(warp - 4, items, (q, k, v), tensors, sizes.window, scores)
 
-    def initialize(
-        self, q: Channel, k: Channel, v: Channel, ring: Channel, demand: Channel, maps: Any
+    def query_loader(self, geometry: Geometry, q: Channel, source: Any, tensors: Tensors) -> Loader:
+        return QueryLoader(self.plan, geometry, q, source)
+
+    def compute(
+        self, warp: Int32, items: ItemRing, rings: Any, tensors: Tensors, *others: Any
     ) -> None:
+        """What the warps after the producers do. `warp` counts from the first of them."""
+        products = RaggedProducts.create(self.plan, rings[0], warp >> 2)
+        self.consume(Consumer, Epilogue, products, warp, items, rings, tensors, *others)
+
+    def consume(
+        self,
+        consumer: type[Consumer],
+        epilogue: type[Epilogue],
+        products: Any,
+        warp: Int32,
+        items: ItemRing,
+        rings: Any,
+        tensors: Tensors,
+        window: Int32,
+        scores: Scores,
+    ) -> None:
+        plan, (q, k, v) = self.plan, rings
+        cute.arch.setmaxregister_increase(plan.consumer_registers)
+        steps = Steps.create(plan, k, v, Turn(plan, warp >> 2), products, scores.scale_log2)
+        common = (plan, q.shared, warp, Outputs(plan, tensors.mO, tensors.mLSE))
+        merge = Merge(*common, tensors.scratch, tensors.counters)
+        consumer(plan, q, steps, items, warp, window, scores, epilogue(*common), merge).run()
+
+    def _open(self, shared: cute.Pointer, name: str) -> Channel:
+        copied = name in ("K", "V") and not self.plan.box_rows
+        return (CopiedChannel if copied else Channel).open(self.plan, shared, name)
+
+    def _initialize(self, shared: cute.Pointer, maps: Any) -> None:
+        plan = self.plan
         with cute.arch.elect_one():
-            for channel in (q, k, v, demand):
-                channel.initialize(writers=writers_of(channel))
-            ring.initialize(readers=LOADERS + 4 * self.plan.consumers)
+            for name in plan.barriers:
+                self._open(shared, name).initialize(plan.writers(name), plan.readers(name))
             for address in maps:
                 prefetch_map(address)
         cute.arch.mbarrier_init_fence()
 
     @cute.jit
-    def zero_spare_rows(self, shared: cute.Pointer) -> None:
+    def _zero_spare_rows(self, shared: cute.Pointer) -> None:
         """Where the heads do not fill a tile, Q's last rows are never loaded. A warp decides as one
         when to rescale, so what an earlier kernel left there could change the other rows' bits."""
         plan = self.plan
-        used, panel_bytes = plan.tile_queries * plan.group * ROW_BYTES, plan.tile_m * ROW_BYTES
+        used, panel_bytes = plan.tile_queries * plan.group * ROW_BYTES, plan.panel_bytes("Q")
         if const_expr(used < panel_bytes):
             own = used + 16 * cute.arch.thread_idx()[0]
             for at in cutlass.range(own, panel_bytes, 16 * plan.threads, unroll=1):
                 for panel in cutlass.range_constexpr(plan.q_stages * plan.panels("Q")):
                     zero_shared(shared.toint() + plan.offset("Q") + panel * panel_bytes + at)
             cute.arch.fence_view_async_shared()
-
-
-def fake_arguments(plan: Plan, q_type: Any, kv_type: Any, out_type: Any) -> tuple[Any, ...]:
-    """They stand for any lengths, numbers of requests and KV heads, and 16-byte aligned strides."""
-    queries, keys, pages, requests, heads, kv_heads = (cute.sym_int() for _ in range(6))
-
-    def operand(dtype: Any, *shape: Any) -> cute.Tensor:
-        strides = (*(cute.sym_int64(divisibility=128 // dtype.width) for _ in shape[1:]), 1)
-        return make_fake_tensor(dtype, shape, strides, assumed_align=16)
-
-    def words(dtype: Any, *shape: Any) -> cute.Tensor:
-        strides = (*(cute.sym_int64() for _ in shape[1:]), 1)
-        return make_fake_tensor(dtype, shape, strides, assumed_align=4)
-
-    cache = (pages, keys, kv_heads) if plan.paged else (keys, kv_heads)
-    floats = plan.partial_floats
-    return (
-        operand(q_type, queries, heads, plan.head_dim),
-        operand(kv_type, *cache, plan.head_dim),
-        operand(kv_type, *cache, plan.head_dim_v),
-        operand(out_type, queries, heads, plan.head_dim_v),
-        words(Float32, heads, queries) if plan.lse else None,
-        words(Int32, cute.sym_int()),
-        None if plan.paged else words(Int32, cute.sym_int()),
-        words(Int32, requests),
-        words(Int32, requests, cute.sym_int()) if plan.paged else None,
-        words(Float32, heads) if plan.sinks else None,
-        make_fake_tensor(Float32, (cute.sym_int(), floats), (floats, 1), assumed_align=32),
-        words(Int32, COUNTERS),
-        *(Float32(1) for _ in range(2)),
-        *(Int32(1) for _ in range(7)),
-    )
-
-
-def compile_serving(plan: Plan, options: str) -> Any:
-    dtype, stream = element_type(plan), make_fake_stream(use_tvm_ffi_env_stream=True)
-    arguments = fake_arguments(plan, dtype, dtype, dtype)
-    return cute.compile(Serving(plan), *arguments, stream, options=options)

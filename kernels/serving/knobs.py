@@ -1,34 +1,28 @@
-"""The kernel's knobs, their likely winners, and which knob answers which finding."""
+"""The kernel's knobs, and their likely winners."""
 
 from fa4opt.knobs import Config, Knob
 
-from ..hopper import knobs as dense
+from ..lib import knobs as lib
 
-_DENSE = {knob.name: knob for knob in dense.KNOBS}
 STAGES = (1, 2, 3, 4, 5, 6, 8)
 
 KNOBS = (
-    _DENSE["overlap"],
-    _DENSE["tile_n"].but(values=(32, 64, 80, 96, 112, 128, 144, 160, 192)),
+    lib.KNOBS["overlap"],
+    lib.KNOBS["tile_n"].but(values=(32, 64, 80, 96, 112, 128, 144, 160, 192)),
     Knob(
         name="tile_m",
         values=(64, 128, 192),
         plain=128,
         doc="Rows in a tile, one for each head of each query; each 64 have a consumer warpgroup.",
     ),
-    _DENSE["kv_stages"].but(values=STAGES),
+    lib.KNOBS["kv_stages"].but(values=STAGES),
     Knob(
         name="q_stages",
         values=(1, 2),
         plain=1,
         doc="Slots for Q. With two, the next tile's queries load while this tile runs.",
     ),
-    Knob(
-        name="early_launch",
-        values=dense.OFF_ON,
-        plain=False,
-        doc="Start up while the previous kernel ends, and let the next one do so too.",
-    ),
+    lib.KNOBS["early_launch"],
     Knob(
         name="head_team",
         values=(1, 2, 4, 8),
@@ -37,7 +31,7 @@ KNOBS = (
     ),
     Knob(
         name="evict_first",
-        values=dense.OFF_ON,
+        values=lib.OFF_ON,
         plain=False,
         doc="Tell L2 that the keys of a request with few queries are read only once.",
     ),
@@ -49,16 +43,13 @@ KNOBS = (
     ),
     Knob(
         name="short_boxes",
-        values=dense.OFF_ON,
+        values=lib.OFF_ON,
         plain=False,
         doc="Copy at most 32 rows at a time, so that less is read past the end of a request.",
     ),
-    _DENSE["pingpong"],
-    _DENSE["rescale_threshold"],
-    _DENSE["lazy_max"],
-    _DENSE["adaptive_max"],
-    _DENSE["early_exps"],
-    _DENSE["half_diagonal"],
+    *lib.shared(
+        "pingpong", "rescale_threshold", "lazy_max", "adaptive_max", "early_exps", "half_diagonal"
+    ),
     Knob(
         name="share_keys",
         values=(512, 1024, 2048, 4096, 8192),
@@ -78,16 +69,15 @@ KNOBS = (
         plain=67,
         doc="In a mixed batch, the largest percentage of the SMs that start on decode work.",
     ),
-    _DENSE["l2_group_mb"].but(
-        doc="MiB of K and V in the heads whose tiles run together.", needs={}
+    Knob(
+        name="l2_group_mb",
+        values=(4, 8, 16, 32),
+        plain=16,
+        doc="MiB of K and V in the heads whose tiles run together.",
     ),
-    _DENSE["pv_wait"],
-    _DENSE["store_columns"],
-    _DENSE["exp_emu_ratio"],
-    _DENSE["exp_emu_degree"],
-    _DENSE["producer_registers"].but(plain=40),
-    _DENSE["code_shift"],
-    _DENSE["bounded_waits"],
+    *lib.shared("store_columns", "exp_emu_ratio", "exp_emu_degree"),
+    lib.KNOBS["producer_registers"].but(plain=40),
+    *lib.shared("code_shift", "bounded_waits"),
 )
 
 LIKELY: tuple[tuple[Config, ...], ...] = (

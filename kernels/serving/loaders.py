@@ -9,15 +9,16 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from ..hopper import ptx
-from ..hopper.channel import Channel
-from ..hopper.geometry import divide
-from ..hopper.plan import ceil_div
-from .geometry import Geometry, byte_offset
-from .instructions import arrive_after_copies, copy_or_zero
+from fa4opt.workloads.attention import MAX_DECODE_QUERIES
+
+from ..lib import ptx
+from ..lib.channel import Channel
+from ..lib.hardware import ROW_BYTES, ceil_div
+from ..lib.integers import address_of, divide
+from ..lib.tma import EVICT_FIRST, EVICT_NORMAL, OUTSIDE, copy_box
+from .geometry import Geometry
 from .items import Item
-from .plan import DECODE_QUERIES, ROW_BYTES, Plan
-from .tma import EVICT_FIRST, EVICT_NORMAL, OUTSIDE, copy_box
+from .plan import Plan
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,13 @@ class Loader(ABC):
     """Fills the ring of "Q", "K" or "V" for one item after another."""
 
     plan: Plan
-    name: str
     geometry: Geometry
     channel: Channel
     source: Any  # the address of a tensor map, or the tensor itself for cp.async
+
+    @property
+    def name(self) -> str:
+        return self.channel.name
 
     def start(self, item: Item) -> None:  # noqa: B027 (most need nothing)
         """Called before an item's first `fill`."""
@@ -58,27 +62,22 @@ class Loader(ABC):
             page = self.geometry.indices.page_table[request, entry]
         return page
 
-    def _slot_start(self) -> cute.Pointer:
-        offset = self.plan.offset(self.name) + self.channel.slot * self.plan.slot_bytes(self.name)
-        return self.channel.shared + offset
-
     def _expect(self, rows: int) -> None:
         self.channel.acquire()
         plan, name = self.plan, self.name
         size = plan.panels(name) * rows * plan.box_columns(name) * plan.element_bytes(name)
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self.channel.full, size)
+        self.channel.expect(size)
 
     def _copy(self, item: Item, slot_row: Int32 | int, *place: Int32) -> None:
         """Start one TMA copy a panel. `place` is the box's coordinates after the column."""
         plan, policy = self.plan, Int64(EVICT_NORMAL)
         if plan.evict_first and self.name != "Q":
-            read_once = (item.queries <= DECODE_QUERIES) & (item.queries < plan.tile_queries)
+            read_once = (item.queries <= MAX_DECODE_QUERIES) & (item.queries < plan.tile_queries)
             policy = ptx.select(read_once, Int64(EVICT_FIRST), policy)
-        start, full = self._slot_start().toint() + slot_row * ROW_BYTES, self.channel.full.toint()
+        start, full = self.channel.data + slot_row * ROW_BYTES, self.channel.full.toint()
         with cute.arch.elect_one():
             for panel in range(plan.panels(self.name)):
-                target = start + panel * plan.rows(self.name) * ROW_BYTES
+                target = start + panel * plan.panel_bytes(self.name)
                 column = panel * plan.panel_columns(self.name)
                 copy_box(target, self.source, (column, *place), full, policy)
 
@@ -170,7 +169,10 @@ class CopyLoader(Loader):
         self.channel.acquire()
         for first in range(0, self.plan.tile_n, 32):
             self._copy_keys(item, first, *places[first // 16 : first // 16 + 2])
-        arrive_after_copies(self.channel.full.toint())
+        # Each lane counts itself in, once its copies have landed.
+        ptx.run(
+            "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{$r0}];", self.channel.full.toint()
+        )
         self.channel.advance()
 
     def _copy_keys(self, item: Item, first: int, page: Int32, row: Int32) -> None:
@@ -178,21 +180,18 @@ class CopyLoader(Loader):
         plan, lane, tensor = self.plan, cute.arch.lane_idx(), self.source
         present = (page >= 0) & (page < tensor.shape[0])
         found = cute.arch.vote_ballot_sync(present) >> (lane >> 3)
-        place = (ptx.select(present, page, Int32(0)), row, item.kv_head)
-        own = tensor.iterator.toint() + byte_offset(tensor, place)
+        own = address_of(tensor, ptx.select(present, page, Int32(0)), row, item.kv_head)
         keys = range(0, min(32, plan.tile_n - first), 4)
         sources = [cute.arch.shuffle_sync(own, key + (lane >> 3)) + 16 * (lane & 7) for key in keys]
         width = plan.panel_columns(self.name)
         for key, source in zip(keys, sources, strict=True):
             place_in_eight = ptx.swizzled(key % 8 + (lane >> 3), lane & 7)
-            target = (
-                self._slot_start().toint() + place_in_eight + (first + key // 8 * 8) * ROW_BYTES
-            )
+            target = self.channel.data + place_in_eight + (first + key // 8 * 8) * ROW_BYTES
             for panel in range(plan.panels(self.name)):
                 wanted, left = (found >> key) & 1 == 1, plan.columns(self.name) - panel * width
                 if left < width:
                     wanted &= width // 8 * (lane & 7) < left
-                copy_or_zero(
+                _copy_or_zero(
                     target + panel * plan.tile_n * ROW_BYTES, source + panel * ROW_BYTES, wanted
                 )
 
@@ -203,11 +202,16 @@ class CopyLoader(Loader):
             self.places[2 * index], self.places[2 * index + 1] = self._page(item, key, 1)
 
 
-def key_loader(plan: Plan, *common: Any) -> Loader:
+def _copy_or_zero(target: Int32, source: Int64, present: Boolean) -> None:
+    """Start copying 16 bytes to shared memory, or zeros if they are not `present`."""
+    size = ptx.select(present, Int32(16), Int32(0))
+    ptx.run("cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};", target, source, size)
+
+
+def key_loader(geometry: Geometry, channel: Channel, source: Any) -> Loader:
     """The loader of K or V that suits the layout."""
-    if not plan.box_rows:
-        places = cute.make_rmem_tensor(2 * ceil_div(plan.tile_n, 32), Int32)
-        return CopyLoader(plan, *common, places)  # type: ignore[call-arg]
-    if plan.paged:
-        return PageLoader(plan, *common, cute.make_rmem_tensor(4, Int32))  # type: ignore[call-arg]
-    return PackedLoader(plan, *common)
+    plan = geometry.plan
+    if plan.box_rows and not plan.paged:
+        return PackedLoader(plan, geometry, channel, source)
+    kind, places = (PageLoader, 4) if plan.box_rows else (CopyLoader, 2 * ceil_div(plan.tile_n, 32))
+    return kind(plan, geometry, channel, source, cute.make_rmem_tensor(places, Int32))

@@ -11,18 +11,16 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
-from ..hopper import ptx
-from ..hopper.geometry import divide
-from ..hopper.plan import ELEMENT_BYTES, WARPGROUP_ROWS, WARPGROUP_THREADS
-from ..hopper.softmax import LOWEST
+from ..lib import ptx
+from ..lib.hardware import ELEMENT_BYTES, LOG2_E, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS
+from ..lib.integers import at_most, divide
+from ..lib.memory import FOUR_RESULTS, FOUR_ZEROS, atomic, store_global
+from ..lib.softmax import LOWEST, own_rows
 from .epilogue import Outputs
-from .geometry import at_most
-from .instructions import count_in, load_piece, store_global
 from .items import Item, Piece
-from .masks import own_rows
-from .plan import ARRIVALS, LOG2_E, MAX_CONSUMERS, QUEUES, Plan
+from .plan import ARRIVALS, MAX_CONSUMERS, QUEUES, Plan
 
 # Pieces that a thread reads at once. Each round is a trip to L2, at the very end of the launch.
 AT_ONCE = (4, 12, 20)
@@ -38,6 +36,20 @@ def warpgroup_thread() -> Int32:
     return cute.arch.thread_idx()[0] & (WARPGROUP_THREADS - 1)
 
 
+def _load_piece(values: Int64, lse: Int64, offset: int, when: Boolean) -> Any:
+    """Read four floats and an LSE from L2, where another SM's writes can be seen.
+
+    Both addresses are `offset` bytes further on. Unless `when`, the result is zeros and -inf.
+    ptxas keeps volatile loads in order. It would put others off until the first have landed.
+    """
+    code = (
+        f"{FOUR_ZEROS}mov.b32 {{$w4}}, 0xff800000;"
+        f" @go ld.volatile.global.v4.f32 {FOUR_RESULTS}, [{{$r0}}+{offset}];"
+        f" @go ld.volatile.global.f32 {{$w4}}, [{{$r1}}+{offset}];"
+    )
+    return ptx.guarded(code, when, values, lse, results=[Float32] * 5)
+
+
 @dataclass(frozen=True)
 class Merge:
     plan: Plan
@@ -50,7 +62,7 @@ class Merge:
     def deposit(self, item: Item, piece: Piece, values: Any, lse: Any) -> None:
         """Write this piece's rows of O and LSE."""
         quarter = cute.arch.lane_idx() & 3
-        for index, row in enumerate(own_rows(self.warp)):
+        for index, row in enumerate(own_rows(self.warp * WARP_ROWS)):
             start, present = self._address(piece, piece.piece, row), self.outputs.has(item, row)
             for step in range(self.plan.head_dim_v // 8):
                 pair = values[4 * step + 2 * index : 4 * step + 2 * index + 2]
@@ -59,12 +71,8 @@ class Merge:
 
     @cute.jit
     def finish_if_last(self, item: Item, piece: Piece) -> None:
-        done = piece.reports
-        if done > 0:
-            warpgroup_barrier(self.warp >> 2)
-            if done < piece.pieces:
-                done = self._report(piece)
-        if done == piece.pieces:
+        warpgroup_barrier(self.warp >> 2)
+        if self._report(piece) == piece.pieces:
             if piece.pieces <= AT_ONCE[0]:
                 self._merge_rows(item, piece, AT_ONCE[0])
             elif piece.pieces <= AT_ONCE[1]:
@@ -74,13 +82,12 @@ class Merge:
 
     @cute.jit
     def _report(self, piece: Piece) -> Int32:
-        """Count this CTA's pieces in, and return how many are done. The last clears the counter."""
+        """Count this piece in, and return how many are done. The last clears the counter."""
         consumer = self.warp >> 2
-        word = ptx.aligned(self.shared + ARRIVALS + 4 * consumer, Int32, 4)
-        done = cute.make_tensor(word, cute.make_layout(1))
+        done = ptx.shared_words(self.shared + ARRIVALS + 4 * consumer, 1)
         if warpgroup_thread() == 0:
             counter = self.counters.iterator + (QUEUES + piece.counter * MAX_CONSUMERS + consumer)
-            total = count_in(counter, piece.reports) + piece.reports
+            total = atomic("add", counter.toint(), Int32(1), "acq_rel") + 1
             store_global(counter.toint(), [Int32(0)], total == piece.pieces)
             done[0] = total
         warpgroup_barrier(consumer)
@@ -105,7 +112,7 @@ class Merge:
     ) -> None:
         plan, start, left = self.plan, self._address(piece, first, row), piece.pieces - first
         places, stride = (start + 16 * part, start + 4 * plan.head_dim_v), 4 * plan.partial_floats
-        values = [load_piece(*places, step * stride, step < left) for step in range(count)]
+        values = [_load_piece(*places, step * stride, step < left) for step in range(count)]
         lses = [value[4] for value in values]
         largest = reduce(cute.arch.fmax, lses, state[4])
         factor = ptx.exp2((state[4] - largest) * LOG2_E)
@@ -118,12 +125,9 @@ class Merge:
         state[4], state[5] = largest, ptx.fma(state[5], factor, sum(weights[1:], weights[0]))
 
     def _store(self, state: cute.Tensor, item: Item, row: Int32, part: Int32) -> None:
-        total, always = state[5], cutlass.Boolean(True)
+        total, always = state[5], Boolean(True)
         normalizer = ptx.select(total == 0.0, Float32(0), cute.arch.rcp_approx(total))
-        words = [
-            ptx.pack(state[i] * normalizer, state[i + 1] * normalizer, self.plan.output_dtype)
-            for i in (0, 2)
-        ]
+        words = ptx.pack_all([state[i] * normalizer for i in range(4)], self.plan.output_dtype)
         store_global(self.outputs.address(item, row) + 4 * ELEMENT_BYTES * part, words, always)
         lse = ptx.fma(ptx.log2(total), Float32(math.log(2)), state[4])
         self.outputs.store_lse(item, row, lse, part == 0)

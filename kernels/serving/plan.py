@@ -1,49 +1,39 @@
 """Everything that is fixed when the kernel is compiled, and the sizes that follow from it."""
 
-from __future__ import annotations
-
-import math
 from dataclasses import dataclass
 
-from fa4opt.workloads.attention import MAX_DECODE_QUERIES
+from ..lib.hardware import PANEL_COLUMNS, round_up
+from ..lib.pipeline import Pipeline
 
-from ..hopper.plan import ELEMENT_BYTES, Pipeline, ceil_div
-
-LOG2_E = math.log2(math.e)
-PANEL_COLUMNS = 64  # shared memory holds a block as swizzled panels of 128-byte rows
-ROW_BYTES = PANEL_COLUMNS * ELEMENT_BYTES
+# What a workload may have beyond plain dense attention.
+FEATURES = ("head_dim_v", "window", "softcap", "sinks", "page_size", "batch_invariant")
 SHORT_BOX_ROWS = 32
-DECODE_QUERIES = MAX_DECODE_QUERIES  # a request with at most this many may have its keys split
 
-# Offsets into dynamic shared memory. Each channel has one 8-byte mbarrier a slot, in two rows.
+# Offsets into dynamic shared memory, after the channels' barriers.
 MAX_STAGES = 8
-EMPTY_ROW = 8 * MAX_STAGES
-BARRIERS = {"Q": 0x000, "K": 0x080, "V": 0x100, "item": 0x180, "demand": 0x200}
 ARRIVALS = 0x280  # a word for each consumer: how many pieces of its rows are done
 ITEMS, ITEM_STAGES, ITEM_BYTES = 0x300, 4, 64
-BUFFERS = 0x400
 
 # The counters in global memory: one for each of the two queues, then those that count pieces.
 QUEUES = 2
 MAX_SHARES = 1024
 MAX_CONSUMERS = 3
-COUNTERS = QUEUES + MAX_SHARES * MAX_CONSUMERS
-
-# A batch-invariant request is cut into at most this many pieces over all its KV heads, and its
-# pieces times its queries stay within the second limit, which bounds the scratch memory.
-INVARIANT_PIECES, INVARIANT_ROWS = 128, 256
+COUNTER_WORDS = QUEUES + MAX_SHARES * MAX_CONSUMERS
 
 
 @dataclass(frozen=True)
 class Plan(Pipeline):
     """The compile-time part of a workload, and the knobs that shape the code."""
 
+    rings = ("Q", "K", "V", "staging")
+    barriers = {"Q": 0x000, "K": 0x080, "V": 0x100, "item": 0x180, "demand": 0x200}
+    empty_row = 8 * MAX_STAGES
+
     head_dim_v: int
     group: int  # query heads to a KV head
     paged: bool  # else K and V are packed, one request after another
     box_rows: int  # keys in one TMA copy; 0 where pages are too small, and cp.async loads them
-    prefill: bool  # whether a request may have more than DECODE_QUERIES queries
-    causal: bool
+    tiled: bool  # whether any request may go to the queue of whole tiles
     windowed: bool
     capped: bool
     sinks: bool
@@ -52,10 +42,18 @@ class Plan(Pipeline):
     q_stages: int
     short_boxes: bool
     l2_fetch_bytes: int
-    half_diagonal: bool
     evict_first: bool
     early_launch: bool
-    code_shift: int
+
+    @property
+    def splits(self) -> bool:
+        """Whether a tile's keys may be cut into pieces. A row's bits then depend on the cuts, and
+        so on the other queries of its step."""
+        return not self.batch_invariant
+
+    @property
+    def fixed_rounding(self) -> bool:
+        return self.batch_invariant
 
     @property
     def tile_queries(self) -> int:
@@ -81,7 +79,7 @@ class Plan(Pipeline):
 
     @property
     def output_columns(self) -> int:
-        return 16 * ceil_div(self.head_dim_v, 16)
+        return round_up(self.head_dim_v, 16)
 
     @property
     def partial_floats(self) -> int:
@@ -94,44 +92,29 @@ class Plan(Pipeline):
         return 2 if self.consumers == 1 else 1
 
     @property
-    def consumer_registers(self) -> int:
-        return 256 - self.producer_registers if self.consumers == 1 else super().consumer_registers
+    def store_panels(self) -> int:
+        return min(self.store_columns // PANEL_COLUMNS, self.panels("O"))
+
+    def rows(self, name: str) -> int:
+        return self.tile_m if name in ("Q", "staging") else self.tile_n
 
     def columns(self, name: str) -> int:
-        """Of "Q", "K", "V" or "O"."""
+        if name == "staging":
+            return self.store_panels * PANEL_COLUMNS
         return self.head_dim if name in ("Q", "K") else self.head_dim_v
-
-    def element_bytes(self, name: str) -> int:
-        return ELEMENT_BYTES
-
-    def panel_columns(self, name: str) -> int:
-        return ROW_BYTES // self.element_bytes(name)
 
     def box_columns(self, name: str) -> int:
         """In one TMA copy."""
         return self.panel_columns(name)
 
-    def panels(self, name: str) -> int:
-        return ceil_div(self.columns(name), self.panel_columns(name))
-
-    def rows(self, name: str) -> int:
-        return self.tile_m if name == "Q" else self.tile_n
-
     def stages(self, name: str) -> int:
-        return self.q_stages if name == "Q" else self.kv_stages
+        rings = {"Q": self.q_stages, "K": self.kv_stages, "V": self.kv_stages}
+        return (rings | {"item": ITEM_STAGES}).get(name, 1)
 
-    def slot_bytes(self, name: str) -> int:
-        return self.panels(name) * self.rows(name) * ROW_BYTES
+    def writers(self, name: str) -> int:
+        """The arrivals that fill a slot of a channel. Under cp.async, each lane makes one."""
+        return 32 if name in ("K", "V") and not self.box_rows else 1
 
-    def offset(self, name: str) -> int:
-        """Where the ring of "Q", "K" or "V" starts, or the staging buffer "O"."""
-        before = "QKV"[: "QKVO".index(name)]
-        return BUFFERS + sum(self.stages(each) * self.slot_bytes(each) for each in before)
-
-    @property
-    def store_panels(self) -> int:
-        return min(self.store_columns // PANEL_COLUMNS, self.panels("O"))
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.offset("O") + self.store_panels * self.tile_m * ROW_BYTES
+    def readers(self, name: str) -> int:
+        """The warps that release it. Every warp but the scheduler reads an item."""
+        return self.threads // 32 - 1 if name == "item" else 4 * self.consumers

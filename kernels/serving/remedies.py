@@ -1,23 +1,18 @@
-"""Which knob answers which finding. The dense kernel's answers hold where the knobs are shared."""
+"""Which knob answers which finding. The main loop's answers hold too."""
 
 from itertools import pairwise
 
 from fa4opt.spec import Remedy
 
-from ..hopper import knobs as dense
+from ..lib.remedies import EARLY_LAUNCH, HALF_DIAGONAL, MAIN_LOOP, STAGED_STORE
 from .knobs import KNOBS, STAGES
 
 _NAMES = {knob.name for knob in KNOBS}
 
 _SHARED = tuple(
     remedy
-    for remedy in dense.REMEDIES
+    for remedy in (*MAIN_LOOP, STAGED_STORE, HALF_DIAGONAL)
     if _NAMES.issuperset([*remedy.unless, *(name for each in remedy.options for name in each)])
-)
-_EARLY = Remedy(
-    kind="launch",
-    options=({"early_launch": True},),
-    why="a launch then sets itself up while the one before it ends",
 )
 _DEEPER = tuple(
     Remedy(
@@ -80,8 +75,8 @@ REMEDIES = (
     ),
     _NARROWER,
     _NARROWER.but(options=({"tile_n": 32},), unless={"tile_n": (80, 96, 112, 128, 144, 160, 192)}),
-    _EARLY,
-    _EARLY.but(kind="ramp"),
+    EARLY_LAUNCH,
+    EARLY_LAUNCH.but(kind="ramp"),
     Remedy(
         kind="merge",
         causes=("split keys",),

@@ -17,20 +17,30 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, const_expr
 
-from ..hopper import ptx
-from ..hopper.channel import Channel
-from ..hopper.geometry import divide
-from .geometry import Geometry, Request, Span, at_least, at_most, divide_up
-from .instructions import warp_max, warp_running_sum, warp_sum
-from .items import Item, ItemRing, Piece
-from .plan import DECODE_QUERIES, INVARIANT_PIECES, INVARIANT_ROWS, MAX_SHARES, Plan
+from fa4opt.workloads.attention import MAX_DECODE_QUERIES
+from fa4opt.workloads.requests import MAX_LENGTH
 
-WARP = 32
+from ..lib import ptx
+from ..lib.channel import Channel
+from ..lib.hardware import WARP_THREADS
+from ..lib.integers import (
+    at_least,
+    at_most,
+    divide,
+    divide_up,
+    warp_max,
+    warp_running_sum,
+    warp_sum,
+)
+from ..lib.memory import atomic
+from .geometry import Geometry, Request, Span
+from .items import Item, ItemRing, Piece
+from .plan import MAX_SHARES, Plan
+
 LEAST_SHARE_KEYS = 128  # a shorter piece costs more to merge than it saves
-INVARIANT_KEYS = (256, 512)  # in a piece: the first, unless that makes more than FEW_PIECES
-FEW_PIECES = 20
 LONG_PREFIX_KEYS = 1024
 NO_LEVEL = 2**30
+MOST_LANE_BLOCKS = 2.0**25  # in the shares of every 32nd request, so that 32 bits count them all
 
 
 class Policy(NamedTuple):
@@ -79,7 +89,7 @@ class Queue:
         drawn = Int32(0)
         if (self.tickets > self.dealt) & (cute.arch.lane_idx() == 0):
             draws = self.tickets - self.dealt + cute.arch.grid_dim()[0]
-            drawn = ptx.increment_wrapping(self.counter, draws - 1)
+            drawn = atomic("inc", self.counter.toint(), draws - 1)
         return self.dealt + cute.arch.make_warp_uniform(drawn)
 
 
@@ -105,11 +115,26 @@ class Scheduler:
         census, cta = self._census(), cute.arch.block_idx()[0]
         shares = self._cut(census)
         tickets = shares.shares * self.policy.team
-        if const_expr(not self.plan.prefill):
+        if const_expr(not self.plan.tiled):
             self._work_on_shares(shares, cta, tickets, lambda: tickets)
+        elif const_expr(not self.plan.splits):
+            ctas = cute.arch.grid_dim()[0]
+            self._work_on_tiles(cta, Queue(self.counters.iterator + 1, census.tiles, ctas))
         else:
             self._work_on_both(census, shares, tickets)
         self.items.post_end()
+
+    @cute.jit
+    def refuse_uncountable(self) -> None:
+        """The host cannot see the lengths, so only the kernel can stop at what overflows 32 bits.
+        Another warp calls this while it waits for its first item."""
+        geometry, blocks, too_long = self.geometry, Float32(0), Boolean(False)
+        for first in cutlass.range(0, geometry.sizes.requests, WARP_THREADS, unroll=1):
+            request = geometry.request(first + cute.arch.lane_idx())
+            span = geometry.whole_span(request)
+            blocks += Float32(self._shared_tiles(request)) * Float32(span.blocks)
+            too_long |= (request.queries > 0) & (request.keys > MAX_LENGTH)
+        ptx.guarded("@go trap;", too_long | (blocks > MOST_LANE_BLOCKS))
 
     @cute.jit
     def _work_on_both(self, census: Census, shares: Shares, tickets: Int32) -> None:
@@ -132,17 +157,17 @@ class Scheduler:
     def _share_starters(self, census: Census) -> Int32:
         """CTAs that start on shares: in proportion to the work, but no more than fill memory."""
         policy, ctas = self.policy, cute.arch.grid_dim()[0]
-        cost = Float32(census.share_blocks * policy.team) * policy.share_cost
+        cost = Float32(census.share_blocks) * Float32(policy.team) * policy.share_cost
         fair = Int32(Float32(ctas) * cost * cute.arch.rcp_approx(cost + census.tile_blocks + 1.0))
         return ptx.select(census.tiles == 0, ctas, at_most(fair, policy.share_ctas))
 
     def _is_shared(self, request: Request) -> Boolean:
         """Whether a request's keys go into the shares."""
         plan, sizes = self.plan, self.geometry.sizes
-        if not plan.prefill:
-            return Boolean(True)
-        short = request.queries <= DECODE_QUERIES
-        if plan.batch_invariant or plan.windowed:
+        if not (plan.tiled and plan.splits):
+            return Boolean(plan.splits)
+        short = request.queries <= MAX_DECODE_QUERIES
+        if plan.windowed:
             return short
         # A few tiles over a long prefix would leave most SMs idle.
         tiles = Float32(sizes.query_rows) * Float32(sizes.kv_heads) * (1 / plan.tile_queries)
@@ -152,10 +177,12 @@ class Scheduler:
 
     def _share_blocks(self, request: Request) -> Int32:
         """The blocks that a request adds to the shares of one member of a team."""
-        geometry = self.geometry
-        heads = self.policy.teams(geometry.sizes.kv_heads)[0]
-        blocks = heads * geometry.row_blocks(request) * geometry.whole_span(request).blocks
-        return ptx.select(self._is_shared(request), blocks, Int32(0))
+        return self._shared_tiles(request) * self.geometry.whole_span(request).blocks
+
+    def _shared_tiles(self, request: Request) -> Int32:
+        heads = self.policy.teams(self.geometry.sizes.kv_heads)[0]
+        tiles = heads * self.geometry.row_blocks(request)
+        return ptx.select(self._is_shared(request), tiles, Int32(0))
 
     def _tiles(self, request: Request) -> Int32:
         tiles = self.geometry.sizes.kv_heads * self.geometry.row_blocks(request)
@@ -172,18 +199,18 @@ class Scheduler:
     def _census(self) -> Census:
         plan, geometry = self.plan, self.geometry
         share_blocks, queries, tiles, tile_blocks = Int32(0), Int32(1), Int32(0), Float32(0)
-        for first in cutlass.range(0, geometry.sizes.requests, WARP, unroll=1):
+        for first in cutlass.range(0, geometry.sizes.requests, WARP_THREADS, unroll=1):
             request = geometry.request(first + cute.arch.lane_idx())
             share_blocks += self._share_blocks(request)
             queries = at_least(queries, request.queries * Int32(self._is_shared(request)))
-            if const_expr(plan.prefill):
+            if const_expr(plan.tiled):
                 ends = (
                     geometry.tile_span(request, Int32(0)).blocks + self._last_span(request).blocks
                 )
                 tiles += self._tiles(request)
                 tile_blocks += Float32(self._tiles(request)) * Float32(ends) * 0.5
         rows = at_most(warp_max(queries), plan.tile_queries) * plan.group
-        if const_expr(plan.prefill):
+        if const_expr(plan.tiled):
             tiles, tile_blocks = warp_sum(tiles), cute.arch.warp_reduction(tile_blocks, add)
         return Census(warp_sum(share_blocks), rows, tiles, tile_blocks)
 
@@ -191,10 +218,8 @@ class Scheduler:
         """One share a CTA; in a mixed batch shorter ones, which can fill the gaps between tiles."""
         plan, policy, blocks = self.plan, self.policy, census.share_blocks
         size = divide_up(blocks, policy.teams(cute.arch.grid_dim()[0])[0])
-        if plan.prefill:
-            most = Int32(MAX_SHARES)
-            if not plan.batch_invariant:
-                most = at_most(most, divide(policy.scratch_rows, 2 * census.share_rows)[0])
+        if plan.tiled:
+            most = at_most(divide(policy.scratch_rows, 2 * census.share_rows)[0], MAX_SHARES)
             wanted = at_most(size, divide(policy.share_keys, plan.tile_n)[0])
             shortest = divide_up(blocks, policy.teams(most)[0])
             size = ptx.select(census.tiles > 0, at_least(wanted, shortest), size)
@@ -216,13 +241,12 @@ class Scheduler:
                 weights = self._share_blocks(requests)
                 after = before + warp_sum(weights)
                 if place >= after:
-                    first, before = first + WARP, after
+                    first, before = first + WARP_THREADS, after
                 else:
                     request, within = _pick(requests, weights, place - before)
                     place = self._post_piece(shares, request, within, member, place, end)
             ticket = draw()
 
-    @cute.jit
     def _post_piece(
         self,
         shares: Shares,
@@ -242,36 +266,14 @@ class Scheduler:
         first_share = divide(tile_start, shares.size)[0]
         last_share = divide(tile_start + span.blocks - 1, shares.size)[0]
         counter = first_share * team + member  # only one tile runs on past the end of a share
-        if const_expr(plan.batch_invariant):
-            # The cuts depend on the request alone. A share takes the pieces that start in it.
-            length = self._invariant_blocks(request, span)
-            number, pieces = divide_up(block, length), divide_up(span.blocks, length)
-            block, stop = number * length, at_most((number + 1) * length, span.blocks)
-            own_start = at_least(divide(place, shares.size)[0] * shares.size - tile_start, 0)
-            reports = number + 1 - divide_up(own_start, length)
-            reports *= Int32((stop == span.blocks) | (tile_start + stop >= end))
-            room = divide(self.policy.scratch_rows, geometry.sizes.requests)[0]
-            queries_before = kv_head * request.queries + row_block * plan.tile_queries
-            first_row = request.number * room + queries_before * plan.group * pieces
-        else:
-            stop = at_most(end - tile_start, span.blocks)
-            number = divide(place, shares.size)[0] - first_share
-            pieces, reports = last_share - first_share + 1, Int32(1)
-            # Tiles that are split start in different shares, so twice that leaves each its room.
-            first_row = 2 * (member * shares.shares + first_share) * shares.rows
-        if (block < stop) & (tile_start + block < end):
-            part = Span(span.origin + block * plan.tile_n, stop - block)
-            item = Item.of(geometry, request, kv_head, row_block, part)
-            self._post(item, Piece(pieces, number, first_row, counter, reports))
+        stop = at_most(end - tile_start, span.blocks)
+        number = divide(place, shares.size)[0] - first_share
+        # Tiles that are split start in different shares, so twice that leaves each its room.
+        first_row = 2 * (member * shares.shares + first_share) * shares.rows
+        part = Span(span.origin + block * plan.tile_n, stop - block)
+        item = Item.of(geometry, request, kv_head, row_block, part)
+        self._post(item, Piece(last_share - first_share + 1, number, first_row, counter))
         return tile_start + stop
-
-    def _invariant_blocks(self, request: Request, span: Span) -> Int32:
-        """Short pieces spread evenly over the SMs, and long ones leave less to merge."""
-        rows = at_most(divide(Int32(INVARIANT_ROWS), request.queries)[0], INVARIANT_PIECES)
-        most_pieces = at_least(divide(rows, self.geometry.sizes.kv_heads)[0], 1)
-        short, long = (keys // self.plan.tile_n for keys in INVARIANT_KEYS)
-        wanted = at_least(at_most(divide_up(span.blocks, FEW_PIECES), long), short)
-        return at_least(wanted, divide_up(span.blocks, most_pieces))
 
     @cute.jit
     def _work_on_tiles(self, ticket: Int32, queue: Queue) -> None:
@@ -287,7 +289,7 @@ class Scheduler:
                 ticket = queue.draw()
             else:
                 below = ptx.select((tiles > 0) & (levels < level), levels, Int32(0))
-                first, before, lower = first + WARP, after, at_least(lower, warp_max(below))
+                first, before, lower = first + WARP_THREADS, after, at_least(lower, warp_max(below))
                 if first >= self.geometry.sizes.requests:
                     first, level, lower = Int32(0), lower, Int32(0)
 
@@ -307,7 +309,7 @@ class Scheduler:
 
     def _post(self, item: Item, piece: Piece) -> None:
         self.items.post(item, piece)
-        if self.plan.prefill:
+        if self.plan.tiled:
             # A ticket that is drawn early cannot go to a CTA that turns out to be free sooner.
             self.demand.wait()
             self.demand.advance()

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
 from . import ptx
-from .plan import Pipeline
+from .pipeline import Pipeline
 from .products import Products
 from .softmax import ROWS, Softmax, across_row, row_sums
 

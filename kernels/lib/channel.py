@@ -1,34 +1,33 @@
-"""How the roles wait for each other: rings of shared-memory slots, and turns at the tensor core."""
+"""How the roles wait for each other: rings of slots, their mail, and turns at the tensor core."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int16, Int32, Uint32
+from cutlass import Boolean, Int32, Uint32
 
 from . import ptx
-from .plan import BARRIERS, EMPTY_ROW, MAX_STAGES, RELAY, WARPGROUP_THREADS, Plan, Staffed
+from .hardware import WARPGROUP_THREADS
+from .roles import CtaPlan
 
 
 @dataclass(frozen=True)
 class Channel:
     """One thread's end of a ring that TMA fills and the consumers drain.
 
-    The producer calls `acquire`, then `fill`. A consumer calls `wait`, then `release`.
+    The producer calls `acquire`, `expect` and `advance`. A consumer calls `wait`, then `release`.
     """
 
-    plan: Staffed
+    plan: CtaPlan
     shared: cute.Pointer  # the start of dynamic shared memory, in bytes
-    offset: int
-    stages: int
+    name: str
     position: cute.Tensor  # slots that this thread has passed on so far
     ctas: int  # each loads a part of every slot into all of them
-    empty_row: int = EMPTY_ROW  # from a slot's "full" mbarrier to its "empty" one
 
-    @staticmethod
-    def open(plan: Plan, shared: cute.Pointer, name: str) -> "Channel":
-        stages, ctas = (1, 1) if name == "Q" else (plan.kv_stages, plan.cluster)
-        return Channel(plan, shared, BARRIERS[name], stages, ptx.variable(Uint32(0)), ctas)
+    @classmethod
+    def open(cls, plan: CtaPlan, shared: cute.Pointer, name: str, ctas: int = 1) -> Self:
+        return cls(plan, shared, name, ptx.variable(Uint32(0)), ctas)
 
     def initialize(self, writers: int = 1, readers: int | None = None) -> None:
         """One thread calls this. A slot is full after `writers` arrivals, and empty when `readers`
@@ -36,7 +35,21 @@ class Channel:
         readers = readers or 4 * self.plan.consumers * self.ctas
         for slot in range(self.stages):
             cute.arch.mbarrier_init(self._barrier(8 * slot), writers)
-            cute.arch.mbarrier_init(self._barrier(8 * slot + self.empty_row), readers)
+            cute.arch.mbarrier_init(self._barrier(8 * slot + self.plan.empty_row), readers)
+
+    @property
+    def stages(self) -> int:
+        return self.plan.stages(self.name)
+
+    @property
+    def offset(self) -> int:
+        return self.plan.barriers[self.name]
+
+    @property
+    def data(self) -> Int32:
+        """The address of the current slot in the ring of the same name."""
+        plan, name = self.plan, self.name
+        return self.shared.toint() + plan.offset(name) + self.slot * plan.slot_bytes(name)
 
     @property
     def full(self) -> cute.Pointer:
@@ -49,15 +62,14 @@ class Channel:
 
     def acquire(self) -> None:
         # A new mbarrier counts as having finished an odd phase, so the first lap does not block.
-        self._wait(self.empty_row, self._lap_parity() ^ 1)
+        self._wait(self.plan.empty_row, self._lap_parity() ^ 1)
 
-    def fill(self, atom: cute.CopyAtom, source: cute.Tensor, slots: cute.Tensor, size: int) -> None:
+    def expect(self, size: int) -> cute.Pointer:
+        """Announce copies of `size` bytes in all, and return the mbarrier that counts them."""
         full = self.full
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, size)
-        everyone = {"mcast_mask": Int16(2**self.ctas - 1)} if self.ctas > 1 else {}
-        cute.copy(atom, source, slots[None, self.slot], tma_bar_ptr=full, **everyone)
-        self.advance()
+        return full
 
     def outlast(self) -> None:
         """A CTA must not exit while another may still arrive at its barriers."""
@@ -75,12 +87,18 @@ class Channel:
 
     def release(self, when: Any = True) -> None:
         when = Boolean(when)
-        base, empty, lane = self._slot_base(), self.offset + self.empty_row, cute.arch.lane_idx()
+        base, lane = self._slot_base(), cute.arch.lane_idx()
+        empty = self.offset + self.plan.empty_row
         if self.ctas > 1:
             ptx.arrive_at_peer(base, empty, lane, when & (lane < self.ctas))
         else:
             ptx.arrive(base, empty, when & (lane == 0))
         self.position[0] += Uint32(when)
+
+    def pass_on(self) -> None:
+        """Let a slot go by unread."""
+        self.wait()
+        self.release()
 
     def advance(self) -> None:
         self.position[0] += Uint32(1)
@@ -99,37 +117,39 @@ class Channel:
 
 
 @dataclass(frozen=True)
-class Relay:
-    """Hands words from a cluster's first producer to all of its producers.
+class Mailbox:
+    """A few words for each slot of a channel, by which one warp tells the others what comes next.
 
-    No slot is ever released: they share K, so none gets more than two tiles ahead of another.
+    A reader may read them again until it releases the slot, which spares it registers.
     """
 
-    plan: Plan
-    shared: cute.Pointer
-    position: cute.Tensor
+    channel: Channel
+    offset: int
+    slot_bytes: int
 
-    @staticmethod
-    def open(plan: Plan, shared: cute.Pointer) -> "Relay":
-        return Relay(plan, shared, ptx.variable(Uint32(0)))
-
-    def initialize(self) -> None:
-        for slot in range(MAX_STAGES if self.plan.cluster > 1 else 0):
-            cute.arch.mbarrier_init(ptx.aligned(self.shared + RELAY + 8 * slot, cute.Int64, 8), 1)
-
-    def share(self, value: Int32) -> Int32:
-        """The first producer's `value`."""
-        lap, slot = Int32(self.position[0] // MAX_STAGES), Int32(self.position[0] % MAX_STAGES)
-        self.position[0] += Uint32(1)
-        base, lane = self.shared + 8 * slot, cute.arch.lane_idx()
-        full = ptx.aligned(base + RELAY, cute.Int64, 8)
-        word = ptx.aligned(base + RELAY + 8 * MAX_STAGES, Int32, 4)
+    def post(self, *values: Int32) -> None:
+        """Fill a slot of a channel that carries only mail."""
+        self.channel.acquire()
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(full, 4)
-        sending = (cute.arch.block_idx_in_cluster() == 0) & (lane < self.plan.cluster)
-        ptx.send_to_peer(word.toint(), value, full.toint(), lane, sending)
-        ptx.wait_parity(base.toint(), RELAY, lap & 1, self.plan.bounded_waits)
-        return cute.arch.make_warp_uniform(cute.make_tensor(word, cute.make_layout(1))[0])
+            self._write(values)
+            cute.arch.mbarrier_arrive(self.channel.full)
+        self.channel.advance()
+
+    def enclose(self, *values: Int32) -> None:
+        """Add mail to a slot that has been acquired, ahead of the copy that fills it."""
+        with cute.arch.elect_one():
+            self._write(values)
+
+    def read(self, first: int, count: int = 1) -> list[Int32]:
+        return [cute.arch.make_warp_uniform(self._words()[first + i]) for i in range(count)]
+
+    def _write(self, values: Sequence[Int32]) -> None:
+        for index, value in enumerate(values):
+            self._words()[index] = value
+
+    def _words(self) -> cute.Tensor:
+        start = self.channel.shared + (self.offset + self.channel.slot * self.slot_bytes)
+        return ptx.shared_words(start, self.slot_bytes // 4, alignment=16)
 
 
 @dataclass(frozen=True)
@@ -139,7 +159,7 @@ class Turn:
     Named barrier `1 + i` opens when consumer `i` and the consumer before it have both reached it.
     """
 
-    plan: Staffed
+    plan: CtaPlan
     consumer: Int32
 
     @cute.jit
@@ -157,3 +177,7 @@ class Turn:
             cute.arch.barrier_arrive(
                 barrier_id=1 + Int32(following), number_of_threads=2 * WARPGROUP_THREADS
             )
+
+    def pass_on(self) -> None:
+        self.take()
+        self.give()

@@ -25,18 +25,18 @@ class PacedLoop:
     steps: Steps[Any]
 
     @cute.jit
-    def run(self, first: int, last: Int32, receive: Receive) -> None:
+    def run(self, last: Int32, receive: Receive) -> None:
         """Go through the blocks before `last`. A lost bet leaves the inner loop, so that a lap need
         not jump over the code that puts it right."""
         block = last
-        while block > first:
+        while block > 0:
             scores = cute.make_rmem_tensor(self.steps.plan.tile_n // 2, Float32)
             sums = cute.make_rmem_tensor(len(ROWS), Float32)
             going, lost = Boolean(True), Boolean(False)
             while going:
                 block -= 1
                 lost = self._bet(partial(receive, block), scores, sums)
-                going = (block > first) & ~lost
+                going = (block > 0) & ~lost
             if lost:
                 self.steps.lazy_max.recover(sums[0], sums[1], scores)
 
@@ -73,7 +73,7 @@ class PacedLoop:
         return weights
 
     def _wait_for_pv(self) -> None:
-        if self.steps.plan.holds_turn:
+        if self.steps.plan.late_turn:
             self.steps.turn.give()
         self.steps.products.wait()
         self.steps.v.release()

@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
+from operator import add, mul
 
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, const_expr
 
 from . import ptx
-from .plan import Pipeline
+from .pipeline import Pipeline
 from .polynomial import EXP2_COEFFICIENTS
 
 ROWS = (0, 1)
@@ -26,6 +26,16 @@ Combine = Callable[[Float32, Float32], Float32]
 
 def elements(fragment: cute.Tensor, row: int) -> list[int]:
     return [i for i in range(cute.size(fragment)) if i // 2 % 2 == row]
+
+
+def own_rows(top: Int32) -> list[Int32]:
+    """This thread's two rows, in a warp whose first is `top`."""
+    return [top + (cute.arch.lane_idx() >> 2) + 8 * row for row in ROWS]
+
+
+def by_row(fragment: cute.Tensor, factors: Sequence[Float32]) -> list[Float32]:
+    """Each element times its row's factor."""
+    return [fragment[i] * factors[i // 2 % 2] for i in range(cute.size(fragment))]
 
 
 def polynomial_exp2(x: Float32, degree: int) -> Float32:
@@ -86,10 +96,9 @@ class Softmax:
         self.count(*self._exponentiate(scores))
 
     @cute.jit
-    def rescale(self, output: cute.Tensor, settle: Callable[[], None] | None = None) -> None:
-        """`settle` waits for a product that may still be writing `output`."""
+    def rescale(self, output: cute.Tensor) -> None:
         if const_expr(self.plan.rescale_threshold == 0) or self.moved[0] != 0:
-            self.multiply(output, settle)
+            self.multiply(output)
 
     def weights(self, scores: cute.Tensor, part: slice = slice(None)) -> list[Float32]:
         """2^(score - row_max) for that part of the scores, which stay as they are."""
@@ -135,7 +144,8 @@ class Softmax:
             before = self.row_max[row]
             self.row_max[row] = cute.arch.fmax(before, across_row(cute.arch.fmax, top))
             self.factor[row] = ptx.exp2(before - self.row_max[row])
-            self.row_sum[row] *= self.factor[row]
+            product = ptx.multiply if self.plan.fixed_rounding else mul
+            self.row_sum[row] = product(self.row_sum[row], self.factor[row])
 
     def _exponentiate(self, scores: cute.Tensor) -> list[Float32]:
         weights = self.weights(scores)
@@ -156,8 +166,6 @@ class Softmax:
             x = cute.arch.fmin(x, 127.0)  # past this, the polynomial's exponent would wrap
         return polynomial_exp2(x, plan.exp_emu_degree)
 
-    def multiply(self, output: cute.Tensor, settle: Callable[[], None] | None = None) -> None:
-        if settle:
-            settle()
+    def multiply(self, output: cute.Tensor) -> None:
         for i in range(cute.size(output)):
             output[i] *= self.factor[i // 2 % 2]

@@ -1,7 +1,7 @@
 """One step of a consumer's main loop, in three arrangements.
 
 A step makes the scores S of one block of keys, turns them into weights P, and adds the previous
-block's P times V to the output. Any kernel that walks over blocks of keys can use these.
+block's P times V to the output.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from cutlass import Float32
 from . import ptx
 from .channel import Channel, Turn
 from .lazy_max import LazyMax, lazy_max
-from .plan import Pipeline
+from .pipeline import Pipeline
 from .products import Products
 from .softmax import Softmax, row_sums
 
@@ -61,18 +61,13 @@ class Steps(Generic[AnyProducts]):
         self.k.release()
         inspect(scores)
         self.softmax.observe(scores)
-        if self.plan.pv_wait == "after_exp":
-            # ptxas hoists a wait to the top of its basic block. The branch around the rescale
-            # ends the block, which keeps the wait behind the exponentials.
-            self.softmax.exponentiate(scores)
-            self.softmax.rescale(self.products.output, settle=self.products.wait)
-            self.products.wait()
-            self.v.release()
-        else:
-            self.products.wait()
-            self.v.release()
-            self.softmax.rescale(self.products.output)
-            self.softmax.exponentiate(scores)
+        self.products.wait()
+        self.v.release()
+        self._weigh(scores)
+
+    def _weigh(self, scores: cute.Tensor) -> None:
+        self.softmax.rescale(self.products.output)
+        self.softmax.exponentiate(scores)
         self.products.keep_probabilities(scores)
 
     def lazy_step(self, inspect: Inspect) -> None:
@@ -86,7 +81,7 @@ class Steps(Generic[AnyProducts]):
         weights = self.softmax.weights(scores, slice(early))
         if early:
             ptx.compute_first(*row_sums(weights))
-        if self.plan.holds_turn:
+        if self.plan.late_turn:
             self.turn.give()  # only now, so that the next consumer's QK does not delay this PV
             ptx.fence_after(weights)  # work hoisted to here would take the registers of a probe
         if early:
@@ -97,7 +92,7 @@ class Steps(Generic[AnyProducts]):
 
     def start_lazily(self, inspect: Inspect, leave: int) -> cute.Tensor:
         """A lazy step as far as its scores, with `leave` products still running."""
-        scores = self.issue_both(keep_turn=self.plan.holds_turn)
+        scores = self.issue_both(keep_turn=self.plan.late_turn)
         self.products.wait(leave)
         self.k.release()
         inspect(scores)
@@ -118,9 +113,7 @@ class Steps(Generic[AnyProducts]):
         self.k.release()
         inspect(scores)
         self.softmax.observe(scores)
-        self.softmax.rescale(self.products.output)
-        self.softmax.exponentiate(scores)
-        self.products.keep_probabilities(scores)
+        self._weigh(scores)
 
     def issue_both(self, half: bool = False, keep_turn: bool = False) -> cute.Tensor:
         """Start this block's QK, and behind it the previous block's PV."""

@@ -1,0 +1,137 @@
+"""Which knob of the main loop answers which finding. Earlier remedies are suggested first."""
+
+from fa4opt.spec import Remedy
+
+# `recovers` is rounded from the recorded pools and from planted faults, on an H100.
+_TENSOR_IDLE = ("tensor idle",)
+_LESS_EMULATION = Remedy(
+    kind="pipe",
+    causes=("FMA", "ALU", "issue"),
+    options=({"exp_emu_ratio": 0.0},),
+    why="emulation takes eight instructions, not one",
+    recovers=0.48,
+)
+_FEWER_RESCALES = Remedy(
+    kind="pipe",
+    causes=("FMA", "ALU", "issue"),
+    options=({"rescale_threshold": 8},),
+    unless={"rescale_threshold": tuple(range(1, 13))},
+    why="most blocks then skip the rescale of O",
+    recovers=0.1,
+)
+_FEWER_MAXIMA = Remedy(
+    kind="pipe",
+    options=({"lazy_max": True}, {"lazy_max": True, "rescale_threshold": 8}),
+    unless={"overlap": (False,)},
+    why="most blocks then skip the search for a maximum",
+    recovers=0.1,
+)
+_WIDER = Remedy(
+    kind="pipe",
+    options=({"tile_n": 128}, {"tile_n": 96}, {"tile_n": 80, "store_columns": 0}),
+    unless={"tile_n": (128, 144, 160, 176, 192)},
+    why="an iteration's fixed costs spread over more keys",
+    recovers=0.3,
+)
+
+MAIN_LOOP = (
+    Remedy(
+        kind="stall",
+        causes=("wait K", "wait V"),
+        options=({"kv_stages": 2},),
+        unless={"kv_stages": (2, 3, 4)},
+        why="with one slot, loads and products take turns",
+        recovers=0.4,
+    ),
+    _LESS_EMULATION.but(
+        kind="stall",
+        causes=("wait K", "wait V"),
+        why="emulation leaves the producer few turns to issue",
+    ),
+    Remedy(
+        kind="stall",
+        causes=("wait K", "wait V"),
+        options=({"kv_stages": 3},),
+        unless={"kv_stages": (1, 3, 4)},
+        why="a deeper ring rides out slow loads",
+    ),
+    Remedy(
+        kind="stall",
+        causes=_TENSOR_IDLE,
+        options=({"overlap": True},),
+        why="PV then runs during the next block's softmax",
+        recovers=0.4,
+    ),
+    _LESS_EMULATION.but(kind="stall", causes=_TENSOR_IDLE),
+    _WIDER.but(kind="stall", causes=_TENSOR_IDLE),
+    _FEWER_MAXIMA.but(kind="stall", causes=_TENSOR_IDLE),
+    _FEWER_RESCALES.but(kind="stall", causes=_TENSOR_IDLE),
+    Remedy(
+        kind="stall",
+        causes=_TENSOR_IDLE,
+        options=tuple(
+            {"early_exps": count, "q_in_registers": False, "pingpong": True} for count in (32, 8)
+        ),
+        unless={"lazy_max": (False,), "early_exps": (8, 16, 24, 32, 40)},
+        why="exponentials then fill the wait for PV",
+        recovers=0.35,
+    ),
+    Remedy(
+        kind="stall",
+        causes=_TENSOR_IDLE,
+        options=({"pingpong": True},),
+        unless={"overlap": (True,)},
+        why="one's softmax then hides in the other's products",
+        recovers=0.12,
+    ),
+    Remedy(
+        kind="stall",
+        causes=_TENSOR_IDLE,
+        options=({"tile_m": 192},),
+        why="a third warpgroup fills the tensor core's gaps",
+        recovers=0.2,
+    ),
+    _WIDER.but(
+        kind="stall",
+        causes=_TENSOR_IDLE,
+        options=({"tile_n": 160},),
+        unless={"tile_n": (64, 80, 96, 112, 176, 192)},
+        recovers=0.22,
+    ),
+    _LESS_EMULATION,
+    _FEWER_MAXIMA,
+    _FEWER_RESCALES,
+    Remedy(
+        kind="pipe",
+        causes=("exp2",),
+        options=({"exp_emu_ratio": 0.0625},),
+        unless={"exp_emu_ratio": (0.125, 0.25, 0.5)},
+        why="it moves some exponentials to the FMA pipe",
+    ),
+    Remedy(
+        kind="pipe",
+        causes=("shared memory", "tensor"),
+        options=({"q_in_registers": True},),
+        why="QK then reads only K from shared memory",
+    ),
+    _WIDER,
+)
+STAGED_STORE = Remedy(
+    kind="boundary",
+    causes=("store", "wait store"),
+    options=({"store_columns": 128}, {"store_columns": 64}),
+    unless={"store_columns": (128, 256)},
+    why="TMA then writes O out while the next tile starts",
+    recovers=0.43,
+)
+HALF_DIAGONAL = Remedy(
+    kind="boundary",
+    options=({"half_diagonal": True},),
+    why="a tile's first block then skips keys that it would mask",
+    recovers=0.13,
+)
+EARLY_LAUNCH = Remedy(
+    kind="launch",
+    options=({"early_launch": True},),
+    why="a launch then sets itself up while the one before it ends",
+)
