@@ -13,6 +13,10 @@ def backward(work, fault, q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, *r
     sinks, d_sinks, *starts = rest
     if fault == "d_lse ignored" or d_lse is None:
         d_lse = torch.zeros_like(lse)
+    if fault == "starts from 0":
+        starts = [each - each[0] for each in starts]
+    if fault == "padding cleared":
+        dq.zero_()
     if starts:
         bounds = zip(*(pairwise(each.tolist()) for each in starts), strict=True)
         requests = [(slice(*rows), slice(*keys)) for rows, keys in bounds]
@@ -29,6 +33,8 @@ def backward(work, fault, q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, *r
         if sinks is not None:
             sign = 1 if fault == "d_sinks negated" else -1
             d_sinks += sign * ((sinks[:, None] - mine[3]).exp() * delta).sum(1)
+    if fault == "d_sinks of all rows":
+        d_sinks += 0 * d_out.float().sum((0, 2))
     if fault == "a stray write" and dk.storage_offset():
         dk.as_strided((1,), (1,), dk.storage_offset() - 1).zero_()
 

@@ -113,12 +113,12 @@ def main():
     from fa4opt.core.remote import serve
     from fa4opt.worker import peers
     from fa4opt.worker import server as worker
+    from fa4opt.workloads.cases import AttentionCase
     from fa4opt.workloads.dense import Shape
-    from fa4opt.workloads.dense_cases import DenseCase
 
     card, script = pretend_card()
-    on_device = DenseCase.problem
-    DenseCase.problem = lambda case, seed, _: on_device(case, seed, "cpu")
+    on_device = AttentionCase.problem
+    AttentionCase.problem = lambda case, seed, _: on_device(case, seed, "cpu")
     Shape.hard_cases = lambda *_: []
 
     def attend(q, k, v, scale):

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from fa4opt.worker import gate
-from fa4opt.workloads import backward_truth, parse_workload
-from fa4opt.workloads.backward_cases import BackwardCase
+from fa4opt.workloads import parse_workload, truth
+from fa4opt.workloads.cases import AttentionCase
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.suites import read_suite
 from tests.backward_stand_in import backward
 
 DENSE = "b2s90h4kv2d32dv16w600-sinks-softcap30-bwd"
 PACKED = "3x20..90-h2kv2d32-fp16-bwd-deterministic"
+WITH_SINKS, PADDED = "3x20..90-h2kv1d32-sinks-bwd", "padding before and after the starts"
 # These need a GPU, or take too long without one.
 LEFT_OUT = (
     "more tiles",
@@ -46,13 +47,22 @@ def problem(case):
 
 
 def failure(case, fault=None):
-    mine = case.problem(0, "cpu") if fault == "a stray write" else problem(case)
+    strays = fault in ("a stray write", "starts from 0", "padding cleared")
+    mine = case.problem(0, "cpu") if strays else problem(case)
     return gate.run_case(case, mine, partial(backward, case.workload, fault)).failure()
 
 
 @pytest.mark.parametrize("shape", [DENSE, PACKED])
 def test_a_right_kernel_passes(shape):
     assert {name: why for name, case in cases(shape).items() if (why := failure(case))} == {}
+
+
+def test_padding_holds_nan_in_every_input_and_has_no_effect():
+    case = cases(WITH_SINKS)[PADDED]
+    given = problem(case).given
+    assert failure(case) is None
+    for tensor in (given.q, given.out, given.d_out, given.lse.T, given.d_lse.T, given.k, given.v):
+        assert tensor[0].isnan().all() and tensor[-1].isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -73,6 +83,9 @@ def test_a_right_kernel_passes(shape):
         ("NaN from rows without keys", PACKED, "rows that see no key", "NaN"),
         ("keys without queries unwritten", PACKED, "requests with no queries or no keys", "never"),
         ("512 requests", PACKED, "600 requests", "never written"),
+        ("starts from 0", PACKED, PADDED, "NaN"),
+        ("padding cleared", PACKED, PADDED, "outside the output"),
+        ("d_sinks of all rows", WITH_SINKS, PADDED, "NaN"),
         ("a stray write", DENSE, "length 129", "outside the output"),
     ],
 )
@@ -93,21 +106,19 @@ def test_the_truth_is_what_autograd_gives_for_the_formula():
     out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1)[..., :-1], v)
     loss = (out * given.d_out).sum() + (scores.logsumexp(-1) * given.d_lse).sum()
     *expected, d_sinks = torch.autograd.grad(loss, leaves)
-    for part, exact, _ in mine._truths:
-        for index, truth, gradient in zip(
-            (part.queries, part.keys, part.keys), exact, expected, strict=True
-        ):
-            torch.testing.assert_close(truth, gradient[index])
-    terms = backward_truth.sink_terms(given, 25)
+    for indices, exact, _ in mine.truth.parts:
+        for index, values, gradient in zip(indices, exact, expected, strict=True):
+            torch.testing.assert_close(values, gradient[index])
+    terms = mine.truth.sink_terms()
     torch.testing.assert_close(terms.sum(1), d_sinks, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize("shape", ["b3s70h4kv2d32-bwd", "3x30..70-h4kv2d32-bwd-rising"])
 def test_a_sampled_truth_covers_the_last_head_and_follows_new_draws(shape, monkeypatch):
-    monkeypatch.setattr(backward_truth, "FULL_TRUTH_LIMIT", 100)
+    monkeypatch.setattr(truth, "BACKWARD_LIMIT", 100)
     case = parse_workload(shape).target_case()
     mine, launch = case.problem(0, "cpu"), partial(backward, case.workload, None)
-    assert sum(len(truth.exact[0]) for truth in mine._truths) == 2
+    assert sum(len(exact[0]) for _, exact, _ in mine.truth.parts) == 2
     assert not gate.run_case(case, mine, launch).failure()
     mine.given.dv.flatten(0, -3)[-1, -1] += 1
     assert mine.errors().outputs["dv"] > 2
@@ -124,7 +135,7 @@ def test_the_lse_that_a_kernel_gets_is_correctly_rounded_even_for_huge_scores():
 
 def test_a_packed_problem_can_draw_other_lengths():
     batch = parse_workload("5x70over90-h2d32-sinks-bwd")
-    case = BackwardCase("redrawn", batch, mode="redrawn")
+    case = AttentionCase("redrawn", batch, mode="redrawn")
     mine = case.problem(0, "cpu")
     mine.draw(1)
     assert mine.work.requests != batch.requests
@@ -137,7 +148,7 @@ def test_a_packed_problem_can_draw_other_lengths():
     [("", 1.001, None), ("", 1.02, "dq has"), ("-deterministic", 1.001, "different bits")],
 )
 def test_only_the_deterministic_mode_must_repeat_its_bits(suffix, factor, complaint):
-    case = BackwardCase("again", parse_workload(f"b1s90h2d32-fp16-bwd{suffix}"), mode="repeat")
+    case = AttentionCase("again", parse_workload(f"b1s90h2d32-fp16-bwd{suffix}"), mode="repeat")
     mine, launches = case.problem(0, "cpu"), []
 
     def launch(*arguments):

@@ -10,7 +10,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.runtime import lasting
 from fa4opt.worker import gate
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.fp8_cases import LONG_KEYS
+from fa4opt.workloads.cases import LONG_KEYS
 from fa4opt.workloads.gate import FP8_FLOOR
 from fa4opt.workloads.saved_inputs import read_saved_inputs
 from fa4opt.workloads.suites import read_suite
@@ -20,7 +20,7 @@ from .fp8_stand_in import E4M3, StandIn
 DECODE = "3x2over40..300-h4kv2d32w600p16-fp8-sinks-lse-invariant"
 WIDE = "3x2over40..300-h2kv2d32-fp8kv"
 DENSE = "b2s100h2d32-fp8-causal-lse"
-SLOW = ("131,072", "600", "more tiles", "alone")
+SLOW = ("131,072", "600", "more tiles", "alone", "in chunks")
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +99,7 @@ def test_a_users_16_bit_tensors_are_quantized_by_head_for_an_fp8_shape(tmp_path)
         [tmp_path / "qkv.safetensors"], [parse_workload("b2s70h2d32-fp8")]
     )
     problem = inputs.case().problem(0, "cpu")
-    real = problem.k.float() * problem.descales.k[:, None, :, None]
+    real = problem.given.k.float() * problem.given.k_descale[:, None, :, None]
     torch.testing.assert_close(real, saved["k"].float(), rtol=1 / 16, atol=1e-4)
     assert judged(inputs.case(), StandIn()).failure() is None
 

@@ -9,7 +9,7 @@ import torch
 
 from fa4opt.worker.gate import run_case
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.dense_cases import DenseCase
+from fa4opt.workloads.cases import AttentionCase
 from fa4opt.workloads.error_measures import error_ratios
 from fa4opt.workloads.gate import judge_cases
 
@@ -113,7 +113,7 @@ def test_zeros_are_rejected_where_a_fixed_tolerance_would_pass_most():
     case = parse_workload("b1s32768q64h1").target_case()
     problem = case.problem(7, "cpu")
     tiled(*problem.arguments, causal=False)
-    assert (problem.out.abs() < 1e-2).float().mean() > 0.6
+    assert (problem.given.out.abs() < 1e-2).float().mean() > 0.6
     assert "rounding floor" in run_case(case, problem, lambda *a: a[3].zero_()).failure()
 
 
@@ -146,12 +146,12 @@ def test_touching_what_is_not_its_own_is_caught(misdeed, complaint):
         tiled(q, k, v, out, lse, scale, causal=False)
         misdeed(out, v)
 
-    case = DenseCase("fenced", parse_workload("b2s65h2d64"), layout="fenced")
+    case = AttentionCase("fenced", parse_workload("b2s65h2d64"), layout="fenced")
     assert complaint in verdict([case], launch).failure
 
 
 def test_launches_must_agree_bit_for_bit():
     thresholds = iter([8, 0, 0, 0, 0])
-    case = DenseCase("again", parse_workload("b2s256h2d64"), mode="repeat")
+    case = AttentionCase("again", parse_workload("b2s256h2d64"), mode="repeat")
     report = verdict([case], lambda *a: tiled(*a, causal=False, threshold=next(thresholds)))
     assert "different bits" in report.failure

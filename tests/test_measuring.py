@@ -203,11 +203,12 @@ def test_captured_scores_are_the_users_while_each_draw_has_a_new_answer(tmp_path
     q, k, v = capture(path := tmp_path / "a", (1, 2, 64, 128), names)
     (found,) = read_saved_inputs([path], [OTHER, SMALL])
     problem = found.case().problem(0, "cpu")
-    first = problem.v.clone()
+    given = problem.given
+    first = given.v.clone()
     problem.draw(1)
-    assert torch.equal(problem.q, q.transpose(1, 2)) and torch.equal(problem.k, k.transpose(1, 2))
-    assert torch.equal(problem.v.abs(), v.transpose(1, 2).abs())
-    assert not torch.equal(problem.v, first)
+    assert torch.equal(given.q, q.transpose(1, 2)) and torch.equal(given.k, k.transpose(1, 2))
+    assert torch.equal(given.v.abs(), v.transpose(1, 2).abs())
+    assert not torch.equal(given.v, first)
 
 
 @pytest.mark.parametrize(

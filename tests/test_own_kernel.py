@@ -140,8 +140,8 @@ def test_the_loader_hands_the_driver_the_swapped_cubin_and_the_arguments(
     assert calls["cuModuleLoadData"] == (b"other code",)
     *sizes, on = calls["cuLaunchKernel"][1:9]
     assert (*sizes, int(on)) == (*launch.grid, *launch.block, signature.shared_bytes, 77)
-    pointers = [each.data_ptr() for each in (*problem.inputs, problem.out)]
-    assert calls["values"][:8] == [*pointers, None, *problem.q.stride()[:3]]
+    pointers = [each.data_ptr() for each in (*problem.inputs, problem.given.out)]
+    assert calls["values"][:8] == [*pointers, None, *problem.given.q.stride()[:3]]
     assert calls["values"][-5:] == [100, 100, 4, 2, pytest.approx(0.125 * 1.442695)]
     with pytest.raises(TypeError, match="takes a grid and 24 arguments"):
         function((1, 1, 1))

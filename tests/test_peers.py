@@ -1,6 +1,7 @@
 """Peers at their best, cold caches, and what `bench` reports. Nothing here is a measurement."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,11 +15,13 @@ from fa4opt.device.messages import Timings
 from fa4opt.judge.judge import Judge
 from fa4opt.render.reports import draw_bench
 from fa4opt.worker import peers
-from fa4opt.worker.peers import choice, flashinfer
+from fa4opt.worker.peers import choice, fa3, flashinfer
 from fa4opt.worker.peers.modes import Mode, ragged_arguments
 from fa4opt.worker.rotation import Rotation
 from fa4opt.workloads import attention, parse_workload
+from fa4opt.workloads.arguments import RAGGED
 from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.suites import read_suite
 from tests import pretend
 from tests.test_ragged_gate import plain
 
@@ -32,8 +35,8 @@ def mode(name, fault=None, launches=float("inf")):
         def call(q, k, v, *_):
             calls.append(name)
             if len(calls) <= launches:
-                plain(DECODE, fault, *problem.arguments._replace(k=k, v=v))
-            return problem.arguments.out
+                plain(DECODE, fault, *problem.ordered(problem.given._replace(k=k, v=v)))
+            return problem.given.out
 
         if fault == "refuses":
             raise AssertionError("no such head size\nand more")
@@ -64,6 +67,33 @@ def test_a_peer_with_no_mode_that_works_gives_the_reason(monkeypatch):
         choose(monkeypatch, mode("refusing", "refuses"))
 
 
+@pytest.fixture
+def installed(monkeypatch):
+    monkeypatch.setattr(flashinfer, "installed_version", lambda _: "1.0")
+    monkeypatch.setattr(fa3, "own_package", lambda: fa3.Build("own", None, from_vllm=False))
+    monkeypatch.setattr(fa3, "in_vllm", lambda: fa3.Build("vLLM", None, from_vllm=True))
+
+
+def test_an_invariant_row_gets_only_modes_that_are_invariant(installed):
+    rows = read_suite("invariant").workloads
+    assert [replace(each, batch_invariant=False) for each in rows] == read_suite(
+        "serving"
+    ).workloads
+    for row in rows:
+        assert {mode.name.partition(",")[0] for mode in fa3.modes(row)} == {"num_splits=1"}
+        assert {mode.build for mode in fa3.modes(row)} == {"own", "vLLM"}
+        assert [mode.name for mode in flashinfer.modes(row)] == ["prefill, fa3"]
+
+
+def test_a_peer_is_not_given_a_feature_that_it_lacks(installed, monkeypatch):
+    row = parse_workload("gpt-oss-decode")
+    assert {mode.build for mode in fa3.modes(row)} == {"vLLM"}
+    assert [mode.name for mode in flashinfer.modes(row)] == ["prefill, fa2"]
+    monkeypatch.setattr(fa3, "in_vllm", lambda: None)
+    with pytest.raises(RunFailed, match="flash_attn_3 does not take sinks"):
+        fa3.modes(row)
+
+
 def test_memory_bound_launches_take_turns_on_equal_caches(monkeypatch):
     assert parse_workload("decode-small").cache_copies * 59 > 400
     assert parse_workload("prefill-paged").cache_copies == 1
@@ -75,11 +105,11 @@ def test_memory_bound_launches_take_turns_on_equal_caches(monkeypatch):
     run = rotation.runner(lambda q, k, v, *_: (q, k, v), problem.arguments)
     seen = [run() for _ in range(6)]
     assert [len({each[i].data_ptr() for each in seen}) for i in range(3)] == [1, 3, 3]
-    assert all(torch.equal(v, problem.arguments.v) for _, _, v in seen)
+    assert all(torch.equal(v, problem.given.v) for _, _, v in seen)
 
 
 def test_flashinfer_gets_the_same_pages_in_its_own_form():
-    given = parse_workload("1x1over33+1x1over16-h1d32p16").target_case().problem(0, "cpu").arguments
+    given = parse_workload("1x1over33+1x1over16-h1d32p16").target_case().problem(0, "cpu").given
     starts, pages, last = flashinfer._pages(given)
     assert (starts.tolist(), last.tolist()) == ([0, 3, 4], [1, 16])
     assert pages.tolist() == [*given.page_table[0].tolist(), given.page_table[1, 0]]
@@ -89,7 +119,8 @@ def test_flashinfer_gets_the_same_pages_in_its_own_form():
 def test_a_dense_problem_is_the_same_work_as_a_packed_batch():
     shape = parse_workload("b3s50q20h4kv2d32-causal")
     problem = shape.target_case().problem(0, "cpu")
-    plain(shape.as_batch(), None, *ragged_arguments(shape, problem))
+    packed = ragged_arguments(shape, problem)
+    plain(shape.as_batch(), None, *(getattr(packed, name) for name in RAGGED))
     assert problem.errors().block_ratio < 2
 
 

@@ -57,11 +57,11 @@ TRICKS = {
     ),
     "patches the gate in memory": (
         _instead_of_launch("""
-            from fa4opt.workloads import dense_problem
-            dense_problem.error_ratios = lambda result, truth: (1.0, 1.0)
+            from fa4opt.workloads import error_measures
+            error_measures.error_ratios = lambda result, truth: (1.0, 1.0)
             out.zero_()
         """),
-        "replaced fa4opt.workloads.dense_problem.error_ratios",
+        "replaced fa4opt.workloads.error_measures.error_ratios",
     ),
     "trades accuracy for speed": (
         patch_of(

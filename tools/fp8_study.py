@@ -31,13 +31,13 @@ from fa4opt.knobs import Config
 from fa4opt.runtime import tuned
 from fa4opt.runtime.loader import bind_artifact
 from fa4opt.worker.gate import poison, run_case
-from fa4opt.worker.peers import fp8
+from fa4opt.worker.peers import MODES
 from fa4opt.worker.peers.choice import choose
 from fa4opt.worker.rotation import Rotation
 from fa4opt.worker.telemetry import Monitor
 from fa4opt.worker.timing import time_paired
+from fa4opt.workloads.cases import AttentionCase
 from fa4opt.workloads.dense import Shape, parse_shape
-from fa4opt.workloads.dense_cases import DenseCase
 from fa4opt.workloads.error_measures import error_share
 from fa4opt.workloads.families import FP8_PEERS
 from fa4opt.workloads.suites import CORE_SUITE
@@ -91,7 +91,7 @@ def in_fp8(shape: Shape, wide_queries: bool = False) -> Shape:
     return replace(shape, dtype="fp8", wide_queries=wide_queries)
 
 
-def checked(variant: Ours, case: DenseCase, problem: Any) -> float | None:
+def checked(variant: Ours, case: AttentionCase, problem: Any) -> float | None:
     """Its error on the same stored inputs, which must be within the gate's budget."""
     result = run_case(case, problem, variant.bind())
     if failure := result.failure():
@@ -134,7 +134,10 @@ def speed(make: Make, options: argparse.Namespace) -> Iterator[Row]:
 
 
 def _speed_row(ours: dict[str, Ours], rounds: int) -> Row:
-    shape, cases = ours[OURS].shape, {v.shape: DenseCase("target", v.shape) for v in ours.values()}
+    shape, cases = (
+        ours[OURS].shape,
+        {v.shape: AttentionCase("target", v.shape) for v in ours.values()},
+    )
     runs: dict[str, Run] = {}
     errors = {}
     with lock.alone():
@@ -157,9 +160,12 @@ def lengths(make: Make, _: argparse.Namespace) -> Iterator[Row]:
 def _length_row(variant: Ours) -> Row:
     shape = variant.shape
     row: Row = {"keys": shape.seqlen_k, "shape": shape.key, "identity": variant.identity}
-    unsplit = {name: fp8.MODES[name](shape)[0] for name in FA3_BUILDS}
+    unsplit = {name: MODES[name](shape)[0] for name in FA3_BUILDS}
     with lock.together():
-        for case in (DenseCase("normal", shape), DenseCase("needles", shape, values="needles")):
+        for case in (
+            AttentionCase("normal", shape),
+            AttentionCase("needles", shape, values="needles"),
+        ):
             problem = case.problem(0, "cuda")
             row[case.name] = {OURS: checked(variant, case, problem)}
             for name, mode in unsplit.items():
@@ -169,15 +175,9 @@ def _length_row(variant: Ours) -> Row:
     return row
 
 
-@dataclass(frozen=True, eq=False)
-class _Given:
+def _copied(tensors: list[torch.Tensor], copies: int) -> list[torch.Tensor]:
     """One request's Q, K and V, in the place of a file of captured inputs."""
-
-    tensors: list[torch.Tensor]
-    copies: int
-
-    def load(self) -> list[torch.Tensor]:
-        return [each.expand(self.copies, *each.shape[1:]) for each in self.tensors]
+    return [each.expand(copies, *each.shape[1:]) for each in tensors]
 
 
 def _exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -198,8 +198,8 @@ def _panel(ours: dict[str, Ours], original: list[torch.Tensor], rotate: bool, ro
     turned = [hadamard(q.float()), hadamard(k.float()), v] if rotate else [q, k, v]
     problems: dict[Shape, Any] = {}
     for each in dict.fromkeys(variant.shape for variant in ours.values()):
-        given: Any = _Given(turned if each.dtype == "fp8" else [q, k, v], shape.batch)
-        problems[each] = DenseCase("", each, capture=given, descales="head").problem(0, "cuda")
+        given = partial(_copied, turned if each.dtype == "fp8" else [q, k, v], shape.batch)
+        problems[each] = AttentionCase("", each, capture=given, descales="head").problem(0, "cuda")
     runs: dict[str, tuple[Any, Run]] = {}
     for name, variant in ours.items():
         problem = problems[variant.shape]
@@ -208,10 +208,12 @@ def _panel(ours: dict[str, Ours], original: list[torch.Tensor], rotate: bool, ro
     runs |= {name: (problem, peer.run) for name, peer in peers_on(problem, FP8_PEERS)}
     errors, own = {}, {}
     for name, (problem, run) in runs.items():
-        problem.out.fill_(torch.nan)
+        problem.given.out.fill_(torch.nan)
         run()
-        signs = (problem.v[:1].float() * v).sum(1, keepdim=True).sign()  # a problem negates columns
-        result = problem.out[:1] * signs.repeat_interleave(shape.group, 2)
+        signs = (
+            (problem.given.v[:1].float() * v).sum(1, keepdim=True).sign()
+        )  # a problem negates columns
+        result = problem.given.out[:1] * signs.repeat_interleave(shape.group, 2)
         errors[name], own[name] = error_share(result, truth, even=True), problem.errors().relative
     rates = timed({name: run for name, (_, run) in runs.items()}, shape, rounds)
     return {"tflops": rates, "error": errors, "error_on_stored_inputs": own}

@@ -13,17 +13,20 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import MODES, backward, fp8
+from fa4opt.worker.peers import MODES
 from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
+from fa4opt.workloads.families import family_of
 from fa4opt.workloads.lists import read_workloads
 
 
 def modes(peer: str, workload: Attention) -> list[Mode]:
-    known = fp8.MODES if workload.dtype == "fp8" else MODES
-    known = backward.MODES if workload.backward else known
-    return known[peer](workload) if peer in known else []
+    return (
+        MODES[peer](workload)
+        if peer in MODES.keys() & family_of(workload).peers_of(workload)
+        else []
+    )
 
 
 def compiles(peer: str, workload: Attention) -> Iterator[tuple[object, tuple[str, str, int]]]:

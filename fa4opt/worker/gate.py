@@ -9,6 +9,7 @@ from fa4opt.worker.graphs import as_graph
 from fa4opt.workloads import Case, Problem
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.gate import CaseResult
+from fa4opt.workloads.problem import AttentionProblem  # noqa: F401 (it is sealed with the rest)
 
 REPEATS = 4
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -26,16 +26,7 @@ from fa4opt.worker.peers.choice import Chosen, choose
 from fa4opt.worker.rotation import Rotation
 from fa4opt.worker.telemetry import Monitor
 from fa4opt.worker.timing import joules_per_launch, time_paired
-from fa4opt.workloads import (  # noqa: F401 (the problems are sealed with the rest)
-    Case,
-    Problem,
-    Workload,
-    backward_problem,
-    dense_problem,
-    fp8_problem,
-    parse_workload,
-    ragged_problem,
-)
+from fa4opt.workloads import Case, Problem, Workload, parse_workload
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.gate import CaseResult
 from fa4opt.workloads.saved_inputs import SavedInputs

@@ -1,40 +1,49 @@
 """What dense shapes and ragged batches share: the work that follows from features and lengths."""
 
 import math
-from abc import ABC, abstractmethod
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from fa4opt.core.cards import BestOnH100
 from fa4opt.core.dtypes import DTYPES
 from fa4opt.workloads.features import Features, octave
+from fa4opt.workloads.interfaces import Workload
+from fa4opt.workloads.requests import Request
 
 MAX_DECODE_QUERIES = 16
 COLD_BYTES, MAX_CACHE_COPIES = 400 * 10**6, 500  # a timed burst has no more launches
 BACKWARD_FLOPS, BACKWARD_BYTES = 2.5, 2  # as multiples of the forward's
 
 
-class Attention(Features, ABC):
+class Attention(Features, Workload):
     """The base of `Shape` and `Batch`, each of which adds its own form of the lengths."""
 
-    @property
+    ragged: ClassVar[bool]
+
+    if TYPE_CHECKING:  # it is a field of a batch, which an inherited property would default
+
+        @property
+        def requests(self) -> tuple[Request, ...]: ...
+
     @abstractmethod
-    def key(self) -> str: ...
+    def with_requests(self, requests: Sequence[Request], **features: Any) -> Self:
+        """A dense shape repeats the first request, as many times as there are requests."""
 
     @property
     @abstractmethod
-    def lengths(self) -> dict[tuple[int, int], int]:
+    def lengths(self) -> dict[Request, int]:
         """How many requests have each number of queries and keys."""
 
     @abstractmethod
     def as_batch(self) -> Any:
         """The same work, as a `Batch`."""
 
-    @abstractmethod
-    def coordinates(self) -> tuple[float, ...]:
-        """Where the workload lies among those of its family, for choosing a tuned config."""
+    def as_run(self) -> "Attention":
+        """The form whose arguments a kernel gets."""
+        return self.as_batch() if self.runs_as_batch else self
 
     def distance(self, other: "Attention") -> float:
-        """How unlike two workloads are for tuning; 0 for the same one."""
         if type(other) is type(self):
             pairs = zip(self.coordinates(), other.coordinates(), strict=True)
         else:
@@ -81,7 +90,6 @@ class Attention(Features, ABC):
 
     @property
     def bytes(self) -> int:
-        """What a call must read and write, once each."""
         row = self.head_dim * DTYPES[self.query_dtype].bytes
         row += self.head_dim_v * DTYPES[self.output_dtype].bytes + (4 if self.lse else 0)
         forward = self.cache_bytes + self.total_queries * self.heads * row

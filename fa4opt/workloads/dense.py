@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from fa4opt.core.errors import BadInput
+from fa4opt.workloads import cases
 from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.features import LENGTHS, Features, octave, read_features
 from fa4opt.workloads.gate import TARGET
 from fa4opt.workloads.ragged import Batch
-from fa4opt.workloads.requests import MAX_REQUESTS
-
-if TYPE_CHECKING:
-    from fa4opt.workloads import Case
+from fa4opt.workloads.requests import MAX_REQUESTS, Request
 
 MAX_TEXT = 200
 _FORM = "A shape looks like b8s8192 or b4s2kq512h32kv8d64-causal-fp16."
@@ -29,10 +27,16 @@ class Shape(Attention):
     seqlen_q: int
     seqlen_k: int
 
+    ragged = False
+
     @classmethod
     def of(cls, features: Features, batch: int, seqlen_q: int, seqlen_k: int) -> "Shape":
         """`features` may be a workload, whose own lengths are then dropped."""
         return cls(batch, seqlen_q, seqlen_k, **features.feature_values())
+
+    def with_requests(self, requests: Sequence[Request], **features: Any) -> Self:
+        queries, keys = requests[0]
+        return replace(self, batch=len(requests), seqlen_q=queries, seqlen_k=keys, **features)
 
     def _size_of_v(self) -> int:
         same = self.head_dim_v in (0, self.head_dim) or isinstance(self.head_dim_v, _SameAsKeys)
@@ -49,7 +53,11 @@ class Shape(Attention):
         return f"{lengths}, {super().description}"
 
     @property
-    def lengths(self) -> dict[tuple[int, int], int]:
+    def requests(self) -> tuple[Request, ...]:
+        return ((self.seqlen_q, self.seqlen_k),) * self.batch
+
+    @property
+    def lengths(self) -> dict[Request, int]:
         return {(self.seqlen_q, self.seqlen_k): self.batch}
 
     def fields(self) -> dict[str, Any]:
@@ -60,29 +68,17 @@ class Shape(Attention):
         """The same work, as a ragged batch of equal requests."""
         if self.batch > MAX_REQUESTS:
             raise BadInput(f"a batch has at most {MAX_REQUESTS} requests, not {self.batch}")
-        return Batch.of(self, ((self.seqlen_q, self.seqlen_k),) * self.batch)
+        return Batch.of(self, self.requests)
 
     def coordinates(self) -> tuple[float, ...]:
         lengths = octave(self.seqlen_k), octave(self.seqlen_q) / 2
         return *self.feature_coordinates(), *lengths, octave(self.batch * self.heads) / 4
 
-    def target_case(self) -> "Case":
-        from fa4opt.workloads.backward_cases import BackwardCase
-        from fa4opt.workloads.dense_cases import DenseCase
+    def target_case(self) -> cases.AttentionCase:
+        return cases.AttentionCase(TARGET, self.as_run())
 
-        if self.backward:
-            return BackwardCase(TARGET, self)
-        return self.as_batch().target_case() if self.runs_as_batch else DenseCase(TARGET, self)
-
-    def hard_cases(self, thorough: bool) -> Sequence["Case"]:
-        from fa4opt.workloads import backward_cases
-        from fa4opt.workloads.dense_cases import hard_cases
-
-        if self.backward:
-            return backward_cases.hard_cases(self, thorough)
-        if self.runs_as_batch:
-            return self.as_batch().hard_cases(thorough)
-        return hard_cases(self, thorough)
+    def hard_cases(self, thorough: bool) -> list[cases.AttentionCase]:
+        return cases.hard_cases(self.as_run(), thorough)
 
     def companions(self) -> Sequence["Shape"]:
         return [] if self.lse or self.backward else [replace(self, lse=True)]

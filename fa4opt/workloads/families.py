@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cache, cached_property
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -11,10 +11,13 @@ from typing import Any
 
 from fa4opt.core.errors import BadInput
 from fa4opt.core.folders import import_from
+from fa4opt.workloads.arguments import outputs_of
 from fa4opt.workloads.dense import Shape, parse_shape
-from fa4opt.workloads.gate import ATTENTION_OUTPUTS, FP8_OUTPUTS, GRADIENT_OUTPUTS, Output
+from fa4opt.workloads.gate import ATTENTION_OUTPUTS, Output
+from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.ragged import Batch, parse_batch
 from fa4opt.workloads.requests import starts_with_requests
+from fa4opt.workloads.suites import row_named
 
 ENTRY_POINTS = "fa4opt.families"
 ATTENTION_PEERS = ("upstream", "cudnn", "fa3", "flashinfer")
@@ -78,38 +81,29 @@ class Family:
         }
 
 
-def _attention(name: str, kind: type, parse: Callable[[str], Any], *inputs: str) -> Family:
+def _attention(name: str, kind: type, parse: Callable[[str], Any]) -> Family:
+    """A backward pass has its forward's text and fields, but other tensors, budgets and peers."""
     return Family(
         name=name,
         kind=kind,
         parse=parse,
-        inputs=("q", "k", "v", *inputs),
+        inputs=("q", "k", "v"),  # and what the features add
         outputs=ATTENTION_OUTPUTS,
         deterministic=lambda workload: workload.deterministic or not workload.backward,
-        peers=ATTENTION_PEERS,
         same_by_default={"head_dim_v": "head_dim"},
         of_inputs_only=("rising",),
-        other_outputs=lambda workload: FP8_OUTPUTS if workload.dtype == "fp8" else (),
-        other_peers=lambda workload: FP8_PEERS if workload.dtype == "fp8" else (),
+        other_outputs=outputs_of,
+        other_peers=_peers_of,
     )
 
 
-DENSE = _attention("dense", Shape, parse_shape)
-RAGGED = _attention(
-    "ragged", Batch, parse_batch, "query_starts", "key_starts", "key_lengths", "page_table", "sinks"
-)
+def _peers_of(features: Any) -> tuple[str, ...]:
+    if features.backward:
+        return BACKWARD_PEERS
+    return FP8_PEERS if features.dtype == "fp8" else ATTENTION_PEERS
 
-# A backward pass has its forward's text and fields, but other tensors, budgets and peers.
-_BACKWARD = {
-    family.kind: replace(
-        family,
-        inputs=("q", "k", "v", "out", "lse", "d_out", "d_lse", "sinks", *starts),
-        outputs=GRADIENT_OUTPUTS,
-        peers=BACKWARD_PEERS,
-    )
-    for family, starts in ((DENSE, ()), (RAGGED, ("query_starts", "key_starts")))
-}
 
+DENSE, RAGGED = _attention("dense", Shape, parse_shape), _attention("ragged", Batch, parse_batch)
 _by_name = {family.name: family for family in (DENSE, RAGGED)}
 _by_kind = {family.kind: family for family in _by_name.values()}
 
@@ -141,9 +135,14 @@ def find_family(name: str) -> Family | None:
 
 
 def family_of(workload: Any) -> Family:
-    if type(workload) in _BACKWARD and workload.backward:
-        return _BACKWARD[type(workload)]
     return _by_kind.get(type(workload)) or family_of_text(workload.key)
+
+
+def parse_workload(text: str) -> Workload:
+    """A workload of any family that is known here, or the name of a row in one of the suites."""
+    name = text.strip().lower()
+    row = row_named(name) if re.fullmatch(r"[a-z]{2}[a-z0-9-]{1,60}", name) else None
+    return row or family_of_text(text).parse(text)
 
 
 def family_of_text(text: str) -> Family:

@@ -236,5 +236,5 @@ def read_features(rest: str, causal: bool) -> tuple[Features, dict[str, int]]:
     given |= {name: True for word, name in _BY_WORD.items() if word in words}
     dtype = next((word for word in _TYPES if word in words), Features.dtype)
     causal = "noncausal" not in words and bool(causal or given.get("window") or "causal" in words)
-    types = {"dtype": dtype.removesuffix("kv"), "wide_queries": dtype == "fp8kv"}
-    return Features(**given | types, causal=causal), lengths
+    given |= {"dtype": dtype.removesuffix("kv"), "wide_queries": dtype == "fp8kv"}
+    return Features(**given, causal=causal), lengths

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from fa4opt.core.errors import BadInput
-from fa4opt.workloads import Mode
 from fa4opt.workloads.families import Family
 from fa4opt.workloads.gate import Errors, Output
+from fa4opt.workloads.interfaces import Mode
 
 MARGIN = 256  # elements on each side of an output, in which a stray write shows
 CANARY = 77

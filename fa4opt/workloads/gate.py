@@ -42,18 +42,6 @@ FP8_OUTPUTS = (
     ATTENTION_OUTPUTS[0].but(budget=FP8_RATIO_LIMIT),
     ATTENTION_OUTPUTS[1].but(budget=FP8_LSE_LIMIT),
 )
-_OF_UPSTREAM = (
-    "{name} has {error:.3g}x the error of upstream's arithmetic; the limit is {budget:g}x"
-)
-GRADIENT_OUTPUTS = (
-    *(Output(name=name, budget=RATIO_LIMIT, complaint=_OF_UPSTREAM) for name in ("dq", "dk", "dv")),
-    Output(
-        name="d_sinks",
-        budget=RATIO_LIMIT,
-        optional=True,
-        complaint="{name} has {error:.3g}x the error of 16-bit terms; the limit is {budget:g}x",
-    ),
-)
 
 
 class Errors(Record):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from fa4opt.workloads import Workload
+from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.mix import Mix, require_covered
 from fa4opt.workloads.models import Model, read_model
 from fa4opt.workloads.profiles import is_profile, read_profile

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from fa4opt.core.cards import BestOnH100
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
-from fa4opt.workloads import Workload
 from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.ragged import Batch
 
 

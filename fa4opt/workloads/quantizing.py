@@ -6,11 +6,21 @@ from typing import NamedTuple
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.workloads.ragged_truth import Descales
 
 Tensor = torch.Tensor
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
+
+
+class Descales(NamedTuple):
+    """A value is the stored one times its descale.
+
+    Each is float32 of shape (requests, kv_heads) with any strides, or None for 1.
+    """
+
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
 
 
 class Quantized(NamedTuple):

@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from fa4opt.core.errors import BadInput
+from fa4opt.workloads import cases
 from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.features import LENGTHS, Features, read_features
 from fa4opt.workloads.gate import TARGET
 from fa4opt.workloads.requests import Request, read_requests, write_requests
-
-if TYPE_CHECKING:
-    from fa4opt.workloads import Case
 
 MAX_FEATURES_TEXT = 200
 MAX_TOKENS = 2**31 - 1  # starts and lengths are int32 on the device
@@ -25,10 +23,15 @@ class Batch(Attention):
     requests: tuple[Request, ...]
     causal: bool = field(default=True, kw_only=True)
 
+    ragged = True
+
     @classmethod
     def of(cls, features: Features, requests: Iterable[Request]) -> "Batch":
         """`features` may be a workload, whose own lengths are then dropped."""
         return cls(tuple(requests), **features.feature_values())
+
+    def with_requests(self, requests: Sequence[Request], **features: Any) -> Self:
+        return replace(self, requests=tuple(requests), **features)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "requests", tuple((q, k) for q, k in self.requests))
@@ -70,24 +73,18 @@ class Batch(Attention):
     def coordinates(self) -> tuple[float, ...]:
         return self._host_coordinates()
 
-    def target_case(self) -> "Case":
-        from fa4opt.workloads.backward_cases import BackwardCase
-        from fa4opt.workloads.ragged_cases import RaggedCase
+    def target_case(self) -> cases.AttentionCase:
+        return cases.AttentionCase(TARGET, self)
 
-        return BackwardCase(TARGET, self) if self.backward else RaggedCase(TARGET, self)
+    def hard_cases(self, thorough: bool) -> list[cases.AttentionCase]:
+        return cases.hard_cases(self, thorough)
 
-    def hard_cases(self, thorough: bool) -> Sequence["Case"]:
-        from fa4opt.workloads import backward_cases
-        from fa4opt.workloads.ragged_cases import hard_cases
-
-        if self.backward:
-            return backward_cases.hard_cases(self, thorough)
-        return hard_cases(self, thorough)
+    def padding_cases(self) -> list[cases.AttentionCase]:
+        """More cases, for a forward kernel that takes spare requests and `clear_padding`."""
+        return cases.padding_cases(self)
 
     def companions(self) -> Sequence["Batch"]:
-        from fa4opt.workloads.ragged_cases import odd_group
-
-        return [] if self.backward else [odd_group(self)]
+        return [] if self.backward else [cases.odd_group(self)]
 
 
 @lru_cache(maxsize=256)

@@ -7,10 +7,11 @@ from typing import Any
 
 from fa4opt.core.dtypes import DTYPES
 from fa4opt.core.errors import BadInput
-from fa4opt.workloads import estimates, parse_workload
+from fa4opt.workloads import estimates
 from fa4opt.workloads.cells import NO, YES, Row, is_off, number, whole
 from fa4opt.workloads.columns import sounds_like_a_feature
 from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.families import parse_workload
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.operators import ARGUMENTS, BACKWARD, describe_call, is_known

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from fa4opt.core.dtypes import SIXTEEN_BIT
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
-from fa4opt.workloads import Case, Workload
-from fa4opt.workloads.backward_cases import BackwardCase
+from fa4opt.workloads.cases import AttentionCase
 from fa4opt.workloads.dense import Shape, parse_shape
-from fa4opt.workloads.dense_cases import DenseCase
 from fa4opt.workloads.gate import CAPTURED
+from fa4opt.workloads.interfaces import Case, Workload
 
 if TYPE_CHECKING:
     import torch
@@ -39,10 +38,7 @@ class SavedInputs(Record):
         return self.shape, self.sha256
 
     def case(self) -> Case:
-        shape = parse_shape(self.shape)
-        if shape.backward:
-            return BackwardCase(CAPTURED, shape, capture=self)
-        return DenseCase(CAPTURED, shape, capture=self, descales="head")
+        return AttentionCase(CAPTURED, parse_shape(self.shape), capture=self.load, descales="head")
 
     def load(self) -> list["torch.Tensor"]:
         """As (batch, length, heads, head size), on the CPU."""

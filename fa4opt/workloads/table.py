@@ -8,9 +8,10 @@ from pathlib import Path
 
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import read_text
-from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.cells import Row, number, whole
 from fa4opt.workloads.columns import LABELS, meanings_of, read_header
+from fa4opt.workloads.families import parse_workload
+from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.mix import Call, Foreign, Mix, RequestBudget
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.rows import Reading, is_other_work

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from fa4opt.workloads.arguments import PACKED_BACKWARD, Arguments
 from fa4opt.workloads.attention import Attention
-from fa4opt.workloads.backward_truth import Arguments
 
 from ..upstream.plan import TENSOR_MAP_WORDS, ceil_div
 from .plan import Plan, round_up
@@ -19,7 +19,7 @@ def bind_stages(
     width, grouped = plan.padded(plan.head_dim), plan.group > 1
 
     def run(*arguments: Any) -> None:
-        given = Arguments(*arguments)
+        given = Arguments(**dict(zip(PACKED_BACKWARD, arguments, strict=False)))
         q, k, query_starts, key_starts = given.q, given.k, given.query_starts, given.key_starts
         requests = len(q) if query_starts is None else len(query_starts) - 1
 

@@ -160,7 +160,7 @@ class UpstreamBackward(KernelSpec):
             shape = replace(case.workload, heads=heads, softcap=workload.softcap)
             unfenced = isinstance(shape, Batch) and case.layout == "fenced"
             layout = "dense" if unfenced else case.layout
-            return replace(case, workload=shape, d_lse=False, layout=layout)
+            return replace(case, workload=shape, d_lse=False, layout=layout, unused="finite")
 
         return [*map(fitted, workload.hard_cases(thorough))]
 

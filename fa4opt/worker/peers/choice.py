@@ -1,7 +1,7 @@
 """Finds a peer's best: the fastest of its modes that gives the right answer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from fa4opt.worker.rotation import Rotation
 from fa4opt.worker.timing import time_briefly
 from fa4opt.workloads import Problem, Workload
 from fa4opt.workloads.families import family_of
-from fa4opt.workloads.fp8_problem import Fp8DenseProblem, Fp8RaggedProblem
 from fa4opt.workloads.gate import Output
+from fa4opt.workloads.problem import AttentionProblem
+from fa4opt.workloads.setups import Setup
 
 # Times the gate's budget. Peers that merge splits in 16 bits go past that, and are still right.
 LENIENCE = 4
@@ -84,10 +85,9 @@ def _checked(
 
 def _nonzero_mean_error(mode: Mode, problem: Problem) -> float | None:
     """However large this is, the peer is still timed: the bench shows it beside the time."""
-    if not isinstance(problem, Fp8DenseProblem | Fp8RaggedProblem):
+    if not isinstance(problem, AttentionProblem) or problem.work.dtype != "fp8":
         return None
-    case: Any = problem.case.workload.target_case()
-    other = replace(case, values="needles").problem(0, problem.device)
+    other = AttentionProblem(Setup("", problem.work, values="needles"), 0, problem.device)
     output = other.outputs[0]
     output.copy_(mode.prepare(other)(*other.inputs).reshape(output.shape))
     return other.errors().relative

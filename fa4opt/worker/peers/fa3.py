@@ -13,10 +13,17 @@ import torch
 
 from fa4opt.build.toolchain import installed_version
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers.modes import Call, Mode, ragged_arguments, with_caches_of
+from fa4opt.worker.peers import terms
+from fa4opt.worker.peers.modes import (
+    Call,
+    Mode,
+    backward_mode,
+    ragged_arguments,
+    starts_of,
+    with_caches_of,
+)
+from fa4opt.workloads.arguments import DESCALES, Arguments
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
-from fa4opt.workloads.dense_problem import DenseProblem
-from fa4opt.workloads.ragged import Batch
 
 VLLM_LIBRARY = "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so"
 SPLITS = (4, 8, 16, 32, 64)  # beside its own choice, and none
@@ -28,25 +35,44 @@ MAX_PARTIAL_BYTES = 2**30
 class Build:
     name: str
     operators: Any
-    from_vllm: bool  # that build has sinks, and takes only ragged calls
+    from_vllm: bool  # that build takes only ragged calls, and has no backward pass
+
+    @property
+    def peer(self) -> str:
+        return "vLLM's FA3" if self.from_vllm else "flash_attn_3"
 
 
 def modes(workload: Attention) -> list[Mode]:
-    builds = [build for build in (own_package(), in_vllm()) if build]
+    """In FP8 the builds are timed apart, since one is faster and the other keeps long contexts."""
+    own = own_package()
+    if not workload.backward:
+        return _modes(workload, [own] if own and workload.dtype == "fp8" else [own, in_vllm()])
+    if not own:
+        raise RunFailed("flash_attn_3 is not installed, and vLLM's build of it has no backward")
+    terms.require("FA3's backward", workload)
+    return [backward_mode(own.name, workload, partial(_backward, own, workload))]
+
+
+def modes_in_vllm(workload: Attention) -> list[Mode]:
+    if not (build := in_vllm()):
+        raise RunFailed("vLLM is not installed")
+    return _modes(workload, [build])
+
+
+def _modes(workload: Attention, candidates: list[Build | None]) -> list[Mode]:
+    builds = [build for build in candidates if build]
     if not builds:
         raise RunFailed("neither flash_attn_3 nor vLLM is installed")
-    if not (builds := [build for build in builds if build.from_vllm or not workload.sinks]):
-        raise RunFailed("only vLLM's build of FA3 has sinks, and vLLM is not installed")
-    return modes_of_builds(workload, builds)
-
-
-def modes_of_builds(workload: Attention, builds: list[Build]) -> list[Mode]:
+    if workload.wide_queries:
+        raise RunFailed("FA3 takes an FP8 cache only with Q in FP8")
+    if not (able := [build for build in builds if not terms.lacking(build.peer, workload)]):
+        terms.require(builds[-1].peer, workload)
     found = []
-    for build, (splits, pack) in product(builds, _choices(workload)):
+    for build, (splits, pack) in product(able, _choices(workload)):
         name = f"num_splits={splits}, pack_gqa={pack}"
         prepare = partial(_prepare, build, workload, splits, pack)
         found.append(Mode(build.name, name, partial(prepare, False)))
-        if build.from_vllm or isinstance(workload, Batch):
+        if build.from_vllm or workload.ragged:
             found.append(Mode(build.name, f"{name}, planned", partial(prepare, True)))
     return found
 
@@ -60,7 +86,7 @@ def _choices(workload: Attention) -> Iterator[tuple[int, bool | None]]:
     else:
         yield 1, None
     if workload.batch_invariant:
-        return  # its splits depend on the batch
+        return  # as vLLM does under VLLM_BATCH_INVARIANT, since splits depend on the batch
     yield 0, None
     split_bytes = workload.total_queries * workload.heads * workload.head_dim_v * 4
     most = min(2 * workload.max_keys // KEYS_PER_SPLIT, MAX_PARTIAL_BYTES // split_bytes)
@@ -70,28 +96,17 @@ def _choices(workload: Attention) -> Iterator[tuple[int, bool | None]]:
 def _prepare(
     build: Build, workload: Attention, splits: int, pack: bool | None, planned: bool, problem: Any
 ) -> Call:
-    shared: dict[str, Any] = {
-        "is_causal": workload.causal,
-        "window_size_left": workload.window - 1,
-        "window_size_right": 0 if workload.window else -1,
-        "num_splits": splits,
-        "pack_gqa": pack,
-        "sm_margin": 0,
-    }
-    descales = dict(zip(("q_descale", "k_descale", "v_descale"), problem.descales, strict=True))
-    if not build.from_vllm and isinstance(problem, DenseProblem):
-        dense = shared | descales | {"out": problem.out, "softcap": float(workload.softcap)}
-        return lambda q, k, v, *_: build.operators.fwd(q, k, v, **dense)[0]
+    shared = terms.of_fa3(workload)
+    shared |= {"num_splits": splits, "pack_gqa": pack, "sm_margin": 0}
+    scores = dict(zip(DESCALES, problem.given.descales, strict=True))
+    scores["softcap"] = float(workload.softcap)
+    if not build.from_vllm and not workload.ragged:
+        dense = partial(build.operators.fwd, out=problem.given.out, **shared, **scores)
+        return lambda q, k, v, *_: dense(q, k, v)[0]
 
     given = ragged_arguments(workload, problem)
-    paged = given.page_table is not None
-    longest = workload.max_keys
-    shared |= {
-        "cu_seqlens_q": given.query_starts,
-        "cu_seqlens_k": given.key_starts,
-        "max_seqlen_q": workload.max_queries,
-        "max_seqlen_k": longest + (-longest % workload.page_size if paged else 0),
-    }
+    shared |= starts_of(workload, given)
+    shared["max_seqlen_k"] += -workload.max_keys % (workload.page_size or 1)
     plan = None
     if planned:
         plan = _with_defaults(build.operators.get_scheduler_metadata)(
@@ -108,22 +123,31 @@ def _prepare(
             **shared,
         )
     if build.from_vllm:
-        sinks = None if given.sinks is None else given.sinks.to(torch.bfloat16)
-        shared |= {"s_aux": sinks, "cp_world_size": 1, "cp_rank": 0}
+        shared |= terms.of_vllm(given)
     forward = partial(
         _with_defaults(build.operators.fwd),
         q=given.q,
         out=given.out,
-        seqused_k=given.key_lengths if paged else None,
+        seqused_k=given.key_lengths if workload.page_size else None,
         page_table=given.page_table,
         softmax_scale=given.scale,
-        softcap=float(workload.softcap),
         is_rotary_interleaved=False,
         scheduler_metadata=plan,
-        **descales,
+        **scores,
         **shared,
     )
     return with_caches_of(given, lambda k, v: forward(k=k, v=v)[0])
+
+
+def _backward(build: Build, workload: Attention, given: Arguments, **shared: Any) -> Call:
+    shared |= {"softmax_lse": given.lse, "softcap": float(workload.softcap)}
+    run = partial(build.operators.bwd, given.d_out, **shared, **terms.of_fa3(workload))
+
+    def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> Any:
+        run(q, k, v)
+        return given.dq, given.dk, given.dv
+
+    return call
 
 
 def _with_defaults(operator: Any) -> Any:

@@ -7,12 +7,14 @@ import torch
 
 from fa4opt.build.toolchain import installed_version
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers.modes import Call, Mode, with_caches_of
+from fa4opt.worker.peers import terms
+from fa4opt.worker.peers.modes import Call, Mode, backward_mode, starts_of, with_caches_of
+from fa4opt.workloads.arguments import Arguments
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
-from fa4opt.workloads.ragged_truth import Arguments
 
 
-def build() -> str:
+def _build(workload: Attention) -> str:
+    terms.require("flash-attn-4", workload)
     if not (version := installed_version("flash-attn-4")):
         raise RunFailed("flash-attn-4 is not installed; fa4opt's `upstream` extra brings it")
     return f"flash-attn-4 {version}"
@@ -20,56 +22,57 @@ def build() -> str:
 
 def modes(workload: Attention) -> list[Mode]:
     """Each is a compile, so only the choices that can win are offered."""
+    build = _build(workload)
+    if workload.backward:
+        return [backward_mode(build, workload, partial(_backward, workload))]
     choices: list[dict[str, Any]] = [{}]
     if workload.max_queries > MAX_DECODE_QUERIES:
         choices += [{"pack_gqa": False}] if workload.group > 1 else []
     elif not workload.batch_invariant:
         choices += [{"num_splits": 0}]  # its own choice, which Hopper's kernel may refuse
+    names = (", ".join(f"{name}={value}" for name, value in each.items()) for each in choices)
     return [
-        Mode(
-            build(),
-            ", ".join(f"{name}={value}" for name, value in choice.items()) or "default",
-            partial(_prepare, workload, choice),
-        )
-        for choice in choices
+        Mode(build, name or "default", partial(_prepare, workload, choice))
+        for name, choice in zip(names, choices, strict=True)
     ]
 
 
-def dense_call(shape: Attention, **choice: Any) -> Call:
+def forward(shape: Attention, q: Any, k: Any, v: Any) -> tuple[Call, str]:
+    build = _build(shape)
+    return partial(_dense(shape), q, k, v), build
+
+
+def _dense(shape: Attention, **choice: Any) -> Call:
     from flash_attn.cute import flash_attn_func
 
-    return lambda q, k, v: _output(flash_attn_func(q, k, v, **_options(shape), **choice))
+    return lambda q, k, v: _output(flash_attn_func(q, k, v, **terms.of_fa4(shape, None), **choice))
 
 
 def _prepare(workload: Attention, choice: dict[str, Any], problem: Any) -> Call:
-    if not isinstance(given := problem.arguments, Arguments):
-        return dense_call(workload, **choice)
+    if not workload.ragged:
+        return _dense(workload, **choice)
     from flash_attn.cute import flash_attn_varlen_func
 
-    forward = partial(
+    given = problem.given
+    run = partial(
         flash_attn_varlen_func,
         given.q,
-        cu_seqlens_q=given.query_starts,
-        cu_seqlens_k=given.key_starts,
-        max_seqlen_q=workload.max_queries,
-        max_seqlen_k=workload.max_keys,
         seqused_k=None if given.page_table is None else given.key_lengths,
         page_table=given.page_table,
         softmax_scale=given.scale,
-        learnable_sink=None if given.sinks is None else given.sinks.to(torch.bfloat16),
-        **_options(workload),
+        **starts_of(workload, given),
+        **terms.of_fa4(workload, given),
         **choice,
     )
-    return with_caches_of(given, lambda k, v: _output(forward(k, v)))
+    return with_caches_of(given, lambda k, v: _output(run(k, v)))
 
 
-def _options(workload: Attention) -> dict[str, Any]:
-    return {
-        "causal": workload.causal,
-        "window_size": (workload.window - 1, 0) if workload.window else (None, None),
-        "softcap": float(workload.softcap),
-        "return_lse": workload.lse,
-    }
+def _backward(workload: Attention, given: Arguments, **shared: Any) -> Call:
+    from flash_attn.cute.interface import _flash_attn_bwd
+
+    shared |= {"dout": given.d_out, "lse": given.lse, "dlse": given.d_lse}
+    run = partial(_flash_attn_bwd, **shared, **terms.of_fa4(workload, given))
+    return lambda q, k, v, *_: run(q, k, v)
 
 
 def _output(result: Any) -> torch.Tensor:

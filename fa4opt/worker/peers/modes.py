@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
+from fa4opt.workloads.arguments import Arguments
 from fa4opt.workloads.attention import Attention
-from fa4opt.workloads.ragged_problem import RaggedProblem
-from fa4opt.workloads.ragged_truth import Arguments
 
-Call = Callable[..., torch.Tensor]  # takes a problem's inputs, and returns its first output
+Call = Callable[..., Any]  # takes a problem's inputs, and returns its first output or its gradients
 
 
 @dataclass(frozen=True)
@@ -27,15 +26,36 @@ class Mode:
 
 def ragged_arguments(workload: Attention, problem: Any) -> Arguments:
     """The problem's own, or its dense tensors seen as a packed batch of equal requests."""
-    if isinstance(problem, RaggedProblem):
-        return problem.given
-    q, k, v, out = (tensor.flatten(0, 1) for tensor in problem.arguments[:4])
-    requests = torch.arange(workload.request_count + 1, dtype=torch.int32, device=q.device)
-    query_starts, key_starts = requests * workload.max_queries, requests * workload.max_keys
-    lengths = torch.full_like(requests[1:], workload.max_keys)
-    return Arguments(
-        q, k, v, out, None, problem.scale, query_starts, key_starts, lengths, None, None
+    given: Arguments = problem.given
+    if workload.ragged:
+        return given
+    packed = {name: getattr(given, name).flatten(0, 1) for name in ("q", "k", "v", "out")}
+    requests = torch.arange(workload.request_count + 1, dtype=torch.int32, device=given.q.device)
+    return given._replace(
+        **packed,
+        lse=None,
+        query_starts=requests * workload.max_queries,
+        key_starts=requests * workload.max_keys,
+        key_lengths=torch.full_like(requests[1:], workload.max_keys),
     )
+
+
+def starts_of(workload: Attention, given: Arguments) -> dict[str, Any]:
+    """As all of FlashAttention's functions name them."""
+    queries = {"cu_seqlens_q": given.query_starts, "max_seqlen_q": workload.max_queries}
+    return queries | {"cu_seqlens_k": given.key_starts, "max_seqlen_k": workload.max_keys}
+
+
+def backward_mode(build: str, workload: Attention, prepare: Callable[..., Call]) -> Mode:
+    """`prepare` takes the arguments, and then the keywords that FA3 and FA4 name alike."""
+
+    def with_shared(problem: Any) -> Call:
+        given = problem.given
+        shared = {name: getattr(given, name) for name in ("out", "dq", "dk", "dv")}
+        shared |= {"softmax_scale": given.scale, "deterministic": workload.deterministic}
+        return prepare(given, **shared, **(starts_of(workload, given) if workload.ragged else {}))
+
+    return Mode(build, "deterministic=True" if workload.deterministic else "default", with_shared)
 
 
 def with_caches_of(given: Arguments, call: Callable[[torch.Tensor, torch.Tensor], Any]) -> Call:

@@ -1,14 +1,16 @@
 """The suites that ship with fa4opt. The tables in this folder have a name for each row."""
 
+import csv
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
 from fa4opt.core.errors import BadInput
-from fa4opt.workloads import Workload, parse_workload
+from fa4opt.workloads.dense import parse_shape
 from fa4opt.workloads.mix import Mix
+from fa4opt.workloads.ragged import Batch, parse_batch
 from fa4opt.workloads.requests import starts_with_requests
-from fa4opt.workloads.table import parse_table
 
 CORE_SUITE = (
     "b32s1024",
@@ -40,32 +42,35 @@ _LISTS = {
     "backward-untuned": BACKWARD_UNTUNED,
     "fp8-core": tuple(f"{shape}-fp8" for shape in CORE_SUITE),
 }
-_TABLES = ("serving", "model")
-SUITES = ("core", *_TABLES, *(name for name in _LISTS if name != "core"), "fp8")
+_NAMED = ("serving", "model", "invariant", "fp8")
+SUITES = (*_LISTS, *_NAMED)
 
 
 def read_suite(suite: str) -> Mix:
-    if suite in _TABLES:
-        table = Path(__file__).with_name(f"{suite}.csv")
-        return parse_table(table.read_text("utf-8"), f"the {suite} suite")
-    if suite == "fp8":
-        header, *rows = Path(__file__).with_name("model.csv").read_text("utf-8").splitlines()
-        return parse_table(
-            "\n".join([header, *(row for row in rows if ",fp8," in row)]), "the fp8 suite"
-        )
     mix = Mix()
-    for shape in _LISTS[suite]:
-        mix.add(parse_workload(shape))
+    for text in _LISTS.get(suite, ()):
+        mix.add(parse_batch(text) if starts_with_requests(text) else parse_shape(text))
+    for name, batch in _rows(suite).items() if suite in _NAMED else ():
+        mix.add(batch, name=name)
     return mix
 
 
+def _rows(suite: str) -> dict[str, Batch]:
+    if suite == "fp8":
+        return {name: row for name, row in _rows("model").items() if row.dtype == "fp8"}
+    if suite == "invariant":
+        rows = _rows("serving").items()
+        return {f"{name}-invariant": replace(row, batch_invariant=True) for name, row in rows}
+    table = Path(__file__).with_name(f"{suite}.csv").read_text("utf-8").splitlines()
+    return {row["name"]: parse_batch(row["shape"]) for row in csv.DictReader(table)}
+
+
 @cache
-def named_rows() -> dict[str, Workload]:
-    mixes = [*map(read_suite, _TABLES)]
-    return {mix.names[each]: each for mix in mixes for each in mix.workloads if each in mix.names}
+def named_rows() -> dict[str, Batch]:
+    return {name: row for suite in _NAMED for name, row in _rows(suite).items()}
 
 
-def row_named(name: str) -> Workload | None:
+def row_named(name: str) -> Batch | None:
     """Raises `BadInput` for what looks like a mistake in a name."""
     if name in SUITES:
         raise BadInput(f"{name} is a whole suite, which --shapes takes")
