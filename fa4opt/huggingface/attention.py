@@ -113,8 +113,8 @@ def attention_forward(
     reason = next((what for what, applies in unsupported.items() if applies), None)
     ragged = mask is not None or documents is not None
     if not (reason := reason or _refusal(q.device, q.dtype, int(q.shape[3]), gradients, ragged)):
-        scores = {"softmax_scale": scaling, "softcap": softcap or 0.0}
-        settings = scores | {"deterministic": bool(options.get("deterministic"))}
+        settings = {"softmax_scale": scaling, "softcap": softcap or 0.0}
+        settings["deterministic"] = bool(options.get("deterministic"))
         if (out := _on_kernel(q, k, v, s_aux, mask, documents, implied, settings)) is not None:
             return out, None
         reason = "an attention mask that the kernel cannot take"

@@ -1,15 +1,19 @@
 """A model's attention calls, from its Hugging Face `config.json`."""
 
 import json
+import re
 from collections import Counter
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
-from fa4opt.core.errors import BadInput
+from fa4opt.core.dtypes import SIXTEEN_BIT
+from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.core.records import Record, first_problem, read_text
+from fa4opt.workloads.features import Features
 from fa4opt.workloads.mix import Call, Foreign, Mix
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.requests import parse_requests
@@ -25,85 +29,45 @@ STEPS = (
     ("mixed", "1 x 2048 over 8192 + 32 x 1 over 512..8192", 10),
     ("prefill", "4 x 512..4096", 5),
 )
+# A config does not say all that a model's code does, so other types are refused.
+KNOWN_TYPES = (
+    "llama", "granite", "olmo2", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3",
+    "qwen3_moe", "qwen3_next", "gemma", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v2",
+    "deepseek_v3",
+)  # fmt: skip
 
-_DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-_NO_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe")
+_DTYPES = {each.torch: each.name for each in SIXTEEN_BIT}
+_FULL, _SLIDING, _RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+_NO_ATTENTION = (_RECURRENT, "mamba", "conv", "mlp", "moe")
+_POOLS = re.compile(r"(?<!Chat)(?<!LMHead)Model$|Classification|Embedding|Reward|QuestionAnswering")
+_TOWER = re.compile(r"\w{0,20}(vision|visual|audio|speech)_(config|tower)")
 
 
-class _Config(Record):
-    """The keys that bear on attention, as Transformers names them."""
+class _Keys(Record):
+    """Transformers is given only these, so a key with no bearing on attention can stop nothing."""
 
-    model_type: str
-    num_hidden_layers: PositiveInt = Field(le=MAX_LAYERS)
-    num_attention_heads: PositiveInt
+    model_type: str = ""
+    num_hidden_layers: PositiveInt | None = Field(None, le=MAX_LAYERS)
+    num_attention_heads: PositiveInt | None = None
     num_key_value_heads: PositiveInt | None = None
     hidden_size: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt | None = None
-    dtype: str | None = None
-    torch_dtype: str | None = None
     layer_types: list[str] | None = None
+    per_layer_config: dict[int, dict[str, Any]] | None = None
     sliding_window: NonNegativeInt | None = None
-    use_sliding_window: bool = False
-    max_window_layers: NonNegativeInt = 28
+    use_sliding_window: bool | None = None
+    max_window_layers: NonNegativeInt | None = None
     sliding_window_pattern: PositiveInt | None = None
-    full_attention_interval: PositiveInt = 4
+    full_attention_interval: PositiveInt | None = None
     attn_logit_softcapping: NonNegativeFloat | None = None
     use_bidirectional_attention: bool | None = None
     is_causal: bool = True
-    qk_nope_head_dim: PositiveInt = 128
-    qk_rope_head_dim: PositiveInt = 64
-    v_head_dim: PositiveInt = 128
-    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt | None = None
+    qk_rope_head_dim: PositiveInt | None = None
+    v_head_dim: PositiveInt | None = None
+    kv_lora_rank: PositiveInt | None = None
     index_topk: PositiveInt | None = None
-
-
-@dataclass(frozen=True)
-class _Family:
-    """What a type of model does that its config does not say."""
-
-    windows: str = "none"  # which layers have one: none, all, late, or those between full ones
-    full_every: int = 0  # with "between"
-    sinks: bool = False
-    capped: bool = False  # whether it applies `attn_logit_softcapping`
-    latent: bool = False
-    hybrid: bool = False  # only every `full_attention_interval`-th layer has attention
-    # Transformers leaves a key out of a file where it has these values.
-    defaults: tuple[tuple[str, Any], ...] = ()
-
-
-def _family(defaults: dict[str, Any] | None = None, **traits: Any) -> _Family:
-    return _Family(defaults=tuple((defaults or {}).items()), **traits)
-
-
-_GEMMA = {"head_dim": 256, "num_key_value_heads": 4, "num_attention_heads": 8}
-_GEMMA |= {"num_hidden_layers": 26, "sliding_window": 4096}
-_QWEN = {"sliding_window": 4096}
-# A config's keys do not say all that its attention does, so other types are refused.
-FAMILIES = {
-    "llama": _family(),
-    "granite": _family(),
-    "olmo2": _family(),
-    "mistral": _family({"num_key_value_heads": 8, "sliding_window": 4096}, windows="all"),
-    "mixtral": _family({"num_key_value_heads": 8}, windows="all"),
-    "phi3": _family(windows="all"),
-    "qwen2": _family(_QWEN, windows="late"),
-    "qwen2_moe": _family(_QWEN, windows="unknown"),
-    "qwen3": _family(_QWEN | {"head_dim": 128}, windows="late"),
-    "qwen3_moe": _family(_QWEN, windows="unknown"),
-    "qwen3_next": _family({"head_dim": 256}, hybrid=True),
-    "gemma": _family({"head_dim": 256}),
-    "gemma2": _family(
-        _GEMMA | {"attn_logit_softcapping": 50}, windows="between", full_every=2, capped=True
-    ),
-    "gemma3_text": _family(_GEMMA, windows="between", full_every=6),
-    "gpt_oss": _family(
-        {"head_dim": 64, "sliding_window": 128}, windows="between", full_every=2, sinks=True
-    ),
-    "deepseek_v2": _family(latent=True),
-    "deepseek_v3": _family(latent=True),
-}
 
 
 @dataclass(frozen=True)
@@ -119,118 +83,192 @@ class Model:
         return str(self.config)
 
 
+class _Layer(NamedTuple):
+    features: Features
+    latent: Features | None  # what decoding attends to, if that is a latent cache
+    objection: str | None  # why no workload describes it
+
+
+class Served(NamedTuple):
+    mix: Mix  # one GPU's calls in 100 of the `STEPS`
+    hybrid: bool  # some layers keep a recurrent state, to whose size vLLM raises its pages
+
+
 def read_model(model: Model) -> Mix:
-    """One GPU's calls in 100 of the `STEPS`."""
-    config, family = _read_config(model.config)
+    return read_served(model).mix
+
+
+def read_served(model: Model) -> Served:
+    path = model.config / "config.json" if model.config.is_dir() else model.config
+    whole = _read_json(path)
+    if not isinstance(whole.get("model_type"), str):
+        raise BadInput(f"{path} is not a Hugging Face config: it has no model_type")
+    text = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
     mix = Mix()
-    layer = _layer(config, family, model, mix.notes)
-    kinds = Counter(kind for kind in _layer_types(config, family) if kind not in _NO_ATTENTION)
-    longest = config.max_position_embeddings or 2**30
-    for step, text, times in STEPS:
-        requests = tuple((min(q, longest), min(k, longest)) for q, k in parse_requests(text))
-        for kind, layers in kinds.items():
-            name = f"{step}-window" if kind == _SLIDING else step
-            for call in _calls(replace(layer, requests=requests), kind, config, family):
-                mix.add(call, times * layers, name=name)
-    mix.notes.append(
-        f"The lengths are assumed: of 100 steps, {', '.join(f'{n} {s}' for s, _, n in STEPS)}."
-    )
-    return mix
-
-
-def _read_config(path: Path) -> tuple[_Config, _Family]:
-    path = path / "config.json" if path.is_dir() else path
     try:
-        whole = json.loads(read_text(path, "model's config", MAX_CONFIG_BYTES))
+        config = _text_config(whole, text)
+        dtype = "fp8" if model.fp8_cache else _cache_dtype(whole, text, path, mix.notes)
+        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+        layers = Counter(
+            _layer(each, kind, Features(dtype=dtype, page_size=model.page_size), model.tp)
+            for each, kind in zip(config.per_layer_config, kinds, strict=True)
+            if kind not in _NO_ATTENTION and "attention" not in getattr(each, "skip", ())
+        )
+        longest = config.per_layer_config[0].max_position_embeddings
+    except ValidationError as error:
+        raise BadInput(f"{path} is not a valid config: {first_problem(error)}") from None
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+    steps: Any = STEPS
+    if _only_pools(whole, path):
+        steps = [(*STEPS[-1][:2], 100)]
+        mix.notes.append("The model embeds or scores its input, so it has no steps of decoding.")
+    for step, lengths, times in steps:
+        requests = [(min(q, longest), min(k, longest)) for q, k in parse_requests(lengths)]
+        for layer, count in layers.items():
+            name = f"{step}-window" if layer.features.window else step
+            for call in _calls(layer, requests):
+                mix.add(call, times * count, name=name)
+    mix.notes.append(
+        f"The lengths are assumed: of 100 steps, {', '.join(f'{n} {s}' for s, _, n in steps)}."
+    )
+    towers = ", ".join(key for key in whole if _TOWER.fullmatch(key) and whole[key])
+    if towers or text is not whole:
+        mix.notes.append(
+            f"Only the text layers are read. The attention of the rest ({towers or 'any tower'}) "
+            "is left out, and counts in no share."
+        )
+    if hybrid := _RECURRENT in kinds:
+        mix.notes.append(
+            "vLLM enlarges a hybrid model's pages. To tune for that, give --page-size."
+        )
+    return Served(mix, hybrid)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(read_text(path, "model's config", MAX_CONFIG_BYTES))
     except (json.JSONDecodeError, RecursionError) as error:
         raise BadInput(f"{path} is not JSON: {error}") from None
-    if not isinstance(whole, dict) or "model_type" not in whole:
-        raise BadInput(f"{path} is not a Hugging Face config: it has no model_type")
-    keys = whole
-    if isinstance(text := whole.get("text_config"), dict):
-        keys = {name: whole[name] for name in ("dtype", "torch_dtype") if name in whole} | text
-    if not (family := FAMILIES.get(kind := str(keys.get("model_type")))):
-        raise BadInput(
-            f"{path} is a model of type {kind[:60]!r}, whose attention is not known here. The "
-            f"known types are {', '.join(FAMILIES)}. Record its batches, or write a table."
-        )
+    return _table(found)
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _text_config(whole: dict[str, Any], text: dict[str, Any]) -> Any:
+    """Transformers' own config class is given keys and no path, so it fetches and runs nothing."""
     try:
-        config = _Config.model_validate(dict(family.defaults) | keys)
-    except ValidationError as error:
-        raise BadInput(f"{path} is not a valid {kind} config: {first_problem(error)}") from None
-    if config.use_bidirectional_attention or not config.is_causal:
-        raise BadInput(f"{path} is not a causal model. Write its shapes in a table.")
-    return config, family
+        from transformers import CONFIG_MAPPING
+    except ImportError:
+        raise RunFailed("--model needs Transformers; fa4opt's `models` extra brings it") from None
+
+    given = _Keys.model_validate(text)
+    keys = given.model_dump(exclude_unset=True)
+    if given.head_dim and given.num_attention_heads:  # some classes check it, though it is unused
+        keys["hidden_size"] = given.head_dim * given.num_attention_heads
+    outer, config = whole["model_type"], None
+    wraps = outer in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[outer].sub_configs
+    # An outer class may have defaults for the text. It may also compare the text with its towers,
+    # whose sizes it is not given. A text that has its own sizes is then read alone.
+    has_sizes = given.model_type and given.num_hidden_layers and given.num_attention_heads
+    try:
+        if wraps and text is not whole and given.model_type in (*KNOWN_TYPES, ""):
+            with suppress(Exception) if has_sizes else nullcontext():
+                config = CONFIG_MAPPING[outer](text_config=keys).text_config
+        if config is None and given.model_type in KNOWN_TYPES:
+            config = CONFIG_MAPPING[given.model_type](**keys)
+    except Exception as error:  # its checks raise errors of many types
+        raise BadInput(f"Transformers refuses it: {' '.join(str(error).split())[:300]}") from None
+    if (kind := given.model_type if config is None else type(config).model_type) not in KNOWN_TYPES:
+        raise BadInput(
+            f"it is a model of type {(kind or outer)[:60]!r}, whose attention is not "
+            f"known here. The known types are {', '.join(KNOWN_TYPES)}. Record its batches, or "
+            "write a table."
+        )
+    if not hasattr(config, "per_layer_config"):
+        raise RunFailed("--model needs a newer Transformers; fa4opt's `models` extra brings it")
+    return config
 
 
-def _layer(config: _Config, family: _Family, model: Model, notes: list[str]) -> Batch:
-    """The features that all layers share on one GPU."""
-    heads, tp = config.num_attention_heads, model.tp
-    kv_heads = heads if family.latent else config.num_key_value_heads or heads
+def _cache_dtype(whole: dict[str, Any], text: dict[str, Any], path: Path, notes: list[str]) -> str:
+    """As vLLM settles it, from what compressed-tensors and ModelOpt write."""
+    keys = whole | {key: value for key, value in text.items() if value}
+    beside = path.with_name("hf_quant_config.json")
+    stated = _table(keys.get("quantization_config") or keys.get("compression_config"))
+    stated = stated or (_read_json(beside) if beside.is_file() else {})
+    stated |= _table(stated.get("quantization"))
+    if scheme := stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo"):
+        form = [_table(scheme).get(key) for key in ("type", "num_bits")]
+        if form != ["float", 8] and str(scheme).lower() not in ("fp8", "fp8_e4m3"):
+            raise BadInput(f"its KV cache is quantized, and not to FP8: {str(scheme)[:200]}")
+        notes.append("The checkpoint asks for an FP8 cache.")
+        return "fp8"
+    stored = str(keys.get("dtype") or keys.get("torch_dtype") or "not given")
+    if stored not in _DTYPES:
+        notes.append(f"The config's type is {stored[:60]}, so bf16 is assumed.")
+    return _DTYPES.get(stored, "bf16")
+
+
+def _only_pools(whole: dict[str, Any], path: Path) -> bool:
+    """Sentence Transformers' checkpoints may name a causal model, and say more in another file."""
+    names = whole.get("architectures")
+    named = isinstance(names, list) and all(_POOLS.search(str(name)) for name in names or [""])
+    return named or path.with_name("modules.json").is_file()
+
+
+def _layer(config: Any, kind: str | None, cache: Features, tp: int) -> _Layer:
+    """One GPU's share. A key counts only if the class has it, since a model ignores the others."""
+    keys: Any = _Keys.model_validate(vars(config))
+    if keys.use_bidirectional_attention or not keys.is_causal:
+        raise BadInput("it is not a causal model. Write its shapes in a table.")
+    if skipped := set(getattr(config, "skip", ())) - {"mlp"}:
+        raise BadInput(f"per_layer_config skips {min(skipped)[:60]!r}, which is not known here")
+    family = type(config)
+    is_latent, has_window = hasattr(family, "kv_lora_rank"), hasattr(family, "sliding_window")
+    heads = keys.num_attention_heads
+    kv_heads = heads if is_latent else keys.num_key_value_heads or heads
     if tp < 1 or heads % tp or (kv_heads % tp and tp % kv_heads):
         raise BadInput(f"--tp {tp} cannot share {heads} heads and {kv_heads} KV heads evenly")
-    size = config.head_dim or (config.hidden_size or 0) // heads
-    if family.latent:
-        size = config.qk_nope_head_dim + config.qk_rope_head_dim
-    if not size:
-        raise BadInput(f"{model} gives no head size: it needs head_dim or hidden_size")
-    stored = config.dtype or config.torch_dtype
-    if stored not in _DTYPES:
-        notes.append(f"The config's type is {stored or 'not given'}, so bf16 is assumed.")
-    return Batch(
-        ((1, 1),),
+    if not (size := keys.head_dim or keys.hidden_size // heads):
+        raise BadInput("it gives no head size: hidden_size is less than the heads")
+    if kind == _SLIDING and not keys.sliding_window and keys.use_sliding_window is not False:
+        raise BadInput("it has sliding layers, but no sliding_window")
+    features = replace(
+        cache,
         heads=heads // tp,
         kv_heads=max(1, kv_heads // tp),  # past that, GPUs hold copies of a KV head
         head_dim=size,
-        head_dim_v=config.v_head_dim if family.latent else size,
-        softcap=(config.attn_logit_softcapping or 0.0) if family.capped else 0.0,
-        sinks=family.sinks,
-        page_size=0 if family.latent else model.page_size,
-        dtype="fp8" if model.fp8_cache else _DTYPES.get(stored or "", "bf16"),
+        head_dim_v=size,
+        causal=True,
+        window=(keys.sliding_window or 0) if kind == _SLIDING or (has_window and not kind) else 0,
+        softcap=(keys.attn_logit_softcapping or 0.0) if family.model_type == "gemma2" else 0.0,
+        sinks=family.model_type == "gpt_oss",
+    )
+    objection = "it is sparse attention" if keys.index_topk else None
+    if kind not in (_FULL, _SLIDING, None):
+        objection = f"its layers are of the type {kind!r}"
+    if not is_latent:
+        return _Layer(features, None, objection)
+    # Prompts are expanded into ordinary heads, and decoding attends to the latent cache itself.
+    rank, rotary = keys.kv_lora_rank, keys.qk_rope_head_dim
+    features = replace(features, page_size=0)
+    return _Layer(
+        replace(features, head_dim=keys.qk_nope_head_dim + rotary, head_dim_v=keys.v_head_dim),
+        replace(features, kv_heads=1, head_dim=rank + rotary, head_dim_v=rank),
+        objection,
     )
 
 
-def _layer_types(config: _Config, family: _Family) -> list[str]:
-    count = config.num_hidden_layers
-    if config.layer_types:
-        if len(config.layer_types) != count:
-            raise BadInput(f"layer_types has {len(config.layer_types)} entries for {count} layers")
-        return config.layer_types
-    if family.windows == "unknown" and config.use_sliding_window:
-        raise BadInput("the config has use_sliding_window, but no layer_types to say where")
-
-    def kind(index: int) -> str:
-        if family.hybrid and (index + 1) % config.full_attention_interval:
-            return "linear_attention"
-        period = config.sliding_window_pattern or family.full_every or 1
-        windowed = {
-            "all": True,
-            "late": config.use_sliding_window and index >= config.max_window_layers,
-            "between": (index + 1) % period,
-        }
-        return _SLIDING if config.sliding_window and windowed.get(family.windows) else _FULL
-
-    return [kind(index) for index in range(count)]
-
-
-def _calls(batch: Batch, kind: str, config: _Config, family: _Family) -> list[Call]:
-    if kind not in (_FULL, _SLIDING):
-        return [Foreign.like(batch, f"its layers are of the type {kind[:60]!r}")]
-    if config.index_topk:
-        return [Foreign.like(batch, "it is sparse attention")]
-    if kind == _SLIDING:
-        if not config.sliding_window:
-            raise BadInput("the config has sliding layers, but no sliding_window")
-        return [replace(batch, window=config.sliding_window)]
-    if not family.latent:
-        return [batch]
-    # Prompts are expanded into ordinary heads, and decoding attends to the latent cache itself.
+def _calls(layer: _Layer, requests: list[tuple[int, int]]) -> list[Call]:
+    if layer.objection:
+        return [Foreign.like(Batch.of(layer.features, requests), layer.objection)]
     calls: list[Call] = []
-    if prompts := tuple(each for each in batch.requests if each[0] > 1):
-        calls.append(replace(batch, requests=prompts))
-    if decoding := tuple(each for each in batch.requests if each[0] == 1):
-        rank = config.kv_lora_rank
-        sizes = {"kv_heads": 1, "head_dim": rank + config.qk_rope_head_dim, "head_dim_v": rank}
-        latent = replace(batch, requests=decoding, **sizes)  # type: ignore[arg-type]
-        calls.append(Foreign.like(latent, "it decodes from a latent cache (MLA)"))
+    if ordinary := [each for each in requests if each[0] > 1 or not layer.latent]:
+        calls.append(Batch.of(layer.features, ordinary))
+    if layer.latent and (decoding := [each for each in requests if each[0] == 1]):
+        reason = "it decodes from a latent cache (MLA)"
+        calls.append(Foreign.like(Batch.of(layer.latent, decoding), reason))
     return calls
