@@ -1,5 +1,6 @@
 """Bundles, the build cache's listing, and lengths that never wait for a compile."""
 
+import json
 import os
 import platform
 import random
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,6 +17,7 @@ from fa4opt.build.builder import Builder
 from fa4opt.commands.bundling import bundle
 from fa4opt.commands.caching import cache
 from fa4opt.core.errors import BadInput, RunFailed
+from fa4opt.runtime import bundle as bundles
 from fa4opt.runtime import launchers, tuned
 from fa4opt.runtime.binaries import Binaries, code_of
 from fa4opt.runtime.bundle import Bundle, Contents
@@ -22,6 +25,7 @@ from fa4opt.runtime.choices import Card, Choice, SizeClass, choose_dense, choose
 from fa4opt.runtime.reach import reachable
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import read_mix
+from fa4opt.workloads.models import Model
 from tests.conftest import ROOT
 
 DECODE = parse_workload("4x1over900-h32kv8p16")
@@ -160,6 +164,85 @@ def test_only_an_earlier_bundle_is_replaced(copied):
     bundle(copied, [DECODE.key])
     assert Bundle(copied) and not (copied / "variants" / "left-over").exists()
     assert [path.name for path in copied.parent.iterdir()] == ["copy"]
+
+
+def files_in(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("bundle.json", '{"name": "an app"}', "not a valid bundle"),
+        ("bundle.json", '{"format": 99}', "Upgrade fa4opt"),
+        ("variants/notes.txt", "mine", "holds variants/notes.txt"),
+    ],
+)
+@pytest.mark.parametrize("during", [False, True])
+def test_a_file_that_is_not_ours_is_never_replaced(made, copied, name, text, message, during):
+    expected = files_in(copied) | {Path(name): text.encode()}
+    if not during:
+        (copied / name).write_text(text)
+    with pytest.raises(BadInput, match=message), bundles.drafting(copied) as draft:
+        assert during
+        shutil.copytree(made.folder, draft, dirs_exist_ok=True)
+        (copied / name).write_text(text)
+    assert files_in(copied) == expected and list(copied.parent.iterdir()) == [copied]
+
+
+@pytest.mark.parametrize("exchanges", [True, False])
+@pytest.mark.parametrize("failing", range(4))
+def test_a_whole_bundle_remains_wherever_replacing_stops(
+    made, copied, exchanges, failing, monkeypatch
+):
+    whole, steps = files_in(copied), []
+
+    def watched(change):
+        def run(*given):
+            # A kill leaves things just as they are here.
+            places = [copied] if exchanges else [copied, *copied.parent.glob("copy.draft-*/old")]
+            assert whole in map(files_in, places)
+            steps.append(change)
+            if len(steps) == failing + 1:
+                raise KeyboardInterrupt
+            return change(*given)
+
+        return run
+
+    exchange = bundles._exchange if exchanges else lambda *_: False
+    with pytest.raises(KeyboardInterrupt), bundles.drafting(copied) as draft:
+        shutil.copytree(made.folder, draft, dirs_exist_ok=True)
+        monkeypatch.setattr(bundles, "_exchange", watched(exchange))
+        for name in ("rename", "unlink"):
+            monkeypatch.setattr(Path, name, watched(getattr(Path, name)))
+    assert files_in(copied) == whole
+
+
+def model_of(folder, kind, **how):
+    (folder / "config.json").write_text(json.dumps({"model_type": kind}))
+    return Model(folder, **how)
+
+
+def test_a_model_that_the_backends_refuse_is_not_bundled(tmp_path):
+    with pytest.raises(BadInput, match=r"cannot be served.*latent cache"):
+        bundle(tmp_path / "out", model=model_of(tmp_path, "deepseek_v3"))
+
+
+def test_a_hybrid_models_bundle_has_the_binaries_for_vllms_larger_pages(
+    tmp_path, kernel, monkeypatch
+):
+    def stop(self, *choice):
+        codes.add(code_of(Choice(*choice)))
+        return Mock(result=Mock(side_effect=InterruptedError))
+
+    codes, card = set(), Card(kernel, "H100", 132)
+    monkeypatch.setattr(Builder, "submit", stop)
+    with pytest.raises(InterruptedError):
+        bundle(tmp_path / "out", model=model_of(tmp_path, "qwen3_next", tp=2))
+    for page_size in (272, 544, 1056, 2048):
+        for requests in ("8x1over900", "1x2048"):
+            batch = parse_workload(f"{requests}-h8kv1d256p{page_size}")
+            assert code_of(choose_ragged(batch, card)) in codes
 
 
 def tune(workload, monkeypatch, folder, kernel, **knobs):

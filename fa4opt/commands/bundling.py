@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from fa4opt.build.artifact import Artifact
@@ -13,6 +14,7 @@ from fa4opt.core.records import Record
 from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.runtime import bundle as bundles
 from fa4opt.runtime import tuned
+from fa4opt.runtime.binaries import code_of
 from fa4opt.runtime.choices import Card, Choice, backward_kernel, ragged_kernel
 from fa4opt.runtime.reach import reachable
 from fa4opt.spec import DEFAULT_KERNEL
@@ -20,7 +22,7 @@ from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.lists import read_mix
 from fa4opt.workloads.mix import Coverage, Share, require_covered
-from fa4opt.workloads.models import Model
+from fa4opt.workloads.models import DEFAULT_PAGE_SIZE, Model, read_served
 from fa4opt.workloads.ragged import Batch
 
 
@@ -61,7 +63,17 @@ def bundle(
 
     for workload in read_mix(shapes).workloads:
         check(workload)
-    coverage = read_mix(shapes, [shape_file] if shape_file else [], model).coverage(check)
+    mix, hybrid = read_mix(shapes, [shape_file] if shape_file else []), False
+    if model:
+        served = read_served(model)
+        if left_out := served.mix.coverage(check).unsupported:
+            raise BadInput(
+                f"{model} cannot be served by fa4opt's backends: {left_out[0].reason}. To bundle "
+                "its other calls, give the shapes that `fa4opt shapes --model` lists."
+            )
+        mix.extend(served.mix)
+        hybrid = served.hybrid and model.page_size % DEFAULT_PAGE_SIZE == 0
+    coverage = mix.coverage(check)
     require_covered(coverage, shape_file or model)
     if shape_file or model:
         covered(coverage)
@@ -81,6 +93,7 @@ def bundle(
         say("finding what these shapes can reach")
         known = tuned.workloads_in(draft / bundles.TUNED)
         choices = reachable(workloads, sorted(known, key=lambda each: each.key), cards)
+        choices = _with_larger_pages(choices) if hybrid else choices
         say(f"building {len(choices)} variants")
         with Builder(usual.arch, jobs) as builder:
             started = [builder.submit(*choice[:3]) for choice in choices]
@@ -96,6 +109,18 @@ def bundle(
         unsupported=coverage.unsupported,
         stale=_stale(entries, built),
     )
+
+
+def _with_larger_pages(choices: list[Choice]) -> list[Choice]:
+    """vLLM raises a hybrid model's pages to a multiple of 16 that depends on how it is served. A
+    binary depends only on what divides both a page and a block, which has at most 256 keys."""
+    found = {code_of(each): each for each in choices}
+    for choice, size in product(choices, range(16, 257, 16)):
+        if isinstance(batch := choice.workload, Batch) and batch.page_size:
+            other = choice._replace(workload=replace(batch, page_size=size))
+            if other.kernel.allows(other.workload, other.config):
+                found.setdefault(code_of(other), other)
+    return list(found.values())
 
 
 def _stale(

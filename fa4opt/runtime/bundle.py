@@ -3,12 +3,13 @@
 It holds `bundle.json`, `tuned.json`, the DSL's runtime library, and cache entries in `variants/`.
 """
 
+import ctypes
 import hashlib
 import platform
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -26,7 +27,6 @@ from fa4opt.spec import MAIN, bundled_kernels
 from fa4opt.workloads import parse_workload
 
 CONTENTS, TUNED, VARIANTS = "bundle.json", "tuned.json", "variants"
-_OWN_NAMES = {CONTENTS, TUNED, VARIANTS, toolchain.RUNTIME}
 _AGAIN = "Run `fa4opt bundle` again"
 
 
@@ -154,19 +154,56 @@ def drafting(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `folder` only once it is whole."""
     target = folder.resolve()
     require_writable(target / CONTENTS)
-    names = {path.name for path in target.iterdir()} if target.exists() else set()
-    if names and (CONTENTS not in names or names - _OWN_NAMES):
-        raise BadInput(
-            f"{folder} holds {min(names - _OWN_NAMES or names)}, which is no part of a bundle. "
-            "Give a new folder, an empty one, or an earlier bundle."
-        )
+    _own_paths(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".bundle-", dir=target.parent) as scratch:
-        (draft := Path(scratch, "new")).mkdir()
+    scratch = Path(tempfile.mkdtemp(prefix=f"{target.name[:40]}.draft-", dir=target.parent))
+    draft, aside = scratch / "new", scratch / "old"
+    try:
+        draft.mkdir()
         yield draft
-        if target.exists():
-            target.rename(Path(scratch, "old"))
-        draft.rename(target)
+        replaces = _own_paths(target)  # a file may have been added during the build
+    except BaseException:
+        shutil.rmtree(scratch)
+        raise
+    try:
+        if not replaces:
+            draft.rename(target)
+        elif not _exchange(draft, target):
+            target.rename(aside)
+            draft.rename(target)
+    finally:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
+        with suppress(BadInput, OSError):  # whatever is not surely ours stays
+            for path in (*_own_paths(draft), *_own_paths(aside), *scratch.iterdir(), scratch):
+                (path.rmdir if _is_folder(path) else path.unlink)()
+
+
+def _own_paths(folder: Path) -> list[Path]:
+    """All that a bundle's folder holds, the innermost first. Any other folder is refused."""
+    paths = sorted(folder.rglob("*"), reverse=True)
+    advice = "Give a new folder, an empty one, or an earlier bundle."
+    try:
+        has_contents = (folder / CONTENTS).is_file()
+        listed = {CONTENTS, *Contents.read(folder / CONTENTS).files} if has_contents else set()
+    except BadInput as error:
+        raise BadInput(f"{str(error).removesuffix('.')}. {advice}") from None
+    for path in paths:
+        name = path.relative_to(folder)
+        if str(name) not in listed and not (name.parts[0] == VARIANTS and _is_folder(path)):
+            raise BadInput(f"{folder} holds {name}, which is no part of a bundle. {advice}")
+    return paths
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, where the file system can. NFS cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+    return rename is not None and rename(here, bytes(one), here, bytes(other), exchange) == 0
 
 
 def fill(draft: Path, arch: str, built: Sequence[tuple[Choice, Artifact]]) -> Contents:
