@@ -161,6 +161,8 @@ def test_a_compiled_model_takes_documents_by_their_starts_and_refuses_them_by_po
     alone = torch.cat([llamas[1](each).logits for each in documents], 1)
     assert_close(compiled(**batch).logits, alone)
     assert launches
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(**tiny_models.packed([13, 7], return_flash_attn_kwargs=True)[1])
     with pytest.raises(RuntimeError, match="packed documents need `cu_seq_lens_q`"):
         compiled(batch["input_ids"], position_ids=batch["position_ids"])
 

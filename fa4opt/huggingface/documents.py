@@ -53,7 +53,7 @@ def _find(options: dict[str, Any], q: Tensor, keys: int, causal: bool) -> Docume
     if starts is not None or key_starts is not None:
         if starts is None or key_starts is None or starts.shape != key_starts.shape:
             raise BadInput("fa4opt needs `cu_seq_lens_q` and `cu_seq_lens_k` to be the same")
-        key = size, device, id(key_starts)
+        key = size, device, can_read(q) and id(key_starts)  # a compiler would specialize on it
         return once(starts, key, lambda: _from_starts(starts, key_starts, q))
     if (numbers := options.get("seq_idx")) is not None:
         return once(numbers, (size, device), lambda: _from_cuts(numbers.diff() != 0, q, True))
