@@ -178,7 +178,8 @@ def test_damaged_code_is_read_or_clearly_refused(binary):
     assert refused
 
 
-def test_build_and_inspect_need_no_gpu(cli):
+def test_build_and_inspect_need_no_gpu(inline_cli):
+    cli = inline_cli
     settings = [f"--set={name}={value}" for name, value in FAST.items()]
     built = cli.json("build", "--shape", "b32s1024-causal", "--from", "plain", *settings)
     assert (built["registers"], built["spill_bytes"]) == (168, 0)

@@ -58,7 +58,7 @@ def test_a_role_with_no_unused_register_borrows():
     (correction,) = (role for role in binary.program.roles if role.name == "correction")
     for site in correction.waits:
         wait = binary.waits[site.id]
-        (choice,) = binary.spare.temporaries(wait, binary.regions_of(wait))
+        (choice,) = binary.spare.temporaries(wait, binary.roles.around(wait.head))
         assert choice.borrowed
 
 
@@ -74,7 +74,8 @@ def test_the_second_form_of_the_code_can_be_left_out():
     assert disassemble(bare) == binary.code
 
 
-def test_inspect_says_that_blackwell_has_not_run(cli):
+def test_inspect_says_that_blackwell_has_not_run(inline_cli):
+    cli = inline_cli
     screen = cli("inspect", artifact_of("plain").cubin, "--splice", "out.cubin").stdout
     assert "Splicing sm_100a code is not yet run on hardware" in screen
     assert "softmax  192 registers, warps 0-7 (2 warpgroups)" in screen

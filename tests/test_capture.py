@@ -17,7 +17,6 @@ from fa4opt.device.captured_launch import read_captured
 from fa4opt.runtime import loader
 from fa4opt.spec import Labels
 from fa4opt.trace import capture as program
-from fa4opt.trace import captured
 from fa4opt.trace.capture import Choice, capture
 from fa4opt.trace.file import load_trace
 from fa4opt.trace.record import QUICK
@@ -29,16 +28,22 @@ from tests.test_self_test import ScriptedGpu
 from tests.walker import noting_moves
 
 
-@pytest.fixture
-def command(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("driver")
     driver, source = tmp_path / "libcuda.so.1", ROOT / "tests" / "stand_in_cuda.c"
     library = ["-DDRIVER", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", driver]
     subprocess.run(["gcc", source, *library], check=True)
     linked = [driver, f"-Wl,-rpath,{tmp_path}", "-ldl", "-o", tmp_path / "program"]
     subprocess.run(["gcc", source, *linked], check=True)
-    monkeypatch.setattr(program, "cupti_library", lambda: driver)
+    return tmp_path
+
+
+@pytest.fixture
+def command(built, monkeypatch):
+    monkeypatch.setattr(program, "cupti_library", lambda: built / "libcuda.so.1")
     cubin = artifact_of("hopper").cubin
-    return [str(tmp_path / "program"), str(cubin), Cubin.read(cubin).kernel]
+    return [str(built / "program"), str(cubin), Cubin.read(cubin).kernel]
 
 
 @pytest.fixture
@@ -217,7 +222,7 @@ def test_a_programs_launches_are_each_traced_or_excused(command, tmp_path, monke
     gpu, said = RelaunchingGpu("hopper", []), []
     gpu.binary = Binary(gpu.binary.cubin, Labels())
     launch = gpu.kernel.launch(gpu.workload, gpu.config, gpu.environment.sms)
-    monkeypatch.setattr(captured, "RelaunchGpu", lambda: gpu)
+    monkeypatch.setattr(program, "RelaunchGpu", lambda: gpu)
     # The stand-in driver makes its launch sizes up, and the scripted GPU runs the real ones.
     sizes = {"grid": launch.grid, "block": launch.block}
     monkeypatch.setattr(program, "read_captured", lambda path: read_captured(path).but(**sizes))
@@ -233,6 +238,12 @@ def test_a_programs_launches_are_each_traced_or_excused(command, tmp_path, monke
     assert [role.name for role in saved.header.program.roles] == ["producer", "consumer"]
     assert summary.path == str(tmp_path / "t.fa4trace") and saved.fidelity.records
     assert set(found.model_dump()) == {"kernels", "untraced"}
+
+
+def test_a_later_traces_name_is_checked_before_the_program_runs(tmp_path):
+    (tmp_path / "t-2.fa4trace").write_text('{"format": 1}')
+    with pytest.raises(BadInput, match=r"t-2\.fa4trace holds JSON"):
+        trace_launches(["no-such-program"], output=tmp_path / "t.fa4trace", device="cuda")
 
 
 def test_a_kernel_whose_code_was_not_seen_says_so(run):
@@ -261,7 +272,8 @@ def test_a_program_that_is_missing_or_launches_nothing_is_named(run, tmp_path):
         capture(["true"], Choice(), tmp_path)
 
 
-def test_the_command_line_refuses_what_does_not_go_together(cli):
+def test_the_command_line_refuses_what_does_not_go_together(inline_cli):
+    cli = inline_cli
     assert "--shape, or a program" in cli.error("trace")
     assert "needs --shape" in cli.error("trace", "--kernel", "cudnn")
     assert "add -- COMMAND" in cli.error("trace", "--shape", "b8s8192", "-k", "x")

@@ -85,7 +85,7 @@ def test_replay_never_hides_a_broken_set_up(cli, command):
         (["show", TUNED, "--sm", "999"], "no events of SM 999"),
         (["show", TUNED, "--role", "boss"], "no role 'boss'"),
         (["show", TUNED, "--window", "9:1"], "cannot read the window"),
-        (["show", TUNED, "--export", TUNED], "would overwrite"),
+        (["show", TUNED, "--export", TUNED], "would be overwritten"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -94,7 +94,8 @@ def test_warps_whose_jobs_follow_each_other_in_the_code_are_roles_of_their_own(t
     binary = assembled(tmp_path, number + " ".join(jobs))
     roles = binary.program.roles
     assert [(role.warps, len(role.loops)) for role in roles] == [((0,), 1), ((1,), 1)]
-    assert binary.regions_of(binary.waits[1]) == binary.regions  # both jobs' registers are spared
+    # Both jobs' registers are spared.
+    assert binary.roles.around(binary.waits[1].head) == binary.regions
 
 
 def test_a_record_is_not_put_off_until_threads_that_branched_apart_meet_again():

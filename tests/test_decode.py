@@ -6,7 +6,7 @@ import pytest
 from fa4opt.binary.buffer import HEADER, Layout
 from fa4opt.binary.program import TILE, Program, Role, Site, Stretch, Work
 from fa4opt.core.errors import RunFailed
-from fa4opt.trace.decode import decode, elapsed
+from fa4opt.trace.decode import decode, elapsed, resolution
 from fa4opt.trace.model import Trace
 
 WRAP = 2**32
@@ -28,6 +28,10 @@ WAITS = [(1, 10, 106), (2, 200, 230), (1, 300, 350), (2, 400, 410)]
 
 
 def decoded(ctas, capacity=8):
+    return decode(*written(ctas, capacity), PROGRAM, [1, 2], max_events=1000)
+
+
+def written(ctas, capacity=8):
     """Each CTA is (SM, clock at entry, ns at entry, waits), and runs 1,000 cycles in 512 ns."""
     layout = Layout(
         grid=(len(ctas), 1, 1), block=(32, 1, 1), capacity=capacity, recorded_ctas=len(ctas)
@@ -47,7 +51,7 @@ def decoded(ctas, capacity=8):
         header["sm"], header["room"], header["empty_pair"] = sm, room, (5, 7)
         header["entry_clock"], header["exit_clock"] = clock, (clock + 1000) % WRAP
         header["entry_ns"], header["exit_ns"] = ns, ns + 512
-    return decode(buffer, layout, PROGRAM, [1, 2], max_events=1000)
+    return buffer, layout
 
 
 def test_a_stamp_that_wraps_gives_96_ticks():
@@ -59,10 +63,10 @@ def test_a_stamp_that_wraps_gives_96_ticks():
 
 
 def test_sms_with_unrelated_clocks_are_anchored_to_the_global_timer():
-    result = decoded([(0, 7, 3200, WAITS), (5, 50_000_007, 3232, WAITS)])
+    result = decoded(ctas := [(0, 7, 3200, WAITS), (5, 50_000_007, 3232, WAITS)])
     trace = Trace(None, result.ctas, result.tiles, result.events)
     assert trace.to_ns(np.array([0, 1]), np.array([500, 500])).tolist() == [256, 288]
-    assert (result.timer_step_ns, result.empty_probe_cycles, result.corrupt) == (32, 2, 0)
+    assert (*resolution(*written(ctas)), result.corrupt) == (2, 32, 0)
 
 
 def test_threads_that_leave_a_wait_one_by_one_make_one_wait():

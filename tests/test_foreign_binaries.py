@@ -285,7 +285,8 @@ def test_a_pattern_must_pick_one_kernel(several):
             Cubin.read(several, pattern)
 
 
-def test_a_kernel_that_cannot_be_spliced_is_inspected_with_the_reason(several, cli):
+def test_a_kernel_that_cannot_be_spliced_is_inspected_with_the_reason(several, inline_cli):
+    cli = inline_cli
     found = cli.json("inspect", several, "-k", "talk")
     assert (found["kernel"], found["arch"], len(found["roles"])) == ("talk", "sm_100a", 1)
     assert "whose target cannot be followed" in found["unspliceable"]

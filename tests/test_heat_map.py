@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 from fa4opt.cli import app
 from fa4opt.core.errors import BadInput
 from fa4opt.render.heat_map import heat_map
-from fa4opt.trace.coverage import covered
 from fa4opt.trace.file import load_trace
-from fa4opt.trace.model import Trace, take
+from fa4opt.trace.model import Trace
+from fa4opt.trace.tables import covered, take
 from tests.conftest import TRACES
 
 UNEVEN = TRACES / "faults" / "linear-order.fa4trace"

@@ -10,7 +10,7 @@ from fa4opt.device.messages import Timings
 from fa4opt.device.runner import GpuRunner
 from fa4opt.render.diff import draw_diff
 from fa4opt.trace.diff import OUTSIDE_LOOP, diff
-from fa4opt.trace.intervals import diff_of_rounds
+from fa4opt.trace.paired import diff_of_rounds
 from fa4opt.trace.recorded import open_trace
 from fa4opt.trace.summary import summarize
 from tests.conftest import TRACES
@@ -108,6 +108,7 @@ def test_both_sides_are_recorded_in_each_round_at_a_new_alignment(monkeypatch):
     assert "the same binary" in text and "in 4 rounds: within noise" in text and "±" in text
 
 
-def test_a_diff_takes_two_traces_or_a_shape(cli):
+def test_a_diff_takes_two_traces_or_a_shape(inline_cli):
+    cli = inline_cli
     assert "two traces, or else --shape" in cli.error("diff", "a", "b", "--set", "tile_n=64")
     assert "was not recorded" in cli.error("diff", "--shape", "b8s8192", "--set", "code_shift=3")

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from fa4opt.binary.sass import Instruction
-from fa4opt.binary.targets import target_named
 from fa4opt.binary.work import count_work
+from fa4opt.core.cards import SM90
 from fa4opt.trace.critical_path import critical_path
-from fa4opt.trace.model import take
 from fa4opt.trace.recorded import open_trace
 from fa4opt.trace.summary import summarize
-from fa4opt.trace.tensor_lane import tensor_spans
+from fa4opt.trace.tables import take
+from fa4opt.trace.tracks import tensor_track
 from tests.conftest import EXPERIMENTS, TRACES
 from tests.test_self_test import shown
 
@@ -76,7 +76,8 @@ def test_the_counted_tensor_use_agrees_with_the_hardwares_counter():
 
 def test_the_tensor_lane_runs_one_product_at_a_time_and_is_as_busy_as_the_loop_says():
     summary = summarize(SERIAL)
-    start, end = tensor_spans(SERIAL, summary.sampled_sms[0])
+    track = tensor_track(SERIAL.on_sm(summary.sampled_sms[0]), summary.roles)
+    start, end = track.start, track.end
     assert (start[1:] >= end[:-1] - 1e-6).all()
     busy_pct = (end - start).sum() / summary.grid.span_us / 10
     assert busy_pct == pytest.approx(summary.tensor_pct, abs=3)
@@ -107,7 +108,7 @@ def test_the_expected_gains_fit_the_planted_faults_that_they_were_set_on():
 def test_an_e4m3_product_does_twice_the_work_in_the_same_cycles():
     def work(opcode):
         product = Instruction(0, 0, "", opcode, "R24, gdesc[UR4], R24", None, None)
-        return count_work([product], target_named("sm_90a", ""))
+        return count_work([product], SM90)
 
     narrow, wide = work("QGMMA.64x128x32.F32.E4M3.E4M3"), work("HGMMA.64x128x16.F32.BF16")
     assert narrow.tensor == 64 * 128 * 32 / 4096 == wide.tensor

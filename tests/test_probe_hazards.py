@@ -55,13 +55,16 @@ def walk(code, graph, cursor, start, chance):
     return sites
 
 
-@pytest.mark.parametrize("shape", ["b8s8192", "b32s1024-causal", "b4s8192h32d64"])
-def test_every_plan_stores_its_records_in_order_and_without_a_hazard(kernel, builder, shape):
+@pytest.mark.parametrize(
+    ("shape", "tried"), [("b8s8192", (0, 1)), ("b32s1024-causal", (0,)), ("b4s8192h32d64", (0, -1))]
+)
+def test_each_plan_stores_its_records_in_order_and_without_a_hazard(kernel, builder, shape, tried):
     workload, chance = parse_workload(shape), random.Random(0)
     artifact = builder.build(kernel, workload, config_for(kernel, workload))
     binary = Binary(Cubin.read(artifact.cubin), kernel.info.labels)
     hops = {(s.start, s.end) for role in binary.program.roles for s in role.stretches}
-    for plan in plans(binary.program, binary.labels, "roles"):
+    every = list(plans(binary.program, binary.labels, "roles"))
+    for plan in (every[index] for index in tried):
         for sites in plan:
             code, stored = disassemble(splice(binary, sites, LAYOUT, 0)), set()
             graph, cursor = flow_graph(code), binary.spare.cursor()

@@ -107,7 +107,8 @@ def test_roles_and_phases_with_other_names_are_aligned(plain, tuned):
     assert measures(found)["tiles"] == (4096, None)  # a persistent rival does not name its tiles
 
 
-def test_the_screen_compares_different_kernels_and_others_on_request(cli):
+def test_the_screen_compares_different_kernels_and_others_on_request(inline_cli):
+    cli = inline_cli
     save_trace(unlabelled(load_trace(TUNED)), cli.folder / "rival.fa4trace")
     screen = cli("diff", PLAIN, "rival.fa4trace", "--role", "consumer").stdout
     assert all(text in screen for text in ("What B does differently", "math 2", *ASPECTS))

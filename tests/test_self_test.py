@@ -34,6 +34,11 @@ from tests.foreign import ADDRESS, binary_of, build_of
 from tests.walker import Spliced, noting_moves
 
 
+@cache
+def walked(binary, cubin, grid, block, size, ctas):
+    return Spliced(binary, cubin).launch(grid, block, ADDRESS, size, random.Random(1), ctas)
+
+
 class ScriptedGpu:
     """`script` says what befalls each recording launch in turn. Later ones go well."""
 
@@ -76,9 +81,8 @@ class ScriptedGpu:
         buffer = np.zeros(self.size, np.uint8)
         if fate != "silent":
             launch = self.kernel.launch(self.workload, self.config, self.environment.sms)
-            buffer = Spliced(self.binary, cubin).launch(
-                launch.grid, launch.block, ADDRESS, self.size, random.Random(1), self.ctas
-            )
+            ctas = self.ctas and tuple(self.ctas)
+            buffer = walked(self.binary, cubin, launch.grid, launch.block, self.size, ctas).copy()
         if fate == "garbled":
             buffer[-8] ^= 0x80  # the site of a warp's first record
         buffer.tofile(path)
@@ -200,10 +204,18 @@ def test_cuda_12_probes_that_fail_only_after_their_self_test_give_no_trace(fate,
             record_subject(subject._replace(binary=binary), QUICK)
 
 
-def test_more_events_than_a_file_may_hold_are_refused(cli):
+def test_more_events_than_a_file_may_hold_are_refused(inline_cli):
+    cli = inline_cli
     with pytest.raises(BadInput, match="20,000,000 events at most"):
         traced("hopper", options=replace(QUICK, max_events=MAX_EVENTS + 1))
     assert str(MAX_EVENTS) in cli.error("trace", "--shape", "b8s8192", "--events", MAX_EVENTS + 1)
+
+
+def test_a_grid_whose_warps_cannot_be_numbered_in_32_bits_is_refused():
+    gpu = ScriptedGpu("hopper", [])
+    with GpuRunner(gpu.kernel, gpu) as runner, pytest.raises(BadInput, match="32 bits"):
+        subject = built_subject(runner, gpu.workload, gpu.config)
+        record_subject(subject._replace(grid=(2**30, 1, 1)), QUICK)
 
 
 def test_no_records_at_all_is_an_error():

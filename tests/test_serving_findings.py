@@ -41,7 +41,7 @@ def test_decodes_losses_and_what_its_bytes_need_add_up_to_the_timed_launch():
     lost = sum(each.bound_pct / (100 + each.bound_pct) for each in summary.findings)
     assert stream.least_us + lost * stream.total_us == pytest.approx(stream.total_us, rel=0.01)
     assert stream.total_us == pytest.approx(1000 * summary.ms, rel=0.05)
-    assert stream.tb_per_s < stream.peak_tb_per_s
+    assert stream.bytes / stream.flowing_us / 1e6 < stream.peak_tb_per_s
 
 
 def test_a_mixed_batch_keeps_its_decode_tiles_out_of_the_main_loop():

@@ -18,10 +18,10 @@ from fa4opt.binary.program import ENTRY, EXIT, ends_only
 from fa4opt.cli import app
 from fa4opt.commands.viewing import Viewed, view
 from fa4opt.core.errors import BadInput
-from fa4opt.trace.model import Trace, take
-from fa4opt.trace.spans import lane_spans, wait_key
+from fa4opt.trace.model import Trace
+from fa4opt.trace.spans import WAIT
 from fa4opt.trace.summary import summarize
-from fa4opt.trace.tensor_lane import tensor_spans
+from fa4opt.trace.tables import take
 from fa4opt.viewer.app import Viewer
 from fa4opt.viewer.details import describe_span, draw_details
 from fa4opt.viewer.navigator import Navigator
@@ -205,16 +205,15 @@ def test_the_tensor_cores_row_says_that_it_is_inferred():
     side.row = len(side.tracks) - 1
     navigator.step_span(1)
     assert side.track.name == "tensor (inf.)" and "inferred" in describe_span(side).plain
-    assert side.track.start.tolist() == tensor_spans(side.scene.trace, side.sm)[0].tolist()
 
 
 def test_a_crowded_row_shows_the_share_of_time_at_work():
     side = navigator_of(UNEVEN).active
     trace, track = side.scene.trace, side.tracks[1]
-    spans = lane_spans(trace, 0, np.unique(track.cta))
-    share = spans["cycles"][spans["key"] < wait_key(0)].sum() / spans["cycles"].sum()
+    spans = next(trace.only(np.unique(track.cta)).warps()).spans
+    share = spans["cycles"][spans["key"] < WAIT].sum() / spans["cycles"].sum()
     edges = np.array([track.start[0], track.end[-1]])
-    assert np.diff(track.worked_until(edges)) / np.diff(edges) == pytest.approx(share, rel=0.01)
+    assert track.busy(edges) == pytest.approx(share, rel=0.01)
     assert draw_track(track, edges).plain == " ▁▂▃▄▅▆▇█"[max(1, round(8 * share))]
 
 

@@ -25,7 +25,8 @@ import numpy as np
 
 from fa4opt.core.paths import bundled
 from fa4opt.trace.file import load_trace, save_trace
-from fa4opt.trace.model import Table, Trace
+from fa4opt.trace.model import Trace
+from fa4opt.trace.tables import Table
 
 RECORDING = bundled("traces") / "b8s8192-tuned.fa4trace"
 EVENTS = 1_000_000

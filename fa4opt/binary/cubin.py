@@ -123,10 +123,10 @@ class Cubin:
         tables = elf.get_section_by_name(f".nv.constant2.{self.kernel}")
         self.constants: bytes = tables.data() if tables is not None else b""  # c[0x2]
         self._constants_place = tables["sh_offset"] if tables is not None else 0
-        places = (at for kind, at, _ in self._attributes if kind == _BLOCK_SIZE)
-        sizes = (struct.unpack_from("<3I", self.data, at) for at in places)
+        sizes = (self._words(at, 3) for kind, at, _ in self._attributes if kind == _BLOCK_SIZE)
         self.block = next(sizes, None)  # if the kernel insists on one
         self._jump_tables = list(self._read_jump_tables())
+        self.jump_targets = {branch: targets for _, branch, targets in self._jump_tables}
 
     def _choose(self, kernels: Sequence[str], pattern: str | None) -> str:
         if not kernels:
@@ -140,9 +140,7 @@ class Cubin:
         if len(matches) == 1:
             return matches[0]
         shown = sorted(matches or kernels)
-        listing = ", ".join(shown[:_LISTED_KERNELS]) + (
-            ", ..." if len(shown) > _LISTED_KERNELS else ""
-        )
+        listing = ", ".join(shown[:_LISTED_KERNELS] + (["..."] if shown[_LISTED_KERNELS:] else []))
         if not matches:
             raise NoSuchKernel(f"no kernel of {self.name} matches {pattern!r}; it holds: {listing}")
         which = f" that match {pattern!r}" if pattern else ""
@@ -153,7 +151,7 @@ class Cubin:
     def _symbol_place(self, index: int) -> int:
         return int(self._table["sh_offset"] + index * self._table["sh_entsize"])
 
-    def _words(self, at: int, count: int) -> tuple[int, ...]:
+    def _words(self, at: int, count: int) -> tuple[Any, ...]:
         return struct.unpack_from(f"<{count}I", self.data, at)
 
     def _read_attributes(self) -> Iterator[tuple[int, int, int]]:
@@ -182,11 +180,6 @@ class Cubin:
                 branch, _, count = self._words(at, 3)
                 yield at, branch, self._words(at + 12, count)
                 at += 12 + 4 * count
-
-    @property
-    def jump_targets(self) -> dict[int, tuple[int, ...]]:
-        """Where each indirect branch can go."""
-        return {branch: targets for _, branch, targets in self._jump_tables}
 
     def listed_offsets(self) -> list[int]:
         """The code offsets that .nv.info mentions, in file order."""
@@ -217,9 +210,8 @@ class Cubin:
         data = bytearray(self.data)
         for at, offset in zip(self._offset_places(), self.listed_offsets(), strict=True):
             struct.pack_into("<I", data, at, moved[offset])
-        for (at, branch, targets), place in zip(
-            self._jump_tables, self._table_places(), strict=True
-        ):
+        places = self._table_places()
+        for (at, branch, targets), place in zip(self._jump_tables, places, strict=True):
             table = _packed([landing[target] for target in targets])
             entries = self._constants_place + place
             struct.pack_into("<I", data, at, moved[branch])
@@ -290,28 +282,25 @@ class Cubin:
         return type(self)(bytes(data), self.name, self.kernel)
 
     def _make_room(self, data: bytearray, start: int, end: int, growth: int) -> None:
-        elf, structs = self._elf, self._elf.structs
+        """Push back all that lies past the code, and stretch all that holds it."""
+        elf = self._elf
 
-        def grow(at: int, layout: Any, fields: Any, offsets: list[str], size: str | None) -> None:
-            """Push back the named offsets that lie past the code, and stretch `size`."""
-            fields = fields.copy()
-            for name in offsets:
-                fields[name] += growth * (fields[name] >= end)
-            if size:
-                fields[size] += growth
-            packed = layout.build(fields)
+        def rewrite(at: int, layout: Any, header: Any, offset: str, sizes: Sequence[str]) -> None:
+            header = header.copy()
+            for name in (*sizes, offset) if header[offset] >= end else sizes:
+                header[name] += growth
+            packed = layout.build(header)
             data[at : at + len(packed)] = packed
 
         for index, section in enumerate(self._sections):
             at = elf["e_shoff"] + index * elf["e_shentsize"]
-            size = "sh_size" if section is self._text else None
-            grow(at, structs.Elf_Shdr, section.header, ["sh_offset"], size)
+            sizes = ["sh_size"] if section is self._text else []
+            rewrite(at, elf.structs.Elf_Shdr, section.header, "sh_offset", sizes)
         for index, segment in enumerate(self._segments):
             at = elf["e_phoff"] + index * elf["e_phentsize"]
-            header = segment.header.copy()
-            holds_code = header["p_offset"] <= start < header["p_offset"] + header["p_filesz"]
-            header["p_memsz"] += growth * holds_code
-            grow(at, structs.Elf_Phdr, header, ["p_offset"], "p_filesz" if holds_code else None)
+            holds_code = 0 <= start - segment["p_offset"] < segment["p_filesz"]
+            sizes = ["p_filesz", "p_memsz"] if holds_code else []
+            rewrite(at, elf.structs.Elf_Phdr, segment.header, "p_offset", sizes)
         for at, name in ((0x20, "e_phoff"), (0x28, "e_shoff")):
             struct.pack_into("<Q", data, at, elf[name] + growth * (elf[name] >= end))
 

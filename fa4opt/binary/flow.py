@@ -1,7 +1,7 @@
 """Control flow: which code each warp role runs, and where it waits."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import networkx as nx
@@ -42,6 +42,10 @@ class Wait:
     def heads(self) -> tuple[int, ...]:
         return (self.head, *self.other_heads)
 
+    def resumes(self, code: Code) -> list[int | None]:
+        """Where each of its exits leads. One that ends the thread leads nowhere."""
+        return [code[at].target if taken else code[at].next for at, taken in self.exits.items()]
+
 
 @dataclass
 class Region:
@@ -66,6 +70,31 @@ def flow_graph(code: Code) -> nx.DiGraph:
     return graph
 
 
+def reach(
+    steps: Mapping[int, Iterable[int]], starts: Iterable[int], ends: Callable[[int], object]
+) -> set[int]:
+    """All on the ways from `starts` along a graph's `succ` or `pred`, up to and with their ends."""
+    found, todo = set(), list(starts)
+    while todo:
+        if (at := todo.pop()) not in found:
+            found.add(at)
+            todo += () if ends(at) else steps[at]
+    return found
+
+
+def descendants(graph: nx.DiGraph, start: int, avoiding: Iterable[int]) -> set[int]:
+    return set(nx.descendants(nx.restricted_view(graph, avoiding, []), start))
+
+
+def writers(code: Code, graph: nx.DiGraph, start: int, register: str) -> set[int]:
+    """The instructions that last name this register as their result, on each way to `start`."""
+
+    def writes(at: int) -> bool:
+        return code[at].name != "BRA" and code[at].operands.startswith(f"{register},")
+
+    return set(filter(writes, reach(graph.pred, graph.pred[start], writes)))
+
+
 def subroutine(code: Code, graph: nx.DiGraph, call: Instruction) -> set[int]:
     """All the code that a call can run."""
     found: set[int] = set()
@@ -83,10 +112,10 @@ def own_code(graph: nx.DiGraph, regions: list[Region], region: Region) -> set[in
     the next role, so their regions overlap."""
     if not region.start:
         return region.offsets
-    shared = nx.restricted_view(graph, [each.start for each in regions], [])
+    shared = descendants(graph, 0, [each.start for each in regions])
     others = (each.offsets for each in regions if each is not region)
     retries = nx.ancestors(graph, region.start) | {region.start}
-    return region.offsets.difference(nx.descendants(shared, 0), retries, *others)
+    return region.offsets.difference(shared, retries, *others)
 
 
 def divergent_code(code: Code, graph: nx.DiGraph) -> set[int]:
@@ -98,7 +127,7 @@ def divergent_code(code: Code, graph: nx.DiGraph) -> set[int]:
     for at, each in code.items():
         join = code.get(joins.get(at, -1))
         if each.name == "BRA" and each.guard and join and join.name in ("BSYNC", "WARPSYNC"):
-            found |= nx.descendants(nx.restricted_view(graph, [join.offset], []), at)
+            found |= descendants(graph, at, [join.offset])
     return found
 
 
@@ -113,15 +142,16 @@ def copy_scoreboards(code: Code, commit: str = "LDGDEPBAR") -> set[int]:
 
 def find_regions(code: Code, graph: nx.DiGraph, registers: int) -> list[Region]:
     """A role is what runs after a register reallocation. With none, the kernel is one role."""
-    starts = [each for each in code.values() if each.name == "USETMAXREG"]
-    if not starts:
+    asked = {at: e.operands.split()[-1] for at, e in code.items() if e.name == "USETMAXREG"}
+    if not asked:
         return [Region(0, registers, {0} | nx.descendants(graph, 0))]
-    starts = _without_repeats(starts, graph)
-    regions = []
-    for start in starts:
-        own = nx.restricted_view(graph, [other.offset for other in starts if other != start], [])
-        offsets = {start.offset} | nx.descendants(own, start.offset)
-        regions.append(Region(start.offset, int(start.operands.split()[-1], 16), offsets))
+    # A role may ask again for the registers that it has, and stay the same role.
+    last = last_passed(graph, asked)
+    starts = [at for at in asked if asked.get(last.get(at, -1)) != asked[at]]
+    regions = (
+        Region(at, int(asked[at], 16), {at} | descendants(graph, at, set(starts) - {at}))
+        for at in starts
+    )
     return sorted(regions, key=lambda region: region.registers)
 
 
@@ -130,17 +160,10 @@ def launch_wait(code: Code, graph: nx.DiGraph, heads: set[int]) -> int | None:
     these waits. Only a kernel that is launched early, beside the previous one, has it."""
     for at, each in code.items():
         if each.name == "ACQBULK" and not each.guard and at not in nx.descendants(graph, at):
-            ahead = nx.descendants(nx.restricted_view(graph, [at], []), 0)
+            ahead = descendants(graph, 0, [at])
             if not any(other in heads or code[other].name == "EXIT" for other in ahead):
                 return at
     return None
-
-
-def _without_repeats(starts: list[Instruction], graph: nx.DiGraph) -> list[Instruction]:
-    """A role may ask again for the registers that it has, and stay the same role."""
-    counts = {each.offset: each.operands.split()[-1] for each in starts}
-    last = last_passed(graph, counts.keys())
-    return [each for each in starts if counts.get(last.get(each.offset, -1)) != counts[each.offset]]
 
 
 def last_passed(graph: nx.DiGraph, marks: Collection[int]) -> dict[int, int]:
@@ -183,29 +206,16 @@ def _join_early_tries(code: Code, graph: nx.DiGraph, wait: Wait) -> set[int]:
         return set()
     (branch,) = branches
     (onward,) = set(graph[branch.offset]) - {wait.head}
-    resumes = {code[at].target if taken else code[at].next for at, taken in wait.exits.items()}
+    resumes = set(wait.resumes(code))
     resumes |= {code[at].target for at in resumes if at in code and code[at].opcode == "BRA"}
     predicate = (branch.guard or branch.operands.partition(",")[0]).lstrip("!")
-    tries = _setters(code, graph, branch.offset, predicate)
+    tries = writers(code, graph, branch.offset, predicate)
     if onward not in resumes or not tries or not all(_is_try(code[at]) for at in tries):
         return set()
     wait.head, wait.exits[branch.offset] = branch.offset, onward == branch.target
     wait.other_heads = tuple(each.offset for each in ways_in if each is not branch)
     wait.body.update(wait.heads)
     return tries
-
-
-def _setters(code: Code, graph: nx.DiGraph, start: int, predicate: str) -> set[int]:
-    """The instructions that last name this predicate as their result, on each way to `start`."""
-    found, seen, todo = set(), {start}, [start]
-    while todo:
-        for at in set(graph.predecessors(todo.pop())) - seen:
-            seen.add(at)
-            if code[at].name != "BRA" and code[at].operands.startswith(f"{predicate},"):
-                found.add(at)
-            else:
-                todo.append(at)
-    return found
 
 
 def literal_offset(instruction: Instruction) -> int:
@@ -220,9 +230,8 @@ def _simple_kind(each: Instruction, copies: set[int]) -> WaitKind | None:
             return None
         if int(counted[1]) in copies:
             return "load"
-    return next(
-        (kind for text, kind in _SIMPLE_WAITS.items() if each.opcode.startswith(text)), None
-    )
+    kinds = (kind for text, kind in _SIMPLE_WAITS.items() if each.opcode.startswith(text))
+    return next(kinds, None)
 
 
 def _is_try(instruction: Instruction) -> bool:
@@ -235,7 +244,8 @@ def _follow_spin(code: Code, graph: nx.DiGraph, first: Instruction) -> Wait:
         predicate = attempt.operands.partition(",")[0]
         stretch = list(_up_to_branch(code, graph, attempt, predicate))
         branch = stretch[-1]
-        if attempt.guard or branch.guard.lstrip("!") != predicate or not _decides(branch):
+        decides = branch.opcode in ("BRA", "EXIT") and branch.operands in ("", "`")
+        if attempt.guard or branch.guard.lstrip("!") != predicate or not decides:
             wait.problem = "its result is not branched on directly"
             return wait
         wait.body |= {each.offset for each in stretch}
@@ -262,10 +272,6 @@ def _same_test(one: Instruction, other: Instruction) -> bool:
     phases = {each.operands.rpartition(",")[2] for each in (one, other)}
     folded = not literal_offset(one) and len(phases) == 1
     return folded or literal_offset(one) == literal_offset(other)
-
-
-def _decides(instruction: Instruction) -> bool:
-    return instruction.opcode in ("BRA", "EXIT") and instruction.operands in ("", "`")
 
 
 def _up_to_branch(

@@ -59,7 +59,6 @@ def _importance(role: Role, loop: Loop) -> tuple[float, ...]:
 
 def write_spliced(binary: Binary, path: Path) -> None:
     """For reading, not for running: its probes point at a null buffer."""
-    sites = [site.id for site in binary.program.sites.values() if not site.unprobed]
     layout = Layout(grid=(1, 1, 1), block=(1024, 1, 1), capacity=1024, recorded_ctas=1)
     with replacing(path) as draft:
-        draft.write_bytes(splice(binary, sites, layout, address=0).data)
+        draft.write_bytes(splice(binary, binary.program.probeable, layout, address=0).data)

@@ -27,28 +27,22 @@ def list_code(binary: Binary, sources: Mapping[str, bytes]) -> Listing:
     stacks = {at + moved: stack for at, stack in call_stacks(binary.cubin).items()}
     places = sorted({place for at in offsets for place in stacks.get(at, ())})
     index = {place: number for number, place in enumerate(places)}
-    names = _short_names({file for file, _ in places})
+    names = _short_names(dict.fromkeys(file for file, _ in places))
     tops = Counter(stack[0][0] for stack in stacks.values() if stack)
     known = known_sources(names, max(tops, key=tops.__getitem__, default=""), sources)
     texts = {file: _numbered(known.get(file) or _read(file)) for file in names}
+    helpers = binary.labels.helpers
+    lines = (Line(file=names[file], number=n, text=texts[file].get(n, "")) for file, n in places)
+    routes = (Route(start=a, end=b, runs=_runs(path)) for (a, b, _), path in paths.items())
     return Listing(
-        lines=tuple(
-            Line(file=names[file], number=number, text=texts[file].get(number, ""))
-            for file, number in places
-        ),
+        lines=tuple(lines),
         instructions={
-            at: Listed(
-                text=_spelled(binary.code[at]),
-                stall=binary.code[at].stall,
-                stack=tuple(index[place] for place in stacks.get(at, ())),
-            )
+            at: _listed(binary.code[at], [index[place] for place in stacks.get(at, ())])
             for at in offsets
         },
-        routes=tuple(
-            Route(start=start, end=end, runs=_runs(path)) for (start, end, _), path in paths.items()
-        ),
+        routes=tuple(routes),
         waits=waits,
-        helpers=binary.labels.helpers,
+        helpers=(*helpers, *(n for n in names.values() if n.partition("/")[2] in helpers)),
     )
 
 
@@ -60,10 +54,11 @@ def _runs(path: list[int]) -> tuple[tuple[int, int], ...]:
     return tuple(runs)
 
 
-def _spelled(instruction: Instruction) -> str:
+def _listed(instruction: Instruction, stack: list[int]) -> Listed:
     guard = f"@{instruction.guard} " if instruction.guard else ""
     target = "" if instruction.target is None else f"{instruction.target:#x}"
-    return f"{guard}{instruction.opcode} {instruction.operands.replace('`', target)}".strip()
+    text = f"{guard}{instruction.opcode} {instruction.operands.replace('`', target)}"
+    return Listed(text=text.strip(), stall=instruction.stall, stack=tuple(stack))
 
 
 def _short_names(files: Collection[str]) -> dict[str, str]:

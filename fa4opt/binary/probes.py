@@ -15,7 +15,7 @@ from fa4opt.binary.registers import Cursor, Temporaries
 from fa4opt.binary.slots import Deferred, at_once
 from fa4opt.binary.targets import Target
 
-EXIT_PAIRS, LONE_PAIRS = (2, 4), (0, 2, 4, 8, 10, 12)  # the registers to use, if all are free
+LONE_PAIRS = (0, 2, 4, 8, 10, 12)  # the registers to use, if all are free
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def entry_probe(cursor: Cursor, target: Target, layout: Layout, address: int) ->
     return words + _stamp(cursor, target, entry_clock=clock, entry_ns=timer, empty_pair=empty)
 
 
-def exit_probe(cursor: Cursor, target: Target, pairs: Sequence[int] = EXIT_PAIRS) -> list[int]:
+def exit_probe(cursor: Cursor, target: Target, pairs: Sequence[int]) -> list[int]:
     """The thread is about to end, so any register will do once nothing is reading it."""
     clock, timer = pairs
     if cursor.address is None:

@@ -20,6 +20,11 @@ PIPES = {"tensor": "tensor", "exp2": "exp2", "FMA": "fma", "ALU": "alu"}
 PIPES |= {"shared memory": "shared", "issue": "instructions"}
 
 
+def other_side(wait: str) -> str:
+    """A ring is a pair of mbarriers: its reader waits at `wait X`, its filler at `wait X slot`."""
+    return wait.removesuffix(" slot") if wait.endswith(" slot") else f"{wait} slot"
+
+
 class Work(Record):
     """Cycles for which one warpgroup's run through some code occupies each pipe of its SM."""
 
@@ -44,7 +49,7 @@ class Site(Record):
 
 
 class Stretch(Record):
-    """The code from the end of one site to the start of another, by its shortest path."""
+    """The code from the end of one site to the start of another, as a rule by its shortest path."""
 
     start: int
     end: int
@@ -147,6 +152,10 @@ class Program(Record):
     @property
     def sites(self) -> dict[int, Site]:
         return {site.id: site for role in self.roles for site in role.waits}
+
+    @property
+    def probeable(self) -> list[int]:
+        return [site.id for site in self.sites.values() if not site.unprobed]
 
 
 def ends_only(registers: int) -> Program:

@@ -15,16 +15,18 @@ from typing import Literal
 
 import networkx as nx
 
+from fa4opt.binary import flow
 from fa4opt.binary.cubin import Cubin
-from fa4opt.binary.flow import Code, Region, find_regions, find_waits, flow_graph, literal_offset
-from fa4opt.binary.sass import Instruction, architecture, disassemble
-from fa4opt.binary.targets import target_named
+from fa4opt.binary.flow import Code, Region, descendants, literal_offset
+from fa4opt.binary.program import other_side
+from fa4opt.binary.sass import Instruction, disassemble
+from fa4opt.binary.targets import target_of
 from fa4opt.binary.work import is_product
 from fa4opt.core.records import Record
 from fa4opt.spec import Labels
 
 MOST_HELD = 16  # no ring has as many slots, so a count that gets here grows without end
-SLOT = " slot"
+_ARRIVALS = ("SYNCS.ARRIVE", "ARRIVES.LDGSTSBAR")
 _NAME = re.compile(r"\b(?:U?[RP]\d+|SR_[\w.]+)\b|c\[")
 
 Fault = Literal["missing arrival", "missing wait"]
@@ -47,18 +49,20 @@ class _End:
 def check_barriers(cubin: Cubin, labels: Labels) -> tuple[Unpaired, ...] | None:
     """None if it cannot be checked: its labels name no ring, or it is not for Hopper."""
     names = set(labels.mbarriers.values())
-    if not any(name + SLOT in names for name in names):
-        return None
-    if target_named(architecture(cubin), cubin.name).blackwell:
+    if not any(other_side(name) in names for name in names) or target_of(cubin).blackwell:
         return None
     return tuple(Protocol(disassemble(cubin), labels, cubin.registers).problems())
 
 
 class Protocol:
     def __init__(self, code: Code, labels: Labels, registers: int) -> None:
-        self._code, self._labels, self._graph = code, labels, flow_graph(code)
-        self._regions = find_regions(code, self._graph, registers)
-        self._waits = [wait for wait in find_waits(code, self._graph) if not wait.problem]
+        self._code, self._labels, self._graph = code, labels, flow.flow_graph(code)
+        self._regions = flow.find_regions(code, self._graph, registers)
+        self._waits = [wait for wait in flow.find_waits(code, self._graph) if not wait.problem]
+        tries = (wait for wait in self._waits if wait.kind == "mbarrier")
+        self._awaited = {wait.head: self._barrier(wait.blocker) for wait in tries}
+        arrivals = (each for each in code.values() if each.opcode.startswith(_ARRIVALS))
+        self._signalled = {each.offset: self._barrier(each) for each in arrivals}
 
     def problems(self) -> list[Unpaired]:
         found = [each for region in self._regions for each in self._in_role(region)]
@@ -74,8 +78,7 @@ class Protocol:
             if (at := self._never_taken(region, end, credit=int(is_turn))) is not None:
                 detail = f"a path reaches the arrival at {at:#x} without a `{name}` to match it"
                 yield Unpaired(wait=name, fault="missing wait", detail=detail)
-            ahead = nx.restricted_view(self._flow, end.waits, [])
-            if is_turn and not end.arrivals & nx.descendants(ahead, region.start):
+            if is_turn and not end.arrivals & descendants(self._flow, region.start, end.waits):
                 detail = f"nothing arrives ahead of the first `{name}`, so all wait for ever"
                 yield Unpaired(wait=name, fault="missing arrival", detail=detail)
 
@@ -85,19 +88,16 @@ class Protocol:
         # A barrier whose other side is never used is a signal, and no ring.
         names = {*self._awaited.values(), *self._signalled.values()}
         for at, name in self._awaited.items():
-            if at in region.offsets and _other_side(name) in names:
+            if at in region.offsets and other_side(name) in names:
                 ends[name].waits.add(at)
         for at, name in self._signalled.items():
-            if at in region.offsets and _other_side(name) in names:
-                ends[_other_side(name)].arrivals.add(at)
+            if at in region.offsets and other_side(name) in names:
+                ends[other_side(name)].arrivals.add(at)
         barriers = [each for at in region.offsets if (each := self._code[at]).name == "BAR"]
-        gives = [each for each in barriers if each.opcode.startswith("BAR.ARV")]
-        sizes = {_threads(each) for each in gives}
-        takes = [each for each in barriers if each not in gives and _threads(each) in sizes]
-        if gives:
-            ends[self._labels.named_barrier] = _End(
-                {each.offset for each in takes}, {each.offset for each in gives}
-            )
+        threads = {each.offset: each.operands.partition(",")[2] for each in barriers}
+        if gives := {each.offset for each in barriers if each.opcode.startswith("BAR.ARV")}:
+            takes = {at for at in threads.keys() - gives if threads[at] in map(threads.get, gives)}
+            ends[self._labels.named_barrier] = _End(takes, gives)
         return ends
 
     def _never_passed_on(self, region: Region, end: _End) -> int | None:
@@ -130,9 +130,7 @@ class Protocol:
             return False
         busy = {other for other, each in self._code.items() if is_product(each)}
         busy |= {*self._awaited, *self._signalled} - {wait}
-        return self._code[at].target in nx.descendants(
-            nx.restricted_view(self._flow, busy, []), wait
-        )
+        return self._code[at].target in descendants(self._flow, wait, busy)
 
     def _never_taken(self, region: Region, end: _End, credit: int) -> int | None:
         """An arrival with nothing to pass on, even if no conditional one came before it."""
@@ -163,19 +161,6 @@ class Protocol:
                 detail = f"the arrival at {at:#x} is in a loop, and no `{name}` is"
                 yield Unpaired(wait=name, fault="missing wait", detail=detail)
 
-    @cached_property
-    def _awaited(self) -> dict[int, str]:
-        waits = (wait for wait in self._waits if wait.kind == "mbarrier")
-        return {wait.head: self._barrier(wait.blocker) for wait in waits}
-
-    @cached_property
-    def _signalled(self) -> dict[int, str]:
-        return {
-            at: self._barrier(each)
-            for at, each in self._code.items()
-            if each.opcode.startswith(("SYNCS.ARRIVE", "ARRIVES.LDGSTSBAR"))
-        }
-
     def _barrier(self, each: Instruction) -> str:
         """The compiler may fold a slot's index into the address."""
         rows = [start for start in self._labels.mbarriers if start <= literal_offset(each)]
@@ -202,7 +187,7 @@ class Protocol:
         """Whether this register's value at `at` depends on nothing but the lane."""
         if name.startswith(("SR_", "c[")):
             return name == "SR_LANEID"
-        writers = list(self._writers(name, at))
+        writers = [self._code[each] for each in flow.writers(self._code, self._graph, at, name)]
         for writer in writers:
             if writer.name != "ELECT" and writer.offset not in seen:
                 seen.add(writer.offset)
@@ -212,23 +197,3 @@ class Protocol:
                 if not all(self._picks_lanes(each, writer.offset, seen) for each in sources):
                     return False
         return bool(writers)
-
-    def _writers(self, name: str, at: int) -> Iterator[Instruction]:
-        """The last instruction on each path to `at` that has this register as its result."""
-        todo, seen = [at], set()
-        while todo:
-            for earlier in self._graph.predecessors(todo.pop()):
-                if earlier not in seen:
-                    seen.add(earlier)
-                    if self._code[earlier].operands.startswith(f"{name},"):
-                        yield self._code[earlier]
-                    else:
-                        todo.append(earlier)
-
-
-def _other_side(name: str) -> str:
-    return name.removesuffix(SLOT) if name.endswith(SLOT) else name + SLOT
-
-
-def _threads(barrier: Instruction) -> str:
-    return barrier.operands.partition(",")[2]

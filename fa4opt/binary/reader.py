@@ -8,27 +8,18 @@ from functools import cached_property
 
 import networkx as nx
 
-from fa4opt.binary import work
+from fa4opt.binary import flow, work
 from fa4opt.binary.cubin import Cubin
-from fa4opt.binary.flow import (
-    Region,
-    Wait,
-    divergent_code,
-    find_regions,
-    find_waits,
-    flow_graph,
-    launch_wait,
-    literal_offset,
-)
+from fa4opt.binary.flow import Region, Wait, literal_offset
 from fa4opt.binary.loops import innermost_loops
 from fa4opt.binary.naming import guessed_labels, name_by_use
 from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, MERGE, Program, Role, Site, Stretch
 from fa4opt.binary.register_limits import rebalance_registers, roomier, with_register_limits
 from fa4opt.binary.registers import Spare
 from fa4opt.binary.roles import Roles
-from fa4opt.binary.sass import Instruction, architecture, disassemble, register_usage
-from fa4opt.binary.targets import target_named
-from fa4opt.binary.values import Known, follow_warps
+from fa4opt.binary.sass import Instruction, disassemble, register_usage
+from fa4opt.binary.targets import target_of
+from fa4opt.binary.values import follow_warps
 from fa4opt.core.errors import BadInput
 from fa4opt.spec import Labels
 
@@ -36,49 +27,51 @@ _END = -1  # a node that every EXIT leads to
 
 
 class Binary:
-    def __init__(self, cubin: Cubin, labels: Labels, block: tuple[int, ...] | None = None) -> None:
+    def __init__(self, cubin: Cubin, labels: Labels, block: tuple[int, ...] = ()) -> None:
         """`block` is that of the launch, for a cubin that does not insist on one."""
-        self.cubin, self.labels, self._block = cubin, labels, cubin.block or block
-        self.target = target_named(architecture(cubin), cubin.name)
+        self.cubin, self.labels, block = cubin, labels, cubin.block or block
+        self.target = target_of(cubin)
         self.code = disassemble(cubin)
         # The offsets of each stretch, by its ends and length. Reading `program` fills it.
         self.paths: dict[tuple[int, int, int], list[int]] = {}
         self._opcodes = Counter(each.name for each in self.code.values())
-        self.graph = flow_graph(self.code)
-        self.regions = find_regions(self.code, self.graph, cubin.registers)
+        self.graph = flow.flow_graph(self.code)
+        self.regions = flow.find_regions(self.code, self.graph, cubin.registers)
         in_roles = set().union(*(region.offsets for region in self.regions))
-        waits = [wait for wait in find_waits(self.code, self.graph) if wait.head in in_roles]
+        waits = [wait for wait in flow.find_waits(self.code, self.graph) if wait.head in in_roles]
         if len(waits) > MAX_WAITS:
             raise BadInput(f"{cubin.name} has {len(waits)} waits; a trace can name {MAX_WAITS}")
         self.waits = dict(enumerate(waits, 1))
         self._guessed = labels == Labels() and not self.target.blackwell
         if self._guessed:
             self.labels = guessed_labels(self.code, self.graph, waits)
-        self._usage = register_usage(cubin)
+        self.heads = {head for wait in waits for head in wait.heads}  # where the waits start
+        usage = register_usage(cubin)
+        self._known = follow_warps(cubin, self.code, self.graph, usage, block)
         self.roles = Roles(self.graph, self.regions, self.heads, self._known)
         plain = len(self.regions) > 1 and not self.roles.branched and not self.roles.follows
         mind_queues = self.target.blackwell or not plain
-        self.spare = Spare(self.code, self.graph, self.regions, self._usage, mind_queues)
-        self._granted = [region.registers for region in self.regions]
+        self.spare = Spare(self.code, self.graph, self.regions, usage, mind_queues)
+        self._granted = {region.start: region.registers for region in self.regions}
         self.roomy = cubin  # what gets spliced: the same code, perhaps with more registers
+        if regions := self._find_room(block):
+            self.regions, self.roles = regions, Roles(self.graph, regions, self.heads, self._known)
+            self.spare = Spare(self.code, self.graph, regions, usage, mind_queues)
+
+    def _find_room(self, block: tuple[int, ...]) -> list[Region] | None:
+        """The regions with more registers for probes, if they need them and can have them."""
         if not self._opcodes["USETMAXREG"]:
-            threads = math.prod(self._block) if self._block else None
-            if (larger := roomier(self.regions[0], threads, self.spare)) != self.regions[0]:
-                self.roomy = cubin.with_registers(larger.registers)
-                self._regrant([larger], mind_queues)
-        asks_once = self._opcodes["USETMAXREG"] == len(self.regions)
-        if (asks_once and not self.target.blackwell) and (
-            fairer := rebalance_registers(
-                self.regions, self._known.warps, cubin.registers, self.spare
-            )
-        ):
+            larger = roomier(self.regions[0], math.prod(block) if block else None, self.spare)
+            if larger != self.regions[0]:
+                self.roomy = self.cubin.with_registers(larger.registers)
+                return [larger]
+        if self._opcodes["USETMAXREG"] != len(self.regions) or self.target.blackwell:
+            return None
+        at_launch = self.cubin.registers
+        if fairer := rebalance_registers(self.regions, self._known.warps, at_launch, self.spare):
             # From here on `code` is what gets spliced, and no longer quite the cubin's.
             self.code = with_register_limits(self.code, fairer)
-            self._regrant(fairer, mind_queues)
-
-    def _regrant(self, regions: list[Region], mind_queues: bool) -> None:
-        self.regions, self.roles = regions, Roles(self.graph, regions, self.heads, self._known)
-        self.spare = Spare(self.code, self.graph, regions, self._usage, mind_queues)
+        return fairer
 
     @cached_property
     def caveat(self) -> str | None:
@@ -108,21 +101,12 @@ class Binary:
         return work.CANCEL in self._opcodes
 
     @cached_property
-    def _known(self) -> Known:
-        return follow_warps(self.cubin, self.code, self.graph, self._usage, self._block)
-
-    @cached_property
     def _divergent(self) -> set[int]:
-        return divergent_code(self.code, self.graph)
-
-    @cached_property
-    def heads(self) -> set[int]:
-        """Where the waits start."""
-        return {head for wait in self.waits.values() for head in wait.heads}
+        return flow.divergent_code(self.code, self.graph)
 
     @cached_property
     def launch_wait(self) -> int | None:
-        return launch_wait(self.code, self.graph, self.heads)
+        return flow.launch_wait(self.code, self.graph, self.heads)
 
     @property
     def has_lone_warps(self) -> bool:
@@ -134,13 +118,9 @@ class Binary:
         sites = self.program.sites.values()
         return [site.id for site in sites if site.name == self.labels.tile_wait]
 
-    def regions_of(self, wait: Wait) -> list[Region]:
-        return self.roles.around(wait.head)
-
     @cached_property
     def program(self) -> Program:
-        roles = []
-        granted = {r.start: given for r, given in zip(self.regions, self._granted, strict=True)}
+        roles, given = [], self._granted
         names = self.roles.names(self.code, self.labels, self.target)
         for name, region in zip(names, self.roles.each, strict=True):
             waits = {site: w for site, w in self.waits.items() if w.head in region.offsets}
@@ -148,7 +128,7 @@ class Binary:
             roles.append(
                 Role(
                     name=name,
-                    registers=region.registers if self.roles.follows else granted[region.start],
+                    registers=region.registers if self.roles.follows else given[region.start],
                     waits=tuple(self._site(site, wait) for site, wait in waits.items()),
                     stretches=stretches,
                     loops=innermost_loops(self.graph, region, waits, stretches),
@@ -160,14 +140,13 @@ class Binary:
 
     def _site(self, site: int, wait: Wait) -> Site:
         problem = wait.problem
-        if not problem and not self.spare.temporaries(wait, self.regions_of(wait)):
+        if not problem and not self.spare.temporaries(wait, self.roles.around(wait.head)):
             problem = "no registers are free across it"
         crowded = any(wait.head in zone.offsets for zone in self.spare.crowded)
         if not problem and crowded and wait.head in self._divergent:
             problem = "only some threads run it"  # and each keeps its own place in the buffer
-        return Site(
-            id=site, name=self._name(wait), kind=wait.kind, offset=wait.head, unprobed=problem
-        )
+        name = self._name(wait)
+        return Site(id=site, name=name, kind=wait.kind, offset=wait.head, unprobed=problem)
 
     def _name(self, wait: Wait) -> str:
         if wait.kind == "mbarrier":
@@ -214,21 +193,21 @@ class Binary:
         # With the waits cut out, all that can be reached from one lies before the next.
         between = nx.DiGraph(self.graph.subgraph(region.offsets))
         between.add_edges_from((at, _END) for at in region.offsets if self.code[at].name == "EXIT")
-        between.remove_edges_from(
-            list(between.out_edges(set().union(*(w.body for w in waits.values()))))
-        )
-        starts = {ENTRY: [region.start]} | {
-            site: self._resumes(wait) for site, wait in waits.items()
-        }
-        for site, resumes in starts.items():
+        bodies = set().union(*(wait.body for wait in waits.values()))
+        between.remove_edges_from(list(between.out_edges(bodies)))
+        starts = {site: [at or _END for at in w.resumes(self.code)] for site, w in waits.items()}
+        for site, resumes in ({ENTRY: [region.start]} | starts).items():
             sources = [at for at in resumes if at in between]
             paths = nx.multi_source_dijkstra_path(between, sources) if sources else {}
             # Of a wait's several heads, the nearest stands for it.
             nearest = sorted(paths.keys() & ends.keys(), key=lambda at: -len(paths[at]))
-            for head in sorted({ends[at]: at for at in nearest}.values()):
-                path = [self.code[at] for at in paths[head][:-1]]
-                self.paths[site, ends[head], len(path)] = paths[head][:-1]
-                off_path = (nx.ancestors(between, head) & paths.keys()) - set(paths[head])
+            heads = sorted({ends[at]: at for at in nearest}.values())
+            ahead = {head: nx.ancestors(between, head) & paths.keys() for head in heads}
+            for head in heads:
+                own = ahead[head].difference(*(ahead[other] for other in heads if other != head))
+                way = self._by_own_stores(between, sources, paths[head], own)[:-1]
+                self.paths[site, ends[head], len(way)] = way
+                path, off_path = [self.code[at] for at in way], ahead[head] - set(way)
                 phase, does = work.describe(path, [self.code[at] for at in off_path], self.labels)
                 if does and ends[head] in waits and waits[ends[head]].kind == "store":
                     phase = "store"  # scaling O on its way out is no rescale
@@ -241,9 +220,18 @@ class Binary:
                     work=work.count_work(path, self.target),
                 )
 
-    def _resumes(self, wait: Wait) -> list[int]:
-        exits = [(self.code[at], taken) for at, taken in wait.exits.items()]
-        return [(each.target or _END) if taken else each.next for each, taken in exits]
+    def _by_own_stores(
+        self, graph: nx.DiGraph, sources: list[int], shortest: list[int], own: set[int]
+    ) -> list[int]:
+        """A stretch's way is its shortest, unless that one only passes stores that lead on to other
+        waits too, and another has stores of its `own`. So a whole tile's store is not taken for the
+        shorter one of a split tile's piece."""
+        stores = {at for at in (*shortest[1:-1], *own) if self.code[at].name in work.STORES}
+        if not stores - own or not stores & own or stores & own & set(shortest):
+            return shortest
+        around = nx.restricted_view(graph, stores - own - set(sources), [])
+        other = nx.multi_source_dijkstra_path(around, sources).get(shortest[-1], [])
+        return other if stores & own & set(other) else shortest
 
 
 def _with_merging(stretches: tuple[Stretch, ...]) -> tuple[Stretch, ...]:

@@ -4,14 +4,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import NamedTuple
 
 import networkx as nx
 
 from fa4opt.binary.encode import signalled
-from fa4opt.binary.flow import Code, Region, Wait, own_code, subroutine
+from fa4opt.binary.flow import Code, Region, Wait, own_code, reach, subroutine
 from fa4opt.binary.sass import Usage
 from fa4opt.binary.work import is_product
 
@@ -20,13 +20,9 @@ UNIFORM = range(4, 63)  # nor UR0 to UR3; and nvdisasm charts none past UR62
 SCOREBOARDS = 6
 EXIT_REGISTERS = 8  # the exit probe writes to some below this
 # Instructions that wait in a queue before they read their operands.
-_QUEUED = frozenset(
-    (
-        *("ATOM", "ATOMG", "ATOMS", "BREV", "F2F", "F2I", "FLO", "FRND", "I2F", "LD", "LDC", "LDG"),
-        *("LDGSTS", "LDL", "LDS", "LDSM", "MUFU", "POPC", "RED", "REDG", "REDUX", "SHFL", "ST"),
-        *("STAS", "STG", "STL", "STS", "STSM", "STTM", "SYNCS"),
-    )
-)
+_QUEUED = {"ATOM", "ATOMG", "ATOMS", "BREV", "F2F", "F2I", "FLO", "FRND", "I2F", "LD", "LDC", "LDG"}
+_QUEUED |= {"LDGSTS", "LDL", "LDS", "LDSM", "MUFU", "POPC", "RED", "REDG", "REDUX", "SHFL", "ST"}
+_QUEUED |= {"STAS", "STG", "STL", "STS", "STSM", "STTM", "SYNCS"}
 
 
 class Temporaries(NamedTuple):
@@ -100,14 +96,8 @@ class Spare:
     def _gathered(self, start: int) -> bool:
         """Whether all of a warp arrives here at once, so that no thread is left in the role that
         needs its uniform registers. The compiler shows it by going on to a uniform instruction."""
-        seen, todo = {start}, [start]
-        while todo:
-            if (each := self._code[todo.pop()]).name.startswith("U"):
-                return True
-            if each.name not in ("BSYNC", "WARPSYNC"):
-                todo += set(self._graph[each.offset]) - seen
-                seen.update(todo)
-        return False
+        ahead = reach(self._graph, [start], lambda at: self._code[at].name in ("BSYNC", "WARPSYNC"))
+        return any(self._code[at].name.startswith("U") for at in ahead)
 
     def fits(self, region: Region) -> bool:
         return max(self._used_in(region), default=0) < region.registers - RESERVED
@@ -211,6 +201,10 @@ def _across_calls(code: Code, graph: nx.DiGraph, charted: dict[int, Usage]) -> d
     """nvdisasm takes each call to follow the standard ABI. The compiler's own subroutines take
     arguments in any register, and keep all that they do not touch."""
     usage = dict(charted)
+
+    def sets(register: int, at: int) -> bool:
+        return not code[at].guard and code[at].name != "CALL" and register in usage[at].written
+
     for call in code.values():
         if call.name != "CALL" or call.target not in charted or call.next not in charted:
             continue
@@ -222,18 +216,9 @@ def _across_calls(code: Code, graph: nx.DiGraph, charted: dict[int, Usage]) -> d
             uniform=after.uniform.union(*(each.uniform for each in body)),
         )
         for register in after.occupied | (touched & charted[call.target].occupied):
-            seen, todo = {call.offset}, [call.offset]
-            while todo:
-                for at in set(graph.predecessors(todo.pop())) - seen:
-                    seen.add(at)
-                    if register not in usage[at].occupied:
-                        usage[at] = replace(usage[at], occupied=usage[at].occupied | {register})
-                    if (
-                        code[at].guard
-                        or code[at].name == "CALL"
-                        or register not in usage[at].written
-                    ):
-                        todo.append(at)
+            for at in reach(graph.pred, graph.pred[call.offset], partial(sets, register)):
+                if register not in usage[at].occupied:
+                    usage[at] = replace(usage[at], occupied=usage[at].occupied | {register})
     return usage
 
 

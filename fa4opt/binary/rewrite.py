@@ -35,11 +35,8 @@ class Edit:
                     "whose target cannot be followed"
                 )
         cubin.require_movable()
-        self._returns = {
-            _return_move(cubin, code, each): each.offset
-            for each in code.values()
-            if each.name == "CALL"
-        }
+        calls = (each for each in code.values() if each.name == "CALL")
+        self._returns = {_return_move(cubin, code, call): call.offset for call in calls}
         self._cubin, self._code = cubin, code
         self.prologue: list[int] = []
         self.at: defaultdict[int, Insertion] = defaultdict(Insertion)
@@ -69,9 +66,8 @@ class Edit:
                 _insert(words, [op.timed(skip, 5, wait=op.wait_mask(each.word))])
             _insert(words, insertion.if_taken)
             moved[offset] = len(words) * INSTRUCTION
-            words.append(
-                op.with_stall(each.word, insertion.stall) if insertion.stall else each.word
-            )
+            stall = insertion.stall
+            words.append(op.with_stall(each.word, stall) if stall else each.word)
             _insert(words, insertion.after)
 
         targets = {}
@@ -90,8 +86,7 @@ class Edit:
             register = expected[move].operands.partition(",")[0]
             expected[move] = replace(expected[move], operands=f"{register}, {back:#x}")
 
-        padding = (len(self._cubin.code) - len(words) * INSTRUCTION) % GROWTH_STEP
-        words += [op.timed(op.nop(), 1)] * (padding // INSTRUCTION)
+        words += padding((len(self._code) - len(words)) % (GROWTH_STEP // INSTRUCTION))
         code = b"".join(word.to_bytes(INSTRUCTION, "little") for word in words)
         result = self._cubin.with_code(code, moved, landing)
         new = disassemble(result)
@@ -106,10 +101,14 @@ class Edit:
         return result
 
 
+def padding(instructions: int) -> list[int]:
+    return [op.timed(op.nop(), 1)] * instructions
+
+
 def shifted(cubin: Cubin, code: Code, instructions: int) -> Cubin:
     """The same kernel at another alignment."""
     edit = Edit(cubin, code)
-    edit.prologue = [op.timed(op.nop(), 1)] * instructions
+    edit.prologue = padding(instructions)
     return edit.apply()
 
 
@@ -123,12 +122,9 @@ def _can_follow(code: Code, each: Instruction) -> bool:
 
 def _return_move(cubin: Cubin, code: Code, call: Instruction) -> int:
     """A caller puts the offset to return to in a register, as a plain number."""
-    earliest = max(0, call.offset - MAX_CALL_SETUP * INSTRUCTION)
-    moves = [
-        at
-        for at in range(earliest, call.offset, INSTRUCTION)
-        if code[at].opcode == "MOV" and code[at].operands.endswith(f", {call.next:#x}")
-    ]
+    setup = range(max(0, call.offset - MAX_CALL_SETUP * INSTRUCTION), call.offset, INSTRUCTION)
+    back = f", {call.next:#x}"
+    moves = [at for at in setup if code[at].opcode == "MOV" and code[at].operands.endswith(back)]
     if len(moves) != 1:
         raise BadInput(
             f"{cubin.name} cannot be spliced: the return address of the call at "

@@ -6,6 +6,7 @@ reallocates again is a chain of regions. One whose warps do different jobs split
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import networkx as nx
 
@@ -14,6 +15,8 @@ from fa4opt.binary.flow import Code, Region, last_passed, own_code
 from fa4opt.binary.targets import Target
 from fa4opt.binary.values import Known
 from fa4opt.spec import Labels
+
+Groups = Mapping[frozenset[int], list[int]]
 
 
 class Roles:
@@ -31,8 +34,11 @@ class Roles:
         self._entangled: set[int] = set()  # chains whose branches run on into each other
         for chain in self._chains:
             reached = {w: known.reached.get(w, set()) for w in self.warps.get(chain.start, ())}
-            branches = find_branches(graph, chain, heads, reached)
-            if len(branches) == 1 and (in_turn := _branches_in_turn(chain, heads, reached)):
+            groups = defaultdict(list)  # its warps, by the waits that they may reach
+            for warp, offsets in sorted(reached.items()):
+                groups[frozenset(heads & offsets & chain.offsets)].append(warp)
+            branches = _branches(graph, chain, heads, groups)
+            if len(branches) == 1 and (in_turn := _branches_in_turn(chain, groups, reached)):
                 branches = in_turn
                 self._entangled.add(chain.start)
             self._branches.append(branches)
@@ -61,10 +67,7 @@ class Roles:
         for index, (chain, branches) in enumerate(zip(self._chains, self._branches, strict=True)):
             if len(branches) > 1:
                 for branch in branches:
-                    own = branch.offsets.difference(
-                        *(b.offsets for b in branches if b is not branch)
-                    )
-                    guess = work.guess_branch([code[at] for at in own], target)
+                    guess = work.guess_branch([code[at] for at in _own(branch, branches)], target)
                     names.append(labels.warps.get(branch.warps[0], guess))
             elif len(labels.roles) == len(self._chains):
                 names.append(labels.roles[index])
@@ -73,9 +76,7 @@ class Roles:
             else:
                 own = own_code(self._graph, self._chains, chain)
                 if self.follows:
-                    own = chain.offsets.difference(
-                        *(c.offsets for c in self._chains if c is not chain)
-                    )
+                    own = _own(chain, self._chains)
                 names.append(work.guess_role([code[at] for at in own], target))
         return [
             name if names.count(name) == 1 else f"{name} {chr(65 + names[:i].count(name))}"
@@ -97,42 +98,31 @@ class Roles:
             yield Region(chain[-1].start, registers, offsets)
 
 
-def _branches_in_turn(
-    region: Region, heads: set[int], reached: Mapping[int, set[int]]
-) -> list[Region]:
+def _own(region: Region, regions: list[Region]) -> set[int]:
+    return region.offsets.difference(*(each.offsets for each in regions if each is not region))
+
+
+def _branches_in_turn(region: Region, groups: Groups, reached: dict[int, set[int]]) -> list[Region]:
     """Jobs that follow each other in the code, as in `if warp == 0: ...` and then `if warp == 1:`.
     Each branch is only what its warps may run, and no two share a wait."""
-    groups = defaultdict(list)
-    for warp, offsets in sorted(reached.items()):
-        if waits := frozenset(heads & offsets & region.offsets):
-            groups[waits].append(warp)
+    groups = {waits: warps for waits, warps in groups.items() if waits}
     if len(groups) < 2 or sum(map(len, groups)) > len(frozenset().union(*groups)):
         return []
     runs = ((set().union(*map(reached.__getitem__, warps)), warps) for warps in groups.values())
-    return [
-        Region(region.start, region.registers, offsets & region.offsets, tuple(warps))
-        for offsets, warps in runs
-    ]
+    return [replace(region, offsets=run & region.offsets, warps=tuple(w)) for run, w in runs]
 
 
-def find_branches(
-    graph: nx.DiGraph, region: Region, heads: set[int], reached: Mapping[int, set[int]]
-) -> list[Region]:
+def _branches(graph: nx.DiGraph, region: Region, heads: set[int], groups: Groups) -> list[Region]:
     """Warps that share their registers may still do different jobs, each with waits of its own.
-    `reached` is the code that each of the region's warps may run.
 
     A branch holds all that comes before or after its own waits, so a register that is unused in
     it is safe for their probes, whichever warp runs them.
     """
-    groups = defaultdict(list)
-    for warp, offsets in sorted(reached.items()):
-        groups[frozenset(heads & offsets & region.offsets)].append(warp)
     inside, branches = graph.subgraph(region.offsets).copy(), []
     for waits, warps in groups.items():
         if own := waits.difference(*(other for other in groups if other != waits)):
             around = (nx.ancestors(inside, at) | nx.descendants(inside, at) for at in own)
-            offsets = set(own).union(*around)
-            branches.append(Region(region.start, region.registers, offsets, tuple(warps)))
+            branches.append(replace(region, offsets=set(own).union(*around), warps=tuple(warps)))
     # Warps that differ only on their way into the same code have the same job.
     shared = Counter(at for branch in branches for at in heads & branch.offsets)
     apart = all(any(shared[at] == 1 for at in heads & branch.offsets) for branch in branches)

@@ -3,16 +3,17 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from fa4opt.binary.cubin import INSTRUCTION, Cubin
+from fa4opt.core import children
 from fa4opt.core.errors import BadInput, RunFailed
 
 TIMEOUT = 120
@@ -154,20 +155,22 @@ def call_stacks(cubin: Cubin) -> dict[int, tuple[tuple[str, int], ...]]:
 
 @lru_cache(maxsize=16)  # nvdisasm takes half a second to start
 def _listing(cubin: Cubin) -> tuple[str, ...]:
-    return tuple(_run(cubin, "--print-line-info"))
+    return _run(cubin, "--print-line-info")
 
 
-def _run(cubin: Cubin, *options: str) -> Iterator[str]:
+def _run(cubin: Cubin, *options: str) -> tuple[str, ...]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin.for_nvdisasm)
         file.flush()
         only = ("--cuda-function-index", str(cubin.symbol_index))
         command = [nvdisasm(), "--print-code", *only, *options, file.name]
         try:
-            done = subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=False)
+            done = children.run(command, timeout=TIMEOUT, encoding="utf-8", errors="replace")
         except subprocess.TimeoutExpired:
             raise BadInput(f"nvdisasm did not finish reading {cubin.name} in {TIMEOUT} s") from None
+    if done.returncode == -signal.SIGKILL:
+        raise RunFailed(f"nvdisasm was killed while it read {cubin.name}; is memory short?")
     if done.returncode:
-        complaint = done.stderr.decode(errors="replace").strip()[:200] or "it crashed"
+        complaint = done.stderr.strip()[:200] or "it crashed"
         raise BadInput(f"{cubin.name} is not a valid cubin; nvdisasm says: {complaint}")
-    return iter(done.stdout.decode(errors="replace").splitlines())
+    return tuple(done.stdout.splitlines())

@@ -6,6 +6,7 @@ such a stall among inserted instructions keeps every original distance, and cost
 
 from collections import deque
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,18 +18,11 @@ from fa4opt.binary.rewrite import Edit
 from fa4opt.binary.sass import Instruction
 
 # Arithmetic that ptxas itself issues with a stall of one.
-_SPLITTABLE = frozenset(
-    (
-        *("F2FP", "FADD", "FFMA", "FMNMX", "FMUL", "FSEL", "FSETP", "IADD3", "IMAD", "ISETP"),
-        *("LEA", "LOP3", "MOV", "MUFU", "SHF", "UIADD3", "ULEA", "ULOP3", "UMOV", "USHF", "VIADD"),
-    )
-)
-_CONTROL = frozenset(
-    (
-        *("BRA", "BRX", "BRXU", "BSSY", "BSYNC", "BPT", "CALL", "EXIT", "RET", "USETMAXREG"),
-        *("WARPSYNC", "YIELD"),
-    )
-)
+_SPLITTABLE = {"F2FP", "FADD", "FFMA", "FMNMX", "FMUL", "FSEL", "FSETP", "IADD3", "IMAD", "ISETP"}
+_SPLITTABLE |= {"LEA", "LOP3", "MOV", "MUFU", "SHF", "VIADD"}
+_SPLITTABLE |= {"UIADD3", "ULEA", "ULOP3", "UMOV", "USHF"}
+_CONTROL = {"BRA", "BRX", "BRXU", "BSSY", "BSYNC", "BPT", "CALL", "EXIT", "RET", "USETMAXREG"}
+_CONTROL |= {"WARPSYNC", "YIELD"}
 
 
 class Deferred(NamedTuple):
@@ -45,13 +39,9 @@ def at_once(steps: Sequence[Deferred]) -> list[int]:
 def join_of(code: Code, graph: nx.DiGraph, wait: Wait) -> int | None:
     """The instruction that all of a wait's exits lead to, if nothing else does."""
     joins, ways_in = set(), set(wait.exits)
-    for offset, taken in wait.exits.items():
-        at = code[offset].target if taken else code[offset].next
-        if (
-            at in code
-            and code[at].name == "BRA"
-            and graph.in_degree(at) == graph.out_degree(at) == 1
-        ):
+    for at in wait.resumes(code):
+        alone = at in code and graph.in_degree(at) == graph.out_degree(at) == 1
+        if at is not None and alone and code[at].name == "BRA":
             ways_in.add(at)
             at = code[at].target
         joins.add(at)
@@ -69,18 +59,15 @@ def straight_run(code: Code, graph: nx.DiGraph, wait: Wait, stops: Collection[in
     return run
 
 
+@dataclass(frozen=True)
 class Slots:
-    def __init__(
-        self,
-        edit: Edit,
-        code: Code,
-        graph: nx.DiGraph,
-        waits: Collection[int],
-        passable: Collection[int],
-    ) -> None:
-        """Deferred work must be done before any of `waits`, except for those in `passable`."""
-        self._edit, self._code, self._graph = edit, code, graph
-        self._waits, self._passable = waits, passable
+    """Deferred work must be done before any of `waits`, except for those in `passable`."""
+
+    edit: Edit
+    code: Code
+    graph: nx.DiGraph
+    waits: Collection[int]
+    passable: Collection[int]
 
     def fill(self, work: dict[int, Sequence[Deferred]]) -> None:
         """`work` maps the first instruction after each wait to what may follow from there."""
@@ -93,39 +80,32 @@ class Slots:
         ready = 0  # cycles from the issue of the instruction at `at` until the queue's head may
         while True:
             queue.extend(work.pop(at, ()))
-            each = self._code[at]
+            each = self.code[at]
             onward = self._onward(each) if queue or ready > 0 else None
             if onward is None:
                 pause = [op.timed(op.nop(), ready)] if ready > 0 else []
-                self._edit.at[at].before[:0] = pause + at_once(queue)
+                self.edit.at[at].before[:0] = pause + at_once(queue)
                 return
-            if each.name in _SPLITTABLE and at not in self._waits:
+            if each.name in _SPLITTABLE and at not in self.waits:
                 ready = self._split(each, queue, ready)
             at, ready = onward, ready - each.stall
 
     def _onward(self, each: Instruction) -> int | None:
         """Where every warp that runs this goes next, if no other warp arrives there."""
-        if each.offset in self._waits and each.offset not in self._passable:
+        ways_in = self.graph.in_degree
+        if each.offset in self.waits and each.offset not in self.passable:
             return None
         if each.name not in _CONTROL:
-            return (
-                each.next
-                if each.next in self._code and self._graph.in_degree(each.next) == 1
-                else None
-            )
+            return each.next if each.next in self.code and ways_in(each.next) == 1 else None
         if each.opcode != "BRA" or each.target is None or each.target <= each.next:
             return None
-        if self._code[each.target].name in ("BSYNC", "WARPSYNC"):
+        if self.code[each.target].name in ("BSYNC", "WARPSYNC"):
             return None  # the warp may arrive there in two parts, and each would write the record
         # A forward branch over plain code, such as a rescale that is seldom needed.
         skipped = range(each.next, each.target, each.next - each.offset)
-        plain = all(
-            self._graph.in_degree(at) == 1
-            and at not in self._waits
-            and self._code[at].name not in _CONTROL
-            for at in skipped
-        )
-        return each.target if plain and self._graph.in_degree(each.target) == 2 else None
+        plain = (at not in self.waits and self.code[at].name not in _CONTROL for at in skipped)
+        alone = ways_in(each.target) == 2 and all(ways_in(at) == 1 for at in skipped)
+        return each.target if alone and all(plain) else None
 
     def _split(self, each: Instruction, queue: deque[Deferred], ready: int) -> int:
         words, times = [], [0]
@@ -136,6 +116,6 @@ class Slots:
             ready = times[-1] + step.latency
         if words:
             own, *stalls = (later - earlier for earlier, later in pairwise([*times, each.stall]))
-            self._edit.at[each.offset].stall = own
-            self._edit.at[each.offset].after += map(op.with_stall, words, stalls)
+            self.edit.at[each.offset].stall = own
+            self.edit.at[each.offset].after += map(op.with_stall, words, stalls)
         return ready

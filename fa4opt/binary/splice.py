@@ -4,23 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from fa4opt.binary import encode as op
+from fa4opt.binary import probes
 from fa4opt.binary.buffer import Layout
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.flow import copy_scoreboards
-from fa4opt.binary.probes import (
-    EXIT_PAIRS,
-    LONE_PAIRS,
-    WaitProbe,
-    entry_probe,
-    exit_probe,
-    go_probe,
-    hand_over,
-    lone_probe,
-    settle,
-)
+from fa4opt.binary.probes import LONE_PAIRS, WaitProbe, lone_probe
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.registers import Cursor
-from fa4opt.binary.rewrite import Edit
+from fa4opt.binary.rewrite import Edit, padding
 from fa4opt.binary.slots import Deferred, Slots, at_once, join_of, straight_run
 from fa4opt.core.errors import BadInput
 
@@ -41,9 +32,8 @@ def splice(
     `shift` moves the whole kernel by that many instructions, which alone can change its speed by
     1%. `borrow` takes the path for kernels that have no register to spare.
     """
-    edit, cursor = _open(binary), _cursor(binary, 0)
-    edit.prologue = entry_probe(cursor, binary.target, layout, address)
-    edit.prologue += [op.timed(op.nop(), 1)] * shift
+    edit, cursor = Edit(binary.roomy, binary.code), _cursor(binary, 0)
+    edit.prologue = probes.entry_probe(cursor, binary.target, layout, address) + padding(shift)
     deferred: dict[int, Sequence[Deferred]] = {}
     passable = set()
     for probe in _probes(binary, sites, borrow):
@@ -52,12 +42,8 @@ def splice(
             place = binary.cubin.dynamic_shared_start + binary.labels.tile_offset
             tile = probe.commit_tile(place, binary.in_cluster)
         after, join = probe.after(wait.kind == "barrier"), join_of(binary.code, binary.graph, wait)
-        if (
-            join is None
-            or tile
-            or probe.temporaries.borrowed
-            or _cursor(binary, join) != probe.cursor
-        ):
+        urgent = tile or probe.temporaries.borrowed
+        if join is None or urgent or _cursor(binary, join) != probe.cursor:
             after += at_once(probe.commit()) + tile
             # By the time that the kernel wants its registers again, the store has read them.
             until = binary.spare.dead_until(probe.temporaries, _run_after(binary, probe.site))
@@ -70,61 +56,45 @@ def splice(
             edit.at[head].before, edit.at[head].bypassed_from = probe.before(), wait.body
         for offset, taken in wait.exits.items():
             (edit.at[offset].if_taken if taken else edit.at[offset].after).extend(after)
-    if (go := binary.launch_wait) is not None:
-        pairs = binary.spare.dead_pairs(go, min(r.registers for r in binary.regions))[:2]
-        if len(pairs) == 2:
-            edit.at[go].after += go_probe(_cursor(binary, go), binary.target, pairs)
+    for go, pairs in _after_launch_wait(binary, 2):
+        edit.at[go].after += probes.go_probe(_cursor(binary, go), binary.target, pairs)
     stops = set(binary.heads)
     for zone in binary.spare.crowded:
         for source, onward in zone.crossings:
-            edit.on_edge(
-                source, onward, hand_over(*(_cursor(binary, at) for at in (source, onward)))
-            )
+            old, new = _cursor(binary, source), _cursor(binary, onward)
+            edit.on_edge(source, onward, probes.hand_over(old, new))
             stops.add(source)
             passable.discard(source)
     Slots(edit, binary.code, binary.graph, stops, passable).fill(deferred)
     firsts = set() if binary.roles.follows else {region.start for region in binary.regions}
     for at, each in binary.code.items():
         if each.name == "USETMAXREG" and at not in firsts:
-            edit.at[at].before += settle()  # a record's registers may be about to go
-    for each in binary.code.values():
-        if each.name == "EXIT":
-            cursor, pairs = _cursor(binary, each.offset), _at_exit(binary, each.offset, EXIT_PAIRS)
-            edit.at[each.offset].if_taken += exit_probe(cursor, binary.target, pairs)
+            edit.at[at].before += probes.settle()  # a record's registers may be about to go
+    for at, pairs in _exits(binary, 2):
+        edit.at[at].if_taken += probes.exit_probe(_cursor(binary, at), binary.target, pairs)
     return edit.apply()
 
 
 def splice_ends(binary: Binary, layout: Layout, address: int, shift: int = 0) -> Cubin:
     """Probe entry and exit alone, in the way that asks least of the kernel."""
     assert not layout.recorded_ctas
-    edit = _open(binary)
-    edit.prologue = lone_probe(binary.target, layout, address, entry=True)
-    edit.prologue += [op.timed(op.nop(), 1)] * shift
-    if (go := binary.launch_wait) is not None:  # the entry is stamped again, once the wait is over
-        pairs = binary.spare.dead_pairs(go, min(r.registers for r in binary.regions))
-        if len(pairs := pairs[: len(LONE_PAIRS)]) == len(LONE_PAIRS):
-            edit.at[go].after += lone_probe(binary.target, layout, address, True, pairs)
-    for each in binary.code.values():
-        if each.name == "EXIT":
-            pairs = _at_exit(binary, each.offset, LONE_PAIRS)
-            edit.at[each.offset].if_taken += lone_probe(
-                binary.target, layout, address, False, pairs
-            )
+    edit = Edit(binary.roomy, binary.code)
+    edit.prologue = lone_probe(binary.target, layout, address, entry=True) + padding(shift)
+    for go, pairs in _after_launch_wait(binary, len(LONE_PAIRS)):  # the entry is stamped again
+        edit.at[go].after += lone_probe(binary.target, layout, address, True, pairs)
+    for at, pairs in _exits(binary, len(LONE_PAIRS)):
+        edit.at[at].if_taken += lone_probe(binary.target, layout, address, False, pairs)
     return edit.apply()
 
 
 def obstacle(binary: Binary) -> str | None:
     """Why `splice` would refuse this binary."""
     try:
-        _open(binary)
+        Edit(binary.roomy, binary.code)
         _cursor(binary, 0)
     except BadInput as error:
         return str(error).removeprefix(f"{binary.cubin.name} ").removeprefix("cannot be spliced: ")
     return None
-
-
-def _open(binary: Binary) -> Edit:
-    return Edit(binary.roomy, binary.code)
 
 
 def _cursor(binary: Binary, at: int) -> Cursor:
@@ -136,15 +106,24 @@ def _cursor(binary: Binary, at: int) -> Cursor:
     )
 
 
-def _at_exit(binary: Binary, at: int, usual: Sequence[int]) -> list[int]:
-    caps = [region.registers for region in binary.regions if at in region.offsets]
-    free = binary.spare.at_exit(at, min(caps, default=binary.roomy.registers))
-    if len(free) < len(usual):
-        raise BadInput(
-            f"{binary.cubin.name} cannot be spliced: its last stores leave no registers free at "
-            f"the exit at {at:#x}"
-        )
-    return free[: len(usual)]
+def _after_launch_wait(binary: Binary, count: int) -> Iterator[tuple[int, list[int]]]:
+    """The wait for the previous launch, if it has that many pairs of dead registers."""
+    if (go := binary.launch_wait) is not None:
+        pairs = binary.spare.dead_pairs(go, min(region.registers for region in binary.regions))
+        if len(pairs) >= count:
+            yield go, pairs[:count]
+
+
+def _exits(binary: Binary, count: int) -> Iterator[tuple[int, list[int]]]:
+    """Each exit, with that many pairs of registers that may be overwritten there."""
+    for at in (at for at, each in binary.code.items() if each.name == "EXIT"):
+        caps = [region.registers for region in binary.regions if at in region.offsets]
+        if len(free := binary.spare.at_exit(at, min(caps, default=binary.roomy.registers))) < count:
+            raise BadInput(
+                f"{binary.cubin.name} cannot be spliced: its last stores leave no registers free "
+                f"at the exit at {at:#x}"
+            )
+        yield at, free[:count]
 
 
 def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[WaitProbe]:
@@ -152,10 +131,9 @@ def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[Wa
     copies = copy_scoreboards(binary.code) | copy_scoreboards(binary.code, "UTMACMDFLUSH")
     unsettled = op.ALL_SCOREBOARDS - sum(1 << board for board in copies)
     for site, depth in _depths(binary, sites).items():
-        cursor = _cursor(binary, binary.waits[site].head)
-        regions = binary.regions_of(binary.waits[site])
-        run = _run_after(binary, site)
-        choices = binary.spare.temporaries(binary.waits[site], regions, borrow, run)
+        wait = binary.waits[site]
+        cursor, regions = _cursor(binary, wait.head), binary.roles.around(wait.head)
+        choices = binary.spare.temporaries(wait, regions, borrow, _run_after(binary, site))
         if not choices:
             raise BadInput(f"site {site} has no registers free across it")
         if cursor.address is not None:
@@ -185,11 +163,8 @@ def _depths(binary: Binary, sites: Collection[int]) -> dict[int, int]:
         if len(arrivals[site]) != 1:
             return 0
         (stretch,) = arrivals[site]
-        if (
-            stretch.start not in sites
-            or stretch.start in seen
-            or stretch.work.unhindered > CLOSE_CYCLES
-        ):
+        follows = stretch.start in sites and stretch.start not in seen
+        if not follows or stretch.work.unhindered > CLOSE_CYCLES:
             return 0
         return 1 + depth(stretch.start, seen | {site})
 

@@ -1,16 +1,14 @@
 """How the architectures that fa4opt reads differ."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, replace
 
+from fa4opt.binary.cubin import Cubin
+from fa4opt.binary.sass import architecture
+from fa4opt.core.cards import ARCHS, Arch
 from fa4opt.core.errors import BadInput
 
 
-@dataclass(frozen=True)
-class Target:
-    name: str
-    blackwell: bool
-    exp2_cycles: int  # for which one warp's MUFU.EX2 holds its quarter of the SM
-
+class Target(Arch):
     @property
     def zero_uniform(self) -> int:
         """The number of URZ. Blackwell has more uniform registers, and UR63 is one of them."""
@@ -23,13 +21,8 @@ class Target:
         return ("tensor", "FMA", "ALU", "shared memory") if self.blackwell else ()
 
 
-# B200 has H100's special function units (together.ai/blog/flashattention-4), and B300 doubles their
-# rate for exp2 (NVIDIA's blog, "Making Softmax More Efficient with NVIDIA Blackwell Ultra").
-_FAMILIES = {"sm_90": (False, 8), "sm_100": (True, 8), "sm_103": (True, 4)}
-
-
-def target_named(arch: str, cubin: object) -> Target:
-    if (family := arch.rstrip("af")) not in _FAMILIES:
-        known = ", ".join(f"{name}a" for name in _FAMILIES)
-        raise BadInput(f"{cubin} is for {arch}; fa4opt reads binaries for {known}")
-    return Target(arch, *_FAMILIES[family])
+def target_of(cubin: Cubin) -> Target:
+    name = architecture(cubin)
+    if not (arch := ARCHS.get(name.rstrip("af") + "a")):
+        raise BadInput(f"{cubin.name} is for {name}; fa4opt reads binaries for {', '.join(ARCHS)}")
+    return Target(**asdict(replace(arch, name=name)))

@@ -7,8 +7,7 @@ names depend on it, never a probe.
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import networkx as nx
@@ -31,30 +30,26 @@ _COMBINE = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 class Known(NamedTuple):
     warps: dict[int, tuple[int, ...]]  # by the offset at which their role starts
     addresses: dict[int, int]  # of the barrier at a try, for the first warp that gets there
-    reached: Mapping[int, set[int]] = MappingProxyType({})  # the code that each warp may run
+    reached: dict[int, set[int]]  # the code that each warp may run
 
 
 def follow_warps(
-    cubin: Cubin,
-    code: Code,
-    graph: nx.DiGraph,
-    usage: dict[int, Usage],
-    block: tuple[int, ...] | None = None,
+    cubin: Cubin, code: Code, graph: nx.DiGraph, usage: dict[int, Usage], block: Sequence[int]
 ) -> Known:
-    threads, *others = block or cubin.block or (0,)
+    threads, *others = block or (0,)
     if not 0 < threads <= _MAX_THREADS or any(size != 1 for size in others):
         return Known({}, {}, {})
-    warps = range(-(-threads // 32))
+    warps, follow = range(-(-threads // 32)), _Thread(cubin.constants, code, graph, usage).run
     starts = [at for at, each in code.items() if each.name == "USETMAXREG"]
     if not starts:
         # Without mbarriers, warps have no cheap way to do different jobs.
         apart = any(each.name == "SYNCS" for each in code.values())
-        runs = [_Thread(cubin, code, graph, usage, 32 * w).run() for w in (warps if apart else [0])]
+        runs = [follow(32 * warp) for warp in (warps if apart else [0])]
         return Known({0: tuple(warps)}, _addresses(code, runs[0]), dict(enumerate(map(set, runs))))
     addresses: dict[int, int] = {}
     roles, certain, offsets = defaultdict(list), True, {}
     for warp in reversed(warps):
-        reached = _Thread(cubin, code, graph, usage, 32 * warp).run()
+        reached = follow(32 * warp)
         taken = [at for at in starts if at in reached]
         certain &= len(taken) <= 1
         for at in taken:
@@ -74,19 +69,18 @@ def _addresses(code: Code, reached: dict[int, Values]) -> dict[int, int]:
     return found
 
 
-class _Thread:
-    def __init__(
-        self, cubin: Cubin, code: Code, graph: nx.DiGraph, usage: dict[int, Usage], thread: int
-    ) -> None:
-        self._code, self._graph, self._usage = code, graph, usage
-        self._constants, self._thread = cubin.constants, thread
+class _Thread(NamedTuple):
+    constants: bytes
+    code: Code
+    graph: nx.DiGraph
+    usage: dict[int, Usage]
 
-    def run(self) -> dict[int, Values]:
+    def run(self, thread: int) -> dict[int, Values]:
         """What holds on arrival at each instruction that the thread may reach."""
-        reached, todo = {0: {"SR_TID.X": self._thread}}, {0}
+        reached, todo = {0: {"SR_TID.X": thread}}, {0}
         while todo:
             todo.remove(at := min(todo))
-            each = self._code[at]
+            each = self.code[at]
             guard = _value(each.guard, reached[at]) if each.guard else 1
             after = reached[at] if guard == 0 else self._execute(each, reached[at])
             if guard is None:
@@ -94,7 +88,7 @@ class _Thread:
             if each.name == "USETMAXREG":
                 after = after | {"role": at}
             for onward in self._onward(each, guard, reached[at]):
-                if self._code[onward].name == "USETMAXREG" and after.get("role", onward) != onward:
+                if self.code[onward].name == "USETMAXREG" and after.get("role", onward) != onward:
                     continue  # it has its role
                 merged = _agreed(reached[onward], after) if onward in reached else after
                 if merged != reached.get(onward):
@@ -103,7 +97,7 @@ class _Thread:
         return reached
 
     def _onward(self, each: Instruction, guard: int | None, values: Values) -> Iterable[int]:
-        ways = self._graph[each.offset]
+        ways = self.graph[each.offset]
         if each.table and guard:
             target = _value(each.operands.split()[0], values)
             return [way for way in ways if way == target] or list(ways)
@@ -118,7 +112,7 @@ class _Thread:
     def _execute(self, each: Instruction, values: Values) -> Values:
         if each.name == "BRA":
             return values
-        usage, operands = self._usage[each.offset], each.operands.split(", ")
+        usage, operands = self.usage[each.offset], each.operands.split(", ")
         lost = {f"R{n}" for n in usage.written} | {f"UR{n}" for n in usage.uniform_written}
         # Results come first among the operands, and no instruction has more than three.
         lost.update(name for name in operands[:3] if _PREDICATE.fullmatch(name))
@@ -128,10 +122,8 @@ class _Thread:
         after = {name: value for name, value in values.items() if name not in lost}
         if each.opcode == "LOP3.LUT" and _PREDICATE.fullmatch(operands[0]):
             # It has two results: the bits, and whether any of them is set.
-            if (
-                operands[-1] == "!PT"
-                and (bits := self._compute(each, operands[2:], values)) is not None
-            ):
+            bits = self._compute(each, operands[2:], values) if operands[-1] == "!PT" else None
+            if bits is not None:
                 after[operands[0]] = int(bits != 0)
                 after |= {operands[1]: bits} if operands[1] in lost else {}
             return after
@@ -144,7 +136,7 @@ class _Thread:
         opcode = each.opcode.removeprefix("U")
         if opcode == "LDC" and (entry := re.fullmatch(r"c\[0x2\]\[(.*)\]", sources[0])):
             at = _address(entry[1], values)
-            return None if at is None else int.from_bytes(self._constants[at : at + 4], "little")
+            return None if at is None else int.from_bytes(self.constants[at : at + 4], "little")
         if opcode == "SHFL.IDX":
             sources = sources[1:3]
         elif opcode.startswith(("IADD3", "ISETP", "PLOP3", "VIMNMX", "VIADDMNMX")):
@@ -184,12 +176,10 @@ def _look_up(a: int, b: int, c: int, table: int, _: int) -> int:
     return sum((table >> index & 1) << n for n, index in enumerate(bits))
 
 
+_PRODUCTS = ("IMAD", "IMAD.U32", "IMAD.MOV", "IMAD.MOV.U32", "IMAD.SHL.U32", "IMAD.IADD")
 _RULES: dict[str, Callable[..., int | None]] = {
     **dict.fromkeys(("MOV", "R2UR", "S2R", "S2UR", "CS2R"), lambda a: a),
-    **dict.fromkeys(
-        ("IMAD", "IMAD.U32", "IMAD.MOV", "IMAD.MOV.U32", "IMAD.SHL.U32", "IMAD.IADD"),
-        lambda a, b, c: a * b + c,
-    ),
+    **dict.fromkeys(_PRODUCTS, lambda a, b, c: a * b + c),
     "IADD3": lambda a, b, c: a + b + c,
     "VIADD": lambda a, b: a + b,
     "LEA": lambda a, b, shift: (a << shift % 32) + b,
@@ -214,10 +204,8 @@ def _comparison(opcode: str) -> Callable[..., int] | None:
 
 def _value(operand: str, values: Values) -> int | None:
     name = operand.lstrip("!~-")
-    if re.fullmatch(r"0x[0-9a-f]+", name):
-        value: int | None = int(name, 16)
-    else:
-        value = _FIXED.get(name, values.get(name))
+    literal = re.fullmatch(r"0x[0-9a-f]+", name)
+    value = int(name, 16) if literal else _FIXED.get(name, values.get(name))
     if value is None or name == operand:
         return value
     return {"!": 1 - value, "~": ~value, "-": -value}[operand[0]] % _WORD

@@ -1,7 +1,7 @@
 """Names a run of instructions by what it does, and counts what it asks of each pipe."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from fa4opt.binary.program import MERGE, Work
@@ -21,10 +21,11 @@ _SHARED_BYTES = 128  # a cycle, for the whole SM
 _MATRIX_BYTES = 4 * 512  # a warpgroup's four 16x16 blocks, in ldmatrix or stmatrix
 _BULK = 12  # this many of an instruction is work on a fragment, and not bookkeeping
 CANCEL = "UGETNEXTWORKID"  # takes over the work of a CTA that then never starts
+STORES = ("STSM", "STG", "UTMASTG", "UTMAREDG", "UBLKRED")
 
 _ACTIVITIES = (
     # What it does, the phase that it belongs to, its opcodes, and how many make it count.
-    ("store", "store", ("STSM", "STG", "UTMASTG", "UTMAREDG", "UBLKRED"), 1),
+    ("store", "store", STORES, 1),
     ("mask", "softmax", ("FSEL",), _BULK),
     ("max", "softmax", ("FMNMX",), _BULK),
     ("exp", "softmax", ("MUFU.EX2",), _BULK),
@@ -132,6 +133,6 @@ def source_lines(path: Sequence[Instruction], labels: Labels) -> str:
             lines[each.source[0]].append(each.source[1])
     if not lines:
         return ""
-    ((file, _),) = Counter({file: len(seen) for file, seen in lines.items()}).most_common(1)
+    file = max(lines, key=lambda each: len(lines[each]))
     first, last = min(lines[file]), max(lines[file])
     return f"{file}:{first}" + (f"-{last}" if last > first else "")

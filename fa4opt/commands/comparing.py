@@ -1,7 +1,6 @@
 """`diff --shape`: the incumbent against a change to it, both traced now."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from fa4opt.commands import showing
@@ -17,16 +16,11 @@ from fa4opt.commands.patching import patched, patched_config
 from fa4opt.commands.showing import Compared
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.device.choice import Device, open_runner, uses_gpu
-from fa4opt.device.runner import GpuRunner
-from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
-from fa4opt.trace.intervals import diff_of_rounds
-from fa4opt.trace.paired import ROUNDS, record_rounds
+from fa4opt.trace.paired import ROUNDS, diff_of_rounds, record_rounds
 from fa4opt.trace.probing import built_subject
-from fa4opt.trace.record import advise
 from fa4opt.trace.recorded import find_recording
 from fa4opt.trace.summary import summarize
-from fa4opt.workloads import Workload
 
 FEWEST_ROUNDS = 4
 
@@ -57,9 +51,7 @@ def diff_change(
             raise BadInput(f"the call has no stage {stage!r}; it has {', '.join(stages)}")
         if not uses_gpu(device):
             if patch:
-                raise BadInput(
-                    "with no GPU, only recorded traces can be shown, and none has a patch"
-                )
+                raise BadInput("with no GPU, only recordings can be shown, and none has a patch")
             if not settings:
                 raise RunFailed("a kernel's noise against itself can only be measured on a GPU")
             a, b = (
@@ -71,27 +63,15 @@ def diff_change(
             other, card = runner.with_kernel(changed), runner.environment.device
             before = config_of(runner.kernel, workload, start, (), card)
             after = patched_config(runner.kernel, other.kernel, workload, start, settings, card)
-            return _measured(
-                [(runner, before), (other, after)], workload, stage or MAIN, rounds, say
-            )
-
-
-def _measured(
-    sides: Sequence[tuple[GpuRunner, Config]], workload: Workload, stage: str, rounds: int, say: Say
-) -> Compared:
-    say("building")
-    for runner, config in sides:
-        runner.builder.submit(runner.kernel, workload, config)
-    a, b = (built_subject(runner, workload, config, stage) for runner, config in sides)
-    made = record_rounds(a, b, rounds, say)
-    firsts = []
-    for (runner, config), traces in zip(sides, (made.a, made.b), strict=True):
-        advice = tuple(advise(runner.kernel, workload, config))
-        traces[0] = replace(traces[0], header=traces[0].header.but(advice=advice))
-        firsts.append(traces[0])
+            say("building")
+            sides = ((runner, before), (other, after))
+            for each, config in sides:
+                each.builder.submit(each.kernel, workload, config)
+            x, y = (built_subject(each, workload, config, stage or MAIN) for each, config in sides)
+            mine, theirs, timing = record_rounds(x, y, rounds, say)
     say("comparing")
-    found = diff_of_rounds([*map(summarize, made.a)], [*map(summarize, made.b)], made.timing)
-    if a.identity == b.identity:
+    found = diff_of_rounds([*map(summarize, mine)], [*map(summarize, theirs)], timing)
+    if x.identity == y.identity:
         same = "A and B are the same binary and launch, so any difference is noise."
         found = found.but(warnings=(same, *found.warnings))
-    return Compared(found, (firsts[0], firsts[1]))
+    return Compared(found, (mine[0], theirs[0]))

@@ -8,7 +8,7 @@ from fa4opt.binary.reader import Binary
 from fa4opt.binary.sass import architecture
 from fa4opt.build.artifact import labels_beside
 from fa4opt.commands.arguments import kernel_named
-from fa4opt.core.errors import BadInput
+from fa4opt.core.outputs import require_outputs
 from fa4opt.spec import Labels, bundled_kernels
 
 
@@ -20,15 +20,12 @@ def inspect(
     kernel: str | None = None,
 ) -> inspection.Inspection:
     """Read a binary's roles and waits, and write a copy with probes if `splice` names a file."""
+    require_outputs(splice, inputs=[cubin])
     read = Cubin.read(cubin, pattern)
     binary = Binary(read, _labels(read, cubin, kernel))
-    found = inspection.inspect(binary)
-    if not splice:
-        return found
-    if splice.exists() and splice.samefile(cubin):
-        raise BadInput(f"--splice would overwrite {cubin}")
-    inspection.write_spliced(binary, splice)
-    return found.but(spliced=str(splice))
+    if splice:
+        inspection.write_spliced(binary, splice)
+    return inspection.inspect(binary).but(spliced=splice and str(splice))
 
 
 def _labels(cubin: Cubin, path: Path, kernel: str | None) -> Labels:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fa4opt.core.errors import BadInput
+from fa4opt.core.outputs import require_outputs
 from fa4opt.spec import MAIN
 from fa4opt.trace import diff as differences
 from fa4opt.trace.model import Trace
@@ -37,8 +38,7 @@ def show(path: Path, *, export: Path | None = None, stage: str | None = None) ->
     """Read a trace, and write it for Perfetto if `export` names a file."""
     trace = open_trace(path).stage(stage) if stage else open_trace(path)
     if export:
-        if export.exists() and export.samefile(path):
-            raise BadInput(f"--export would overwrite the trace {path}")
+        require_outputs(export, inputs=[path])
         if trace.others:
             raise BadInput(f"an export holds one stage; add --stage {' or '.join(trace.stages)}")
         from fa4opt.trace.export import write_perfetto

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from pydantic import Field, InstanceOf
@@ -19,14 +20,15 @@ from fa4opt.commands.arguments import (
 from fa4opt.commands.patching import patched, patched_config
 from fa4opt.commands.showing import Shown
 from fa4opt.core.errors import BadInput, RunFailed
-from fa4opt.core.records import Record, require_writable
+from fa4opt.core.outputs import TRACE, require_outputs
+from fa4opt.core.records import Record
+from fa4opt.core.remote import module_command
 from fa4opt.device.choice import Device, open_runner, uses_gpu
-from fa4opt.trace.capture import Choice
-from fa4opt.trace.captured import Untraced, peer_command, trace_program
+from fa4opt.trace.capture import Choice, Untraced, trace_program
 from fa4opt.trace.counters import read_counters
 from fa4opt.trace.file import SUFFIX, save_trace
 from fa4opt.trace.model import Counters, Trace
-from fa4opt.trace.record import Options, record_trace
+from fa4opt.trace.record import DEFAULT, Options, record_trace
 from fa4opt.trace.recorded import find_recording, open_trace
 from fa4opt.trace.summary import Summary, summarize
 
@@ -49,7 +51,7 @@ def trace(
     settings: Sequence[str] = (),
     output: Path | None = None,
     start: str | None = None,
-    options: Options | None = None,
+    options: Options = DEFAULT,
     counters: bool = False,
     kernel: str | None = None,
     device: Device = "auto",
@@ -60,14 +62,11 @@ def trace(
     load_family(kernel)
     (workload,) = workloads_of([shape])
     source = kernel_named(kernel, [workload])
-    options = options or Options()
     if not patch:
         config_of(source, workload, start, settings)  # refuses bad input before the GPU is started
-    if output:
-        require_writable(output)
+    require_outputs(output, kind=TRACE, inputs=[patch] if patch else [])
     if uses_gpu(device):
-        path = output or _dated(workload.key)
-        require_writable(path)
+        require_outputs(path := output or _dated(workload.key), kind=TRACE)
         with patched(source, patch) as copy:
             patched_config(source, copy, workload, start, settings)
             with open_runner(copy, device) as runner:
@@ -77,7 +76,7 @@ def trace(
                 if counters:
                     say("reading counters")
                     read = read_counters(runner.variant(workload, config), workload)
-                    made = made.with_counters(read)
+                    made = made.with_header(counters=read)
         save_trace(made, path)
     elif patch:
         raise RunFailed("tracing a patch needs a GPU; `build --patch` compiles it without one")
@@ -86,7 +85,7 @@ def trace(
         path = find_recording(source.reference, workload, start == "plain", turned, options.level)
         made = open_trace(path)
         if counters and not made.header.counters:
-            made = made.with_counters(Counters(missing="none were recorded"))
+            made = made.with_header(counters=Counters(missing="none were recorded"))
         if output:
             save_trace(made, path := output)
     return Shown(summarize(made, path), made)
@@ -99,7 +98,7 @@ def trace_launches(
     shape: str | None = None,
     choice: Choice | None = None,
     output: Path | None = None,
-    options: Options | None = None,
+    options: Options = DEFAULT,
     device: Device = "auto",
     say: Say = ignore,
     counters: bool = False,
@@ -115,18 +114,19 @@ def trace_launches(
     workload = workloads_of([shape])[0] if shape else None
     if not uses_gpu(device):
         raise RunFailed("tracing a program's or a peer's kernels needs a GPU; none is recorded")
-    require_writable(output or Path("trace"))
     if peer and workload:
-        command = peer_command(peer, workload)
+        command = [*module_command("fa4opt.worker.peer_call"), peer, workload.key]
         choice = replace(choice, pattern=choice.pattern or PEER_KERNELS[peer], limit=1)
+    for earlier in range(choice.limit):
+        require_outputs(_numbered(output or _dated("trace"), earlier), kind=TRACE)
     traces: list[Trace] = []
     summaries, untraced = [], []
-    options = options or Options()
     for each in trace_program(command, choice, options, workload, peer, say, counters):
         if isinstance(each, Untraced):
             untraced.append(each)
         else:
-            save_trace(each, path := _numbered(each, output, len(traces)))
+            name = re.sub(r"[^\w-]", "_", each.header.kernel, flags=re.ASCII)[:40]
+            save_trace(each, path := _numbered(output, len(traces)) if output else _dated(name))
             traces.append(each)
             summaries.append(summarize(each, path))
     found = TracedLaunches(kernels=tuple(summaries), untraced=tuple(untraced), traces=tuple(traces))
@@ -136,10 +136,10 @@ def trace_launches(
 
 
 def _dated(name: str) -> Path:
-    return Path(f"{name[:100]}-{time.strftime('%Y%m%d-%H%M%S')}{SUFFIX}")
+    """A name that no file has yet."""
+    first = Path(f"{name[:100]}-{time.strftime('%Y%m%d-%H%M%S')}{SUFFIX}")
+    return next(path for n in count() if not (path := _numbered(first, n)).exists())
 
 
-def _numbered(trace: Trace, output: Path | None, earlier: int) -> Path:
-    """Traces after the first are numbered."""
-    first = output or _dated(re.sub(r"[^\w-]", "_", trace.header.kernel, flags=re.ASCII)[:40])
+def _numbered(first: Path, earlier: int) -> Path:
     return first.with_stem(f"{first.stem}-{earlier + 1}") if earlier else first

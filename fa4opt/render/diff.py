@@ -32,12 +32,9 @@ def draw_diff(
     width: int, traces: tuple[Trace, Trace], diff: Diff, role: str | None, compare: bool = False
 ) -> Lines:
     rivals = diff.a.kernel != diff.b.kernel
-    sides = list(zip("AB", traces, (diff.a, diff.b), strict=True))
-    recorded = dict.fromkeys(
-        summary.device for *_, summary in sides if summary.source == "recorded"
-    )
+    recorded = dict.fromkeys(each.device for each in (diff.a, diff.b) if each.source == "recorded")
     lines: Lines = [*map(recorded_banner, recorded)]
-    for label, _, summary in sides:
+    for label, summary in (("A", diff.a), ("B", diff.b)):
         lines += [heading(f"{label}  {title(summary)}"), text(f"   {fidelity(summary)}", "dim")]
     turned = (
         f"{name}={'→'.join('none' if v is None else spell(v) for v in pair)}"
@@ -45,60 +42,45 @@ def draw_diff(
     )
     if not rivals:  # different kernels have different knobs
         lines.append(text(" ".join(turned) or "The configs are the same."))
-    lines += [*map(warning, diff.warnings), ""]
+    lines += [*map(warning, diff.warnings), "", *_timelines(width, traces, diff, role)]
 
-    slower = max(iteration_ns(summary) for *_, summary in sides)
-    windows = [
-        timeline.choose_window(trace, timeline.Selection(), slower, width) for trace in traces
-    ]
-    scale = "One scale"
-    if diff.at_boundary:
-        edges = [
-            timeline.boundary_window(trace, summary.roles, window.sm, slower)
-            for (_, trace, summary), window in zip(sides, windows, strict=True)
-        ]
-        if edges[0] and edges[1]:
-            windows, scale = [edges[0], edges[1]], "From a tile's last iteration"
-    length = max(window.length_ns for window in windows)
-    lines += [heading(scale, timeline.legend(*traces)), timeline.axis(0, length, width)]
-    for side, ((label, trace, summary), window) in enumerate(zip(sides, windows, strict=True)):
-        cycles = iteration_cycles(summary)
-        pace = f"{cycles:,.0f} cycles an iteration at {summary.grid.ghz:.2f} GHz"
-        if side and (ratio := diff.work_ratio) and abs(ratio - 1) > SAME_WORK:
-            pace += f", for {ratio:.3g}x the work: {cycles / ratio:,.0f} for A's"
-        lines.append(heading(label, pace))
-        lines += timeline.role_rows(
-            trace,
-            summary.roles,
-            replace(window, length_ns=length),
-            width,
-            _role_in(diff, side, role),
-        )
-
-    verdict = (
-        "within noise"
-        if diff.within_noise
-        else "B is faster"
-        if diff.delta_pct < 0
-        else "B is slower"
-    )
-    times = f"{duration(diff.a.ms)} → {duration(diff.b.ms)}, {diff.delta_pct:+.1f}%: {verdict}"
+    verdict = "B is faster" if diff.delta_pct < 0 else "B is slower"
+    change = f"{duration(diff.a.ms)} → {duration(diff.b.ms)}, {diff.delta_pct:+.1f}%"
     if diff.interval_pct:
         low, high = diff.interval_pct
-        times = (
-            f"{diff.delta_pct:+.2f}% ({low:+.2f} to {high:+.2f}) in {diff.rounds} rounds: {verdict}"
-        )
+        change = f"{diff.delta_pct:+.2f}% ({low:+.2f} to {high:+.2f}) in {diff.rounds} rounds"
+    times = f"{change}: {'within noise' if diff.within_noise else verdict}"
     lines += ["", heading("Where the time went", times)]
-    wanted = [
-        each
-        for each in diff.roles
-        if (any(_means(role, name) for name in each.names) if role else each.computes)
-    ]
+    wanted = [each for each in diff.roles if (_means(role, *each.names) if role else each.computes)]
     for each in wanted or diff.roles[-1:]:
         lines.append(_attribution(each.name, _ordered(each, diff), 1000 * diff.a.ms))
     if rivals or compare:
         lines += _comparison(diff)
     return lines if rivals else lines + _outlook(diff)
+
+
+def _timelines(width: int, traces: tuple[Trace, Trace], diff: Diff, role: str | None) -> Lines:
+    summaries, scale = (diff.a, diff.b), "One scale"
+    slower = max(map(iteration_ns, summaries))
+    windows = [
+        timeline.choose_window(trace, timeline.Selection(), slower, width) for trace in traces
+    ]
+    if diff.at_boundary:
+        sides = zip(traces, summaries, windows, strict=True)
+        edges = (timeline.boundary_window(t, its.roles, window, slower) for t, its, window in sides)
+        if len(found := [edge for edge in edges if edge]) == len(traces):
+            windows, scale = found, "From a tile's last iteration"
+    length = max(window.length_ns for window in windows)
+    lines: Lines = [heading(scale, timeline.legend(*traces))]
+    lines.append(timeline.axis(timeline.Window(width, 0, length)))
+    for side, summary in enumerate(summaries):
+        cycles, window = iteration_cycles(summary), replace(windows[side], length_ns=length)
+        pace = f"{cycles:,.0f} cycles an iteration at {summary.grid.ghz:.2f} GHz"
+        if side and (ratio := diff.work_ratio) and abs(ratio - 1) > SAME_WORK:
+            pace += f", for {ratio:.3g}x the work: {cycles / ratio:,.0f} for A's"
+        lines.append(heading("AB"[side], pace))
+        lines += timeline.role_rows(traces[side], summary.roles, window, _role_in(diff, side, role))
+    return lines
 
 
 def _ordered(role: RoleDiff, diff: Diff) -> list[Row]:
@@ -121,27 +103,23 @@ def _outlook(diff: Diff) -> Lines:
         for each in diff.findings[:MOVED_FINDINGS]
         if each.bound_pct[0] != each.bound_pct[1]
     ]
-    lines: Lines = [
-        Text.assemble(heading("Findings"), text(f"  {'; '.join(moves) or 'as before'}"))
-    ]
+    lines: Lines = [heading("Findings") + text(f"  {'; '.join(moves) or 'as before'}")]
     if diff.next_try:
         side = "B" if diff.delta_pct <= 0 or diff.within_noise else "A"
         lines.append(Text.assemble(f"On {side}: ", draw_suggestion(diff.next_try)))
     return lines
 
 
-def _means(role: str, name: str | None) -> bool:
+def _means(role: str, *names: str | None) -> bool:
     """`consumer 2` and `cons` both mean the role `consumer`."""
-    return name is not None and (timeline.is_chosen(role, name) or timeline.is_chosen(name, role))
+    return any(timeline.is_chosen(role, n) or timeline.is_chosen(n, role) for n in names if n)
 
 
 def _role_in(diff: Diff, side: int, role: str | None) -> str | None:
     """The role that was asked for; or its counterpart, in a kernel that has no such name."""
-    if role is None or any(_means(role, each.names[side]) for each in diff.roles):
+    if role is None or _means(role, *(each.names[side] for each in diff.roles)):
         return role
-    return next(
-        (each.names[side] for each in diff.roles if _means(role, each.names[1 - side])), role
-    )
+    return next((e.names[side] for e in diff.roles if _means(role, e.names[1 - side])), role)
 
 
 def _comparison(diff: Diff) -> Lines:
@@ -188,19 +166,9 @@ def _attribution(role: str, rows: list[Row], total_us: float) -> Table:
         return f"{100 * row.delta_us / total_us:+.2f}±{margin / total_us:.2%}"
 
     digits = 2 if total_us < SHORT_US else 1
-    cells = [
-        (
-            row.name,
-            f"{row.a_us:,.{digits}f}",
-            f"{row.b_us:,.{digits}f}",
-            f"{row.delta_us:+,.{digits}f}",
-            share(row),
-            bar(row),
-        )
-        for row in rows
-    ]
-    return table(
-        (f"{role}, µs", "A", "B", "change", "of A", "faster".rjust(width) + "|slower"),
-        cells,
-        "lrrrrl",
-    )
+    cells = []
+    for row in rows:
+        times = (f"{us:,.{digits}f}" for us in (row.a_us, row.b_us))
+        cells.append((row.name, *times, f"{row.delta_us:+,.{digits}f}", share(row), bar(row)))
+    headers = (f"{role}, µs", "A", "B", "change", "of A", "faster".rjust(width) + "|slower")
+    return table(headers, cells, "lrrrrl")

@@ -1,5 +1,7 @@
 """The view of a binary: its roles, waits and pipe load."""
 
+from collections import Counter
+
 from fa4opt.binary.inspection import Inspection
 from fa4opt.render.text import Lines, heading, table, text, warning
 
@@ -13,29 +15,16 @@ def draw_inspection(found: Inspection) -> Lines:
         lines.append(warning(found.caveat))
     for role in found.roles:
         lap = {stretch.start: stretch for stretch in role.main_loop}
-        rows = [
-            (
-                f"{site.offset:#06x}",
-                site.name,
-                "loop" if site.id in lap else "",
-                f"no probe: {site.unprobed}"
-                if site.unprobed
-                else " ".join(lap[site.id].does)
-                if site.id in lap
-                else "",
-                lap[site.id].lines if site.id in lap else "",
-            )
-            for site in role.waits
-        ]
+        rows = []
+        for site in role.waits:
+            then = lap.get(site.id)
+            loop, does, source = ("loop", " ".join(then.does), then.lines) if then else ("", "", "")
+            does = f"no probe: {site.unprobed}" if site.unprobed else does
+            rows.append((f"{site.offset:#06x}", site.name, loop, does, source))
+        waits = table(("at", "wait", "", "then", "source"), rows, "lllwl")
         lines += ["", heading(role.name, f"{role.registers} registers{_warps(role.warps)}")]
-        lines.append(
-            table(("at", "wait", "", "then", "source"), rows, "lllwl")
-            if rows
-            else text("No waits.")
-        )
-        if loads := [
-            f"{p} {c:,.0f}" for p, c in sorted(role.pipes.items(), key=lambda i: -i[1]) if c
-        ]:
+        lines.append(waits if rows else text("No waits."))
+        if loads := [f"{pipe} {c:,.0f}" for pipe, c in Counter(role.pipes).most_common() if c]:
             lines.append(text(f"An iteration needs, in cycles a warpgroup: {', '.join(loads)}."))
     if unrated := dict.fromkeys(pipe for role in found.roles for pipe in role.unrated):
         lines += ["", text(f"Not counted on {found.arch}: {', '.join(unrated)}.", "dim")]

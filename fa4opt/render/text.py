@@ -54,13 +54,14 @@ def recorded_banner(device: str) -> Text:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> Table:
-    """`align` has a letter a column: `l`eft, `r`ight, or `w` for left and wrapped."""
+    """`align` has a letter a column: `l`eft, `r`ight, a whole `n`umber, or left and `w`rapped."""
     made = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
     for header, how in zip(headers, align, strict=True):
-        justify = "right" if how == "r" else "left"
+        justify = "right" if how in "rn" else "left"
         made.add_column(text(header), justify=justify, no_wrap=how != "w", overflow="fold")  # type: ignore[arg-type]
     for row in rows:
-        made.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in row))
+        cells = (f"{c:,.0f}" if how == "n" else c for c, how in zip(row, align, strict=False))
+        made.add_row(*(cell if isinstance(cell, Text) else text(cell) for cell in cells))
     return made
 
 

@@ -22,15 +22,15 @@ from fa4opt.render.text import (
     warning,
 )
 from fa4opt.render.timeline import Selection
-from fa4opt.trace.findings import Finding, Suggestion
+from fa4opt.trace.findings import UNKNOWN, Finding, Suggestion
 from fa4opt.trace.lanes import Lane
-from fa4opt.trace.loss import UNKNOWN
 from fa4opt.trace.model import Trace
 from fa4opt.trace.summary import Summary
 
 SCREEN_LINES = 39  # with the prompt, 40
 FEW_LAPS = 30
 TABLE_LANES = 4  # past this many, the summary's table leaves out the roles that loop least
+NO_KNOB = "No knob is known to answer this; it may take a change to the source."
 
 
 def draw_stages(
@@ -83,29 +83,25 @@ def draw_trace(
     # In a short launch that is bound by memory, the start and the end matter as much as the loop.
     short = summary.stream and summary.stream.memory_bound and 1000 * grid.span_us < FEW_LAPS * pace
     window = timeline.choose_window(trace, selection, 0 if short else pace, width)
-    rows = timeline.role_rows(trace, summary.roles, window, width, selection.role)
-    inferred = [] if selection.role else pipes.inferred_rows(trace, summary, window, width)
+    rows = timeline.role_rows(trace, summary.roles, window, selection.role)
+    inferred = [] if selection.role else pipes.inferred_rows(trace, summary, window)
     lanes = [lane for lane in summary.roles if timeline.is_chosen(lane.name, selection.role)]
+    tiles = f"{grid.tiles:,} tiles in " if grid.knows_tiles else ""
+    ctas = f"{grid.ctas:,} CTAs on {grid.used_sms} SMs at {grid.ghz:.2f} GHz"
     lines: Lines = [
         *draw_header(summary),
         "",
         heading(f"SM {window.sm}", timeline.legend(trace, inferred=bool(inferred))),
-        timeline.axis(window.start_ns, window.length_ns, width),
+        timeline.axis(window),
         *rows,
         *inferred,
         *(pipes.path_line(summary) if inferred and everything else []),
         *_tables(lanes, everything, summary.fidelity.empty_probe_cycles),
         "",
-        heading(
-            "Grid",
-            (f"{grid.tiles:,} tiles in " if grid.knows_tiles else "")
-            + f"{grid.ctas:,} CTAs on {grid.used_sms} SMs "
-            f"at {grid.ghz:.2f} GHz; SMs idle {1 - grid.occupied_share:.1%}",
-        ),
+        heading("Grid", f"{tiles}{ctas}; SMs idle {1 - grid.occupied_share:.1%}"),
         timeline.occupancy(trace, width),
     ]
-    findings = list(summary.findings)
-    title = heading("Findings", "largest possible gain first")
+    findings = summary.findings
 
     def with_findings(count: int) -> Lines:
         rest = ", ".join(f"{each.kind} {each.bound_pct:.1f}%" for each in findings[count:])
@@ -113,18 +109,13 @@ def draw_trace(
         while len(more) > width and ", " in more:
             more = more.rpartition(", ")[0] + " …"
         also = [text(more, "dim")] if rest else []
-        shown = [
-            line
-            for n, f in enumerate(findings[:count], 1)
-            for line in draw_finding(n, f, everything)
-        ]
-        return [*lines, *([title] if findings else []), *shown, *also, *footer]
+        return [*lines, *draw_findings(findings[:count], everything), *also, *footer]
 
     count = len(findings)
-    while not everything and count > 1 and _height(console, with_findings(count)) > SCREEN_LINES:
-        count -= 1
     if everything:
         return with_findings(count)
+    while count > 1 and _height(console, with_findings(count)) > SCREEN_LINES:
+        count -= 1
     return _squeezed(console, with_findings(count), spell_config(summary.turned))
 
 
@@ -168,33 +159,19 @@ def fidelity(summary: Summary) -> str:
 
 def draw_header(summary: Summary) -> Lines:
     recorded = summary.source == "recorded"
-    lines: Lines = [
-        recorded_banner(summary.device) if recorded else text(summary.device, "dim"),
-        heading(title(summary)),
-        *_stage_line(summary),
-        *(
-            [text(spell_config(summary.turned) or "the plain config", "dim")]
-            if summary.config
-            else []
-        ),
-        text(fidelity(summary)),
-        *map(warning, summary.warnings),
-    ]
+    lines: Lines = [recorded_banner(summary.device) if recorded else text(summary.device, "dim")]
+    lines.append(heading(title(summary)))
+    if summary.call:
+        place = f"{duration(summary.ms)}, in the call {' → '.join(summary.call.stages)}"
+        lines.append(heading(f"Stage {summary.stage}", place))
+    if summary.config:
+        lines.append(text(spell_config(summary.turned) or "the plain config", "dim"))
+    lines += [text(fidelity(summary)), *map(warning, summary.warnings)]
     if counters := summary.counters:
         used = ", ".join(f"{name} {share:.0f}%" for name, share in counters.percent_of_peak.items())
-        lines.append(
-            text(f"counters: {used} of peak")
-            if used
-            else warning(f"No counters: {counters.missing}.")
-        )
+        missing = warning(f"No counters: {counters.missing}.")
+        lines.append(text(f"counters: {used} of peak") if used else missing)
     return lines
-
-
-def _stage_line(summary: Summary) -> Lines:
-    if not summary.call:
-        return []
-    order = " → ".join(summary.call.stages)
-    return [heading(f"Stage {summary.stage}", f"{duration(summary.ms)}, in the call {order}")]
 
 
 def _tables(lanes: Sequence[Lane], everything: bool, empty_pair: int) -> Lines:
@@ -204,42 +181,18 @@ def _tables(lanes: Sequence[Lane], everything: bool, empty_pair: int) -> Lines:
     if not everything and len(lanes) > TABLE_LANES:
         most = max(lane.iterations for lane in lanes)
         lanes = [lane for lane in lanes if lane.computes or 2 * lane.iterations > most]
-    rows = [
-        (
-            lane.name,
-            *(f"{c:,.0f}" for c in (lane.iteration_cycles, lane.busy_cycles, lane.waiting_cycles)),
-            _waits(lane),
-        )
-        for lane in lanes
-    ]
-    lines: Lines = [
-        "",
-        table(
-            (
-                "cycles",
-                "iteration",
-                "busy",
-                "waiting",
-                f"longest waits (an empty probe reads {empty_pair})",
-            ),
-            rows,
-            "lrrrw",
-        ),
-    ]
-    roles = dict.fromkeys(
-        lane.role for lane in lanes if everything or lane.computes or len(lanes) == 1
-    )
-    return lines + [
-        _steps([lane for lane in lanes if lane.role == role], everything) for role in roles
-    ]
+    waits = f"longest waits (an empty probe reads {empty_pair})"
+    rows = [(e.name, e.iteration_cycles, e.busy_cycles, e.waiting_cycles, _waits(e)) for e in lanes]
+    lines: Lines = ["", table(("cycles", "iteration", "busy", "waiting", waits), rows, "lnnnw")]
+    detailed = (lane for lane in lanes if everything or lane.computes or len(lanes) == 1)
+    for role in dict.fromkeys(lane.role for lane in detailed):
+        lines.append(_steps([lane for lane in lanes if lane.role == role], everything))
+    return lines
 
 
 def _waits(lane: Lane) -> str:
-    waits = {
-        name.removeprefix("wait "): c
-        for name, c in lane.by_phase().items()
-        if name.startswith("wait ")
-    }
+    phases = lane.by_phase().items()
+    waits = {name.removeprefix("wait "): c for name, c in phases if name.startswith("wait ")}
     waits["issuing MMA"] = sum(step.blocked for step in lane.steps)
     longest = sorted(waits.items(), key=lambda item: -item[1])[:3]
     return ", ".join(f"{name} {cycles:,.0f}" for name, cycles in longest if cycles >= 1)
@@ -248,13 +201,11 @@ def _waits(lane: Lane) -> str:
 def _steps(lanes: Sequence[Lane], everything: bool) -> Group:
     """The role's iteration in order. The summary leaves out steps under 1% of it."""
     if len({tuple(step.name for step in lane.steps) for lane in lanes}) > 1:
-        lanes = [
-            max(lanes, key=lambda lane: len(lane.steps))
-        ]  # one took a path that another did not
+        lanes = [max(lanes, key=lambda lane: len(lane.steps))]  # one took a path of its own
     rows = [
         (
             steps[0].name,
-            *(f"{step.cycles:,.0f}" for step in steps),
+            *(step.cycles for step in steps),
             " ".join(d for d in steps[0].does if d != steps[0].name),
             steps[0].lines,
         )
@@ -263,26 +214,24 @@ def _steps(lanes: Sequence[Lane], everything: bool) -> Group:
     ]
     numbers = [lane.name.removeprefix(lane.role).strip() or "cycles" for lane in lanes]
     headers = (f"{lanes[0].role} step", *numbers, "does", "source")
-    return Group(table(headers, rows, "l" + "r" * len(lanes) + "wl"))
+    return Group(table(headers, rows, "l" + "n" * len(lanes) + "wl"))
 
 
-def draw_finding(number: int, finding: Finding, everything: bool) -> Lines:
-    name = text(f"{number}. {finding.kind}: {finding.cause}", "bold")
-    lines: Lines = [
-        Text.assemble(
-            name, "" if finding.cause == UNKNOWN else f", up to {finding.bound_pct:+.1f}%"
-        ),
-        indented(text(finding.evidence)),
-    ]
-    for each in finding.suggestions[: None if everything else 1]:
-        lines.append(indented(draw_suggestion(each)))
-    if not finding.suggestions and finding.bound_pct:
-        lines.append(
-            indented(
-                text("No knob is known to answer this; it may take a change to the source.", "dim")
-            )
-        )
+def draw_findings(findings: Sequence[Finding], everything: bool = False) -> Lines:
+    lines: Lines = [heading("Findings", "largest possible gain first")] if findings else []
+    for number, finding in enumerate(findings, 1):
+        lines += draw_finding(number, finding, everything)
     return lines
+
+
+def draw_finding(number: int, finding: Finding, everything: bool = False) -> Lines:
+    name = text(f"{number}. {finding.kind}: {finding.cause}", "bold")
+    bound = "" if finding.cause == UNKNOWN else f", up to {finding.bound_pct:+.1f}%"
+    notes = [text(finding.evidence)]
+    notes += map(draw_suggestion, finding.suggestions[: None if everything else 1])
+    if not finding.suggestions and finding.bound_pct:
+        notes.append(text(NO_KNOB, "dim"))
+    return [Text.assemble(name, bound), *map(indented, notes)]
 
 
 def draw_suggestion(suggestion: Suggestion) -> Text:

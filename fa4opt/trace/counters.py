@@ -1,7 +1,6 @@
 """Utilization from the hardware's counters, through Nsight Compute."""
 
 import csv
-from collections.abc import Callable
 
 from fa4opt.core.remote import module_command
 from fa4opt.device.messages import Variant
@@ -17,24 +16,18 @@ METRICS = {
 }
 
 
-def read_counters(variant: Variant, workload: Workload) -> Counters:
-    """Profile one launch of the kernel without probes. Clocks are left as they are."""
-    return _profile(lambda ncu: run_under(ncu, variant, workload, "target"))
-
-
-def read_relaunch_counters(plain: Variant) -> Counters:
-    """The same for a launch that was captured from a program."""
-    once = [*module_command("fa4opt.worker.single_relaunch"), plain.model_dump_json()]
-    return _profile(lambda ncu: run_tool([*ncu, *once], {})[0])
-
-
-def _profile(run: Callable[[list[str]], str | None]) -> Counters:
+def read_counters(variant: Variant, workload: Workload | None = None) -> Counters:
+    """Profile one launch of the kernel without probes, at the clocks that the card has. With no
+    workload, the launch is one that was captured from a program."""
     if not (ncu := find_tool("ncu")):
-        return Counters(
-            missing="Nsight Compute (ncu) is not on PATH; it comes with the CUDA toolkit"
-        )
+        return Counters(missing="Nsight Compute (ncu) is not on PATH; the CUDA toolkit has it")
     options = ["--csv", "--clock-control", "none", "--profile-from-start", "off"]
-    output = run([ncu, *options, "--metrics", ",".join(METRICS.values())])
+    tool = [ncu, *options, "--metrics", ",".join(METRICS.values())]
+    if workload:
+        output = run_under(tool, variant, workload, "target")
+    else:
+        once = [*module_command("fa4opt.worker.single_relaunch"), variant.model_dump_json()]
+        output, _ = run_tool([*tool, *once], {})
     if output is None:
         return Counters(missing=f"Nsight Compute did not finish in {TIMEOUT} s")
     return parse_report(output)

@@ -1,21 +1,22 @@
 """The chain of work and waits that sets the length of a CTA, followed back from its end.
 
 Probes see who waits, and not who ends the wait, so that is inferred: a load ends a wait for data,
-a role that computes frees a slot, and another warp that is at work opens a named barrier.
+a role that computes frees a slot, and another warp that is at work opens a named barrier, or a
+ring that their own role fills.
 """
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from fa4opt.binary.program import other_side
 from fa4opt.core.records import Record
 from fa4opt.trace.lanes import OPEN_BARRIER_CYCLES
 from fa4opt.trace.model import Trace
-from fa4opt.trace.spans import kind_at, kinds_of, lane_spans, wait_key
+from fa4opt.trace.spans import Kind, Warp
 
 MEMORY, TENSOR = "memory", "tensor core"
 BLOCKED_CYCLES = 2 * OPEN_BARRIER_CYCLES  # a shorter wait is the cost of looking, and holds nobody
@@ -39,19 +40,16 @@ class PathShare(Record):
 
 
 class _Lane:
-    def __init__(self, trace: Trace, warp: int, name: str) -> None:
-        role = trace.header.program.roles[trace.header.lanes[warp]]
-        self.name, self.role = name, role.name
-        self.computes = any(stretch.computes for stretch in role.stretches)
-        self.kinds = kinds_of(role, trace.header.probed)
-        self.waits = {int(wait_key(site.id)): site.kind for site in role.waits}
-        spans = lane_spans(trace, warp)
-        self.keys, self.starts = spans["key"].tolist(), spans["start"].tolist()
-        self.ends = (spans["start"] + spans["cycles"]).tolist()
+    def __init__(self, warp: Warp) -> None:
+        self.name, self.role = warp.name, warp.role.name
+        self.computes = any(stretch.computes for stretch in warp.role.stretches)
+        self.kinds = [warp.kinds[key] for key in warp.spans["key"].tolist()]
+        self.starts = warp.spans["start"].tolist()
+        self.ends = (warp.spans["start"] + warp.spans["cycles"]).tolist()
         self.visits: dict[str, list[int]] = {}  # the spans of each wait, by its name
-        for key in self.waits.keys() & set(self.keys):
-            visits = self.visits.setdefault(self.kinds[key].name, [])
-            visits[:] = sorted(visits + np.flatnonzero(spans["key"] == key).tolist())
+        for index, kind in enumerate(self.kinds):
+            if kind.site:
+                self.visits.setdefault(kind.name, []).append(index)
 
     def at(self, time: int) -> int | None:
         """The span that the cycle just before `time` lies in."""
@@ -62,17 +60,15 @@ class _Lane:
         """The start of what it did just then, unless it was held up by another role itself."""
         if (index := self.at(time)) is None:
             return None
-        held = self.waits.get(self.keys[index]) in ("mbarrier", "barrier")
+        held = self.kinds[index].wait in ("mbarrier", "barrier")
         long = self.ends[index] - self.starts[index] > BLOCKED_CYCLES
         return None if held and long else self.starts[index]
 
 
 def critical_path(trace: Trace, cta: int, spans: int = MAX_SPANS) -> list[Segment]:
     """In order of time, from the first launch's events."""
-    first, last = np.searchsorted(trace.events["cta"], [cta, cta + 1])
-    own = replace(trace, events={name: rows[first:last] for name, rows in trace.events.items()})
-    lanes = [_Lane(own, warp, name) for warp, name in trace.header.lane_names().items()]
-    workers = [lane for lane in lanes if lane.computes and lane.keys]
+    lanes = list(map(_Lane, trace.only(np.array([cta])).warps()))
+    workers = [lane for lane in lanes if lane.computes and lane.kinds]
     if not workers:
         return []
     lane = max(workers, key=lambda each: each.ends[-1])
@@ -83,20 +79,19 @@ def critical_path(trace: Trace, cta: int, spans: int = MAX_SPANS) -> list[Segmen
 def _walk_back(lanes: list[_Lane], lane: _Lane, earliest: int) -> Iterator[Segment]:
     time = lane.ends[-1]
     while time > earliest and (index := lane.at(time)) is not None:
-        key, start = lane.keys[index], lane.starts[index]
-        kind, wait = kind_at(lane.kinds, key), lane.waits.get(key)
+        kind, start = lane.kinds[index], lane.starts[index]
         blocked = time - start > BLOCKED_CYCLES
         work = kind.stretch.work if kind.stretch else None
-        if wait == "product":
+        if kind.wait == "product":
             yield Segment(TENSOR, TENSOR, kind.name.removeprefix("wait "), start, time)
         elif work and work.tensor and (issued := start + work.unhindered) < time:
             # What takes longer than issuing is spent blocked on the tensor core.
             yield Segment(TENSOR, TENSOR, kind.name, issued, time)
             start = issued
-        elif blocked and wait == "mbarrier" and (load := _load_for(lanes, lane, index, time)):
+        elif blocked and kind.wait == "mbarrier" and (load := _load_for(lanes, lane, index, time)):
             yield Segment(MEMORY, MEMORY, kind.name.removeprefix("wait "), load[1], time)
             lane, start = load
-        elif blocked and wait and (other := _releaser(lanes, lane, wait, kind.name, time)):
+        elif blocked and (other := _releaser(lanes, lane, kind, time)):
             lane, start = other, time
         else:
             yield Segment(lane.name, lane.role, kind.name, start, time)
@@ -105,24 +100,23 @@ def _walk_back(lanes: list[_Lane], lane: _Lane, earliest: int) -> Iterator[Segme
 
 def _load_for(lanes: list[_Lane], lane: _Lane, index: int, time: int) -> tuple[_Lane, int] | None:
     """Who asked for the data of that wait, and when. The nth load fills the nth wait's slot."""
-    name = lane.kinds[lane.keys[index]].name
+    name = lane.kinds[index].name
     for loader in lanes:
         slots = loader.visits.get(f"{name} slot", [])
-        if slots and 0 <= len(slots) - len(lane.visits[name]) <= 1:
+        if slots and loader.role != lane.role and 0 <= len(slots) - len(lane.visits[name]) <= 1:
             asked = loader.ends[slots[bisect_left(lane.visits[name], index)] + 1]
             # A wait that follows products also lasts while those do, even if its data is there.
-            before = kind_at(lane.kinds, lane.keys[index - 1]).stretch
-            excused = BLOCKED_CYCLES + (before.work.tensor if before else 0)
+            excused = BLOCKED_CYCLES + lane.kinds[index - 1].tensor
             late = time - asked < FLIGHT_CYCLES or time - lane.starts[index] > excused
             return (loader, asked) if asked < time and late else None
     return None
 
 
-def _releaser(lanes: list[_Lane], lane: _Lane, wait: str, name: str, time: int) -> _Lane | None:
+def _releaser(lanes: list[_Lane], lane: _Lane, kind: Kind, time: int) -> _Lane | None:
     """Of the lanes that could have ended that wait, the one whose step began last."""
-    if wait == "barrier":
+    if kind.wait == "barrier" or (kind.wait and other_side(kind.name) in lane.visits):
         able = [other for other in lanes if other is not lane and other.computes == lane.computes]
-    elif wait == "mbarrier" and not lane.computes and "slot" in name:
+    elif kind.wait == "mbarrier" and not lane.computes and "slot" in kind.name:
         able = [other for other in lanes if other.computes]
     else:
         return None

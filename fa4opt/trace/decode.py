@@ -1,7 +1,7 @@
 """From the probes' buffer to tables, checking every record on the way."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,25 +9,23 @@ from numpy.typing import NDArray
 from fa4opt.binary.buffer import HEADER, RECORD_BYTES, Layout
 from fa4opt.binary.program import ENTRY, EXIT, TILE, Program
 from fa4opt.core.errors import RunFailed
-from fa4opt.trace.model import COLUMNS, Column, Table, run_starts, take
+from fa4opt.trace.model import COLUMNS
+from fa4opt.trace.tables import Column, Table, run_starts, take
 
 Buffer = NDArray[np.uint8]
 
 
-@dataclass(frozen=True)
-class Decoded:
+class Decoded(NamedTuple):
     ctas: Table
     tiles: Table
     events: Table
     lanes: dict[int, int]
     records: int
-    dropped: int
-    corrupt: int
-    empty_probe_cycles: int
-    timer_step_ns: int
+    dropped: int = 0
+    corrupt: int = 0
 
 
-def elapsed(later: NDArray[np.generic], earlier: NDArray[np.generic], bits: int = 32) -> Column:
+def elapsed(later: Column, earlier: Column, bits: int = 32) -> Column:
     """Ticks between two stamps of a counter that wraps."""
     return (later.astype(np.int64) - earlier.astype(np.int64)) & ((1 << bits) - 1)
 
@@ -64,17 +62,8 @@ def decode_ends(buffer: Buffer, layout: Layout, max_events: int) -> Decoded:
     site = np.tile(np.array([ENTRY, EXIT], np.int64), layout.ctas)
     start = ctas["cycles"][cta] * (site == EXIT)
     events = {"cta": cta, "warp": zero, "site": site, "start": start, "cycles": zero}
-    return Decoded(
-        ctas=ctas,
-        tiles=dict.fromkeys(COLUMNS["tiles"], zero[:0]),
-        events=_sample(events, ctas, max_events),
-        lanes={0: 0},
-        records=2 * headers.size,
-        dropped=0,
-        corrupt=0,
-        empty_probe_cycles=_empty_probe_cycles(headers),
-        timer_step_ns=_timer_step_ns(headers),
-    )
+    tiles = dict.fromkeys(COLUMNS["tiles"], zero[:0])
+    return Decoded(ctas, tiles, _sample(events, ctas, max_events), {0: 0}, 2 * headers.size)
 
 
 def decode(
@@ -98,27 +87,25 @@ def decode(
     rows, marks = _rows(buffer, layout, headers, kept, entries, exits)
     lanes = _lane_roles(rows, program)
     rows = take(rows, np.isin(rows["warp"], list(lanes)))
-    bad = _impossible(rows, program, probed) & (
-        rows["complete"].astype(bool) | (rows["site"] != EXIT)
-    )
+    bad = _impossible(rows, program, probed) & (rows.pop("complete") | (rows["site"] != EXIT))
     events = take(rows, ~bad | np.isin(rows["site"], (ENTRY, EXIT)))
-    del events["complete"]
     if tile_sites:
-        marks = _numbered_marks(events, tile_sites, ctas)
-    return Decoded(
-        ctas=ctas,
-        tiles=_tiles(marks, ctas),
-        events=_sample(events, ctas, max_events),
-        lanes=lanes,
-        records=int(made.sum()),
-        dropped=int((made - kept).sum()),
-        corrupt=int(bad.sum()),
-        empty_probe_cycles=_empty_probe_cycles(headers),
-        timer_step_ns=_timer_step_ns(headers),
-    )
+        marks = take(events, np.isin(events["site"], list(tile_sites)))
+    marks = take(marks, marks["warp"] == marks["warp"].min(initial=layout.warps))
+    tiles = _tiles(_numbered(marks, ctas) if tile_sites else marks, ctas)
+    counts = (int(each.sum()) for each in (made, made - kept, bad))
+    return Decoded(ctas, tiles, _sample(events, ctas, max_events), lanes, *counts)
 
 
-def _from_go(headers: NDArray[np.void]) -> NDArray[np.void]:
+def resolution(buffer: Buffer, layout: Layout) -> tuple[int, int]:
+    """The cycles that an empty probe reads, and the nanoseconds in a step of the global timer."""
+    headers = _headers(buffer, layout)
+    pairs, stamps = headers["empty_pair"], np.append(headers["entry_ns"], headers["exit_ns"])
+    empty = np.median(elapsed(pairs[..., 1], pairs[..., 0]))
+    return int(empty), int(np.gcd.reduce(stamps - stamps.min()))
+
+
+def _from_go(headers: Column) -> Column:
     """A CTA that started beside the previous launch counts from the end of its wait for that."""
     if headers["go_ns"].all():
         early = headers["entry_ns"].min(axis=1) <= headers["go_ns"].min()
@@ -127,17 +114,15 @@ def _from_go(headers: NDArray[np.void]) -> NDArray[np.void]:
     return headers
 
 
-def _numbered_marks(events: Table, sites: Collection[int], ctas: Table) -> Table:
-    """Where each tile starts, numbered in order of time."""
-    marks = take(events, np.isin(events["site"], list(sites)))
-    marks = take(marks, marks["warp"] == marks["warp"].min(initial=np.iinfo(np.int64).max))
-    cta, start = marks["cta"], marks["start"] + marks["cycles"]
+def _numbered(waits: Table, ctas: Table) -> Table:
+    """The tiles that start after these waits, numbered in order of time."""
+    cta, start = waits["cta"], waits["start"] + waits["cycles"]
     lives = (ctas["end_ns"] - ctas["start_ns"]) / np.maximum(1, ctas["cycles"])
     order = np.argsort(ctas["start_ns"][cta] + start * lives[cta], kind="stable")
-    return {"cta": cta, "warp": marks["warp"], "start": start, "tile": np.argsort(order)}
+    return {"cta": cta, "start": start, "tile": np.argsort(order)}
 
 
-def _ctas(headers: NDArray[np.void]) -> tuple[Table, Column, Column]:
+def _ctas(headers: Column) -> tuple[Table, Column, Column]:
     """The table of CTAs, and each warp's entry and exit in cycles from its CTA's."""
     if not (headers["entry_ns"].all() and headers["exit_ns"].all()):
         raise RunFailed(
@@ -159,16 +144,6 @@ def _ctas(headers: NDArray[np.void]) -> tuple[Table, Column, Column]:
     return ctas, entries, exits
 
 
-def _empty_probe_cycles(headers: NDArray[np.void]) -> int:
-    pairs = headers["empty_pair"]
-    return int(np.median(elapsed(pairs[..., 1], pairs[..., 0])))
-
-
-def _timer_step_ns(headers: NDArray[np.void]) -> int:
-    stamps = np.concatenate([headers["entry_ns"].ravel(), headers["exit_ns"].ravel()])
-    return int(np.gcd.reduce(stamps - headers["entry_ns"].min()))
-
-
 def _recorded(layout: Layout) -> slice:
     return slice(layout.first_cta, layout.first_cta + layout.recorded_ctas)
 
@@ -178,30 +153,24 @@ def _slots(buffer: Buffer, layout: Layout) -> Buffer:
     return buffer[layout.slots_start : layout.size].reshape(shape)
 
 
-def _headers(buffer: Buffer, layout: Layout) -> NDArray[np.void]:
+def _headers(buffer: Buffer, layout: Layout) -> Column:
     headers = buffer[: layout.slots_start].view(HEADER).reshape(layout.ctas, layout.warps).copy()
     own = _slots(buffer, layout)[..., : HEADER.itemsize].copy().view(HEADER)[..., 0]
     headers[_recorded(layout), layout.recorded_warps] = own
     return headers
 
 
-def _lifetimes(headers: NDArray[np.void]) -> Column:
+def _lifetimes(headers: Column) -> Column:
     """Cycles from entry to exit. The global timer says how often the 32-bit clock wrapped."""
     cycles = elapsed(headers["exit_clock"], headers["entry_clock"])
     ns = (headers["exit_ns"] - headers["entry_ns"]).astype(np.int64)
     rough_ghz = 1.7  # good enough to count wraps in a launch of up to 5 s
-    return cycles + (
-        np.maximum(0, np.round((ns * rough_ghz - cycles) / 2**32)).astype(np.int64) << 32
-    )
+    wraps = np.maximum(0, np.round((ns * rough_ghz - cycles) / 2**32)).astype(np.int64)
+    return cycles + (wraps << 32)
 
 
 def _rows(
-    buffer: Buffer,
-    layout: Layout,
-    headers: NDArray[np.void],
-    kept: Column,
-    entries: Column,
-    exits: Column,
+    buffer: Buffer, layout: Layout, headers: Column, kept: Column, entries: Column, exits: Column
 ) -> tuple[Table, Table]:
     """Each recorded warp's entry, waits and exit in order; and its tile records apart."""
     place = (_recorded(layout), layout.recorded_warps)
@@ -224,9 +193,11 @@ def _rows(
     end = total - (total - steps)[first][np.cumsum(first) - 1] + entries[place].ravel()[slot]
     cycles = elapsed(after, before >> 8, bits=24)
 
-    warps = np.array(layout.recorded_warps)
-    whose = {"cta": layout.first_cta + slot // len(warps), "warp": warps[slot % len(warps)]}
-    marks = take(whose | {"start": end}, tile_waits) | {"tile": tile_ids.astype(np.int64)}
+    cta, warp = np.divmod(np.arange(kept.size), len(layout.recorded_warps))
+    slots = {"cta": layout.first_cta + cta, "warp": warp << layout.warp_shift}
+    marks = take(slots, slot[tile_waits])
+    marks |= {"start": end[tile_waits], "tile": tile_ids.astype(np.int64)}
+    slots["complete"] = (headers["room"][place] >= 0).ravel()
 
     # Each slot gains an entry row before its records and an exit row after them.
     counts = np.bincount(slot, minlength=kept.size) + 2
@@ -235,15 +206,9 @@ def _rows(
     rows = {name: np.zeros(last[-1] + 1, np.int64) for name in ("site", "start", "cycles")}
     rows["site"][inner], rows["site"][last] = before & 0xFF, EXIT
     rows["start"][inner], rows["cycles"][inner] = end - cycles, cycles
-    rows["start"][last - counts + 1], rows["start"][last] = (
-        entries[place].ravel(),
-        exits[place].ravel(),
-    )
-    every = np.arange(kept.size)
-    rows["cta"] = np.repeat(layout.first_cta + every // len(warps), counts)
-    rows["warp"] = np.repeat(warps[every % len(warps)], counts)
-    rows["complete"] = np.repeat((headers["room"][place] >= 0).ravel(), counts)
-    return rows, marks
+    rows["start"][last - counts + 1] = entries[place].ravel()
+    rows["start"][last] = exits[place].ravel()
+    return rows | {name: np.repeat(column, counts) for name, column in slots.items()}, marks
 
 
 def _lane_roles(rows: Table, program: Program) -> dict[int, int]:
@@ -259,7 +224,7 @@ def _lane_roles(rows: Table, program: Program) -> dict[int, int]:
     return lanes
 
 
-def _impossible(rows: Table, program: Program, probed: Collection[int]) -> NDArray[np.bool_]:
+def _impossible(rows: Table, program: Program, probed: Collection[int]) -> Column:
     """Rows that cannot follow the row before, by the binary's control flow or by the clock."""
     follows = np.zeros((256, 256), dtype=bool)
     for role in program.roles:
@@ -275,8 +240,6 @@ def _impossible(rows: Table, program: Program, probed: Collection[int]) -> NDArr
 
 def _tiles(marks: Table, ctas: Table) -> Table:
     """A tile lasts until the next one reaches the same warp, or until its CTA ends."""
-    if len(marks["warp"]):
-        marks = take(marks, marks["warp"] == marks["warp"].min())
     marks = take(marks, marks["tile"] >= 0)
     cta, start = marks["cta"], marks["start"]
     end = np.where(np.roll(run_starts(cta), -1), ctas["cycles"][cta], np.roll(start, -1))

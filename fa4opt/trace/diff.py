@@ -35,6 +35,12 @@ class Row(Record):
     within_noise: bool
     interval_us: tuple[float, float] | None = None  # of the change, from several rounds
 
+    @classmethod
+    def of(cls, name: str, a_us: float, b_us: float, noise_us: float) -> "Row":
+        x, y, delta = (round(us, 3) for us in (a_us, b_us, b_us - a_us))
+        quiet = abs(b_us - a_us) <= noise_us
+        return cls(name=name, a_us=x, b_us=y, delta_us=delta, within_noise=quiet)
+
 
 class Moved(Record):
     """A finding's bound in A and in B; None where it was not found."""
@@ -85,23 +91,11 @@ def diff(a: Summary, b: Summary) -> Diff:
 
     def rows(mine: dict[str, float], theirs: dict[str, float], blur: float) -> tuple[Row, ...]:
         pairs = {name: (mine.get(name, 0), theirs.get(name, 0)) for name in mine | theirs}
-        return tuple(
-            Row(
-                name=name,
-                a_us=round(x, 3),
-                b_us=round(y, 3),
-                delta_us=round(y - x, 3),
-                within_noise=abs(y - x) <= RUN_TO_RUN * max(x, y) + blur,
-            )
-            for name, (x, y) in pairs.items()
-        )
+        return tuple(Row.of(n, x, y, RUN_TO_RUN * max(x, y) + blur) for n, (x, y) in pairs.items())
 
     roles = []
     for partners in _aligned(a, b):
-        mine, theirs = (
-            [lane for lane in each.roles if lane.role == name]
-            for each, name in zip((a, b), partners, strict=True)
-        )
+        mine, theirs = map(Summary.lanes_of, (a, b), partners)
         by_kind = a.kernel != b.kernel and not _name_alike(mine, theirs)
         roles.append(
             RoleDiff(
@@ -113,20 +107,18 @@ def diff(a: Summary, b: Summary) -> Diff:
                 boundary=rows(_steps_us(a, mine, by_kind), _steps_us(b, theirs, by_kind), probe_us),
             )
         )
-    names, within_noise = a.config | b.config, abs(b.ms / a.ms - 1) <= RUN_TO_RUN
+    within_noise = abs(b.ms / a.ms - 1) <= RUN_TO_RUN
+    knobs = {name: (a.config.get(name), b.config.get(name)) for name in a.config | b.config}
+    # One launch was recorded, and the tail differs from launch to launch.
+    tail_us = 1000 * max(a.ms, b.ms) * RUN_TO_RUN / 3
     return Diff(
         a=a,
         b=b,
         delta_pct=round(100 * (b.ms / a.ms - 1), 2),
         within_noise=within_noise,
-        knobs={
-            n: pair for n in names if (pair := (a.config.get(n), b.config.get(n)))[0] != pair[1]
-        },
+        knobs={name: (x, y) for name, (x, y) in knobs.items() if x != y},
         roles=tuple(roles),
-        # One launch was recorded, and the tail differs from launch to launch.
-        scheduling=rows(
-            _scheduling_us(a), _scheduling_us(b), 1000 * max(a.ms, b.ms) * RUN_TO_RUN / 3
-        ),
+        scheduling=rows(_scheduling_us(a), _scheduling_us(b), tail_us),
         warnings=tuple(_warnings(a, b)),
         comparison=compare(a, b, within_noise),
         work_ratio=_work_ratio(a, b),
@@ -178,7 +170,7 @@ def _aligned(a: Summary, b: Summary) -> list[tuple[str | None, str | None]]:
 
 
 def _duty(summary: Summary, role: str) -> str | None:
-    lanes = [lane for lane in summary.roles if lane.role == role]
+    lanes = summary.lanes_of(role)
     if any(lane.computes for lane in lanes):
         return "compute"
     does = {name.rstrip("?") for lane in lanes for step in lane.steps for name in step.does}
@@ -218,43 +210,34 @@ def _phases_us(summary: Summary, lanes: list[Lane], by_kind: bool) -> dict[str, 
 
 
 def _steps_us(summary: Summary, lanes: list[Lane], by_kind: bool) -> dict[str, float]:
-    """Outside the loop. A tile's first and last block do the loop's kind of work, so only what
-    they take beyond its pace counts."""
+    """Outside the loop. Only what a step takes beyond the loop's pace counts, so a tile's first and
+    last block count for little. Where they beat that pace, the other steps share the saving."""
     steps: defaultdict[str, float] = defaultdict(float)
     for lane in lanes:
         occupied_us = 1000 * summary.ms * summary.grid.occupied_share / len(lanes)
         usual = {part for s in lane.steps if s.kind != "mbarrier" for part in s.name.split("+")}
-        laps = max(
-            0, sum(lane.outside.values()) - lane.boundary_share
-        )  # counted at the loop's pace
-        pace = {n: laps * c / max(1, lane.iteration_cycles) for n, c in lane.by_phase().items()}
-        rest = lane.boundary_share
-        for name, share in lane.outside.items():
-            if not set(name.split("+")) <= usual - {"other"}:
-                own = share - pace.get(name, 0)
-                steps["waits" if by_kind and name.startswith("wait ") else name] += (
-                    occupied_us * own
-                )
-                rest -= own
-        steps[END_BLOCKS] += occupied_us * rest
+        paced = max(0, sum(lane.outside.values()) - lane.boundary_share)
+        pace = {n: paced * c / max(1, lane.iteration_cycles) for n, c in lane.by_phase().items()}
+        shares = {
+            name: max(0, share - pace.get(name, 0))
+            for name, share in lane.outside.items()
+            if not set(name.split("+")) <= usual - {"other"}
+        }
+        shares[END_BLOCKS] = max(0, lane.boundary_share - sum(shares.values()))
+        us = occupied_us * lane.boundary_share / (sum(shares.values()) or 1)
+        for name, share in shares.items():
+            steps["waits" if by_kind and name.startswith("wait ") else name] += us * share
     return steps
 
 
 def _scheduling_us(summary: Summary) -> dict[str, float]:
-    shares = {
-        "between CTAs": summary.grid.between_share,
-        "idle at the end": summary.grid.tail_share,
-    }
-    return {name: 1000 * summary.ms * share for name, share in shares.items()}
+    us, grid = 1000 * summary.ms, summary.grid
+    return {"between CTAs": us * grid.between_share, "idle at the end": us * grid.tail_share}
 
 
 def _warnings(a: Summary, b: Summary) -> Iterator[str]:
-    for what, field in (
-        ("cards", "device"),
-        ("shapes", "shape"),
-        ("trace levels", "level"),
-        ("stages", "stage"),
-    ):
+    fields = {"cards": "device", "shapes": "shape", "trace levels": "level", "stages": "stage"}
+    for what, field in fields.items():
         if getattr(a, field) != getattr(b, field):
             yield f"The {what} differ: {getattr(a, field)} against {getattr(b, field)}."
     for label, each in (("A", a), ("B", b)):

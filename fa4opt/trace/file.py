@@ -21,7 +21,8 @@ from fa4opt.binary.listing import Listing
 from fa4opt.binary.program import ENTRY, EXIT
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import replacing
-from fa4opt.trace.model import COLUMNS, Header, Table, Trace, run_starts
+from fa4opt.trace.model import COLUMNS, Header, Trace
+from fa4opt.trace.tables import Table, run_starts
 
 SUFFIX = ".fa4trace"
 HEADER, LISTING = "header.json", "listing.json"
@@ -35,44 +36,34 @@ ROWS_PER_BYTE = 2  # a larger file may have more; real events take over a byte e
 
 def save_trace(trace: Trace, path: Path) -> None:
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for folder, launch in _launches_by_folder(trace):
-            header = launch.header.model_dump_json()
-            archive.writestr(folder + HEADER, header, zipfile.ZIP_DEFLATED)
-            if launch.listing:
-                listing = launch.listing.model_dump_json()
-                archive.writestr(folder + LISTING, listing, zipfile.ZIP_DEFLATED)
-            for name in COLUMNS:
-                encoded = _encode(
-                    {column: getattr(launch, name)[column] for column in COLUMNS[name]}
-                )
-                archive.writestr(f"{folder}{name}.parquet", encoded)
+        for number, stage in enumerate((trace, *trace.others)):
+            for index, launch in enumerate(stage.launches):
+                _write_launch(archive, _folder(number, "stage") + _folder(index), launch)
 
 
-def _launches_by_folder(trace: Trace) -> Iterator[tuple[str, Trace]]:
-    for number, stage in enumerate((trace, *trace.others)):
-        for index, launch in enumerate(stage.launches):
-            yield _folder(number, "stage") + _folder(index), launch
+def _write_launch(archive: zipfile.ZipFile, folder: str, launch: Trace) -> None:
+    for name, record in ((HEADER, launch.header), (LISTING, launch.listing)):
+        if record:
+            archive.writestr(folder + name, record.model_dump_json(), zipfile.ZIP_DEFLATED)
+    rising = ("cta", "start", "start_ns", "end_ns")
+    for name, columns in COLUMNS.items():
+        pq.write_table(
+            pa.table(getattr(launch, name)).select(columns),
+            encoded := io.BytesIO(),
+            compression="zstd",
+            use_dictionary=[each for each in columns if each not in rising],
+            column_encoding={each: "DELTA_BINARY_PACKED" for each in columns if each in rising},
+        )
+        archive.writestr(f"{folder}{name}.parquet", encoded.getvalue())
 
 
 def _folder(index: int, kind: str = "launch") -> str:
     return f"{kind}-{index + 1}/" if index else ""
 
 
-def _encode(table: Table) -> bytes:
-    rising, encoded = ("cta", "start", "start_ns", "end_ns"), io.BytesIO()
-    pq.write_table(
-        pa.table(table),
-        encoded,
-        compression="zstd",
-        use_dictionary=[column for column in table if column not in rising],
-        column_encoding={column: "DELTA_BINARY_PACKED" for column in table if column in rising},
-    )
-    return encoded.getvalue()
-
-
 def load_header(path: Path) -> Header:
     with _opened(path) as archive:
-        return _read_header(archive, path)
+        return Header.parse(_member(archive, HEADER), path)
 
 
 def load_trace(path: str | os.PathLike[str]) -> Trace:
@@ -101,10 +92,9 @@ def _read_stage(archive: zipfile.ZipFile, path: Path, folder: str, launches: int
 
 
 def _read_launch(archive: zipfile.ZipFile, path: Path, folder: str) -> Trace:
-    header = _read_header(archive, path, folder)
+    header = Header.parse(_member(archive, folder + HEADER), path)
     ctas, tiles, events = (_read_table(archive, folder, name) for name in COLUMNS)
-    trace = Trace(header, ctas, tiles, events)
-    _check(trace)
+    _check(trace := Trace(header, ctas, tiles, events))
     return trace
 
 
@@ -170,10 +160,6 @@ def _parquet(archive: zipfile.ZipFile, name: str) -> pq.ParquetFile:
     return pq.ParquetFile(pa.BufferReader(_member(archive, name)))
 
 
-def _read_header(archive: zipfile.ZipFile, path: Path, folder: str = "") -> Header:
-    return Header.parse(_member(archive, folder + HEADER), path)
-
-
 def _read_table(archive: zipfile.ZipFile, folder: str, name: str) -> Table:
     file = _parquet(archive, f"{folder}{name}.parquet")
     table = {}
@@ -196,10 +182,7 @@ def _check(trace: Trace) -> None:
         raise ValueError("it has no events. Record it again")
     if any(len(c) and c.min() < 0 for t in (ctas, trace.tiles, events) for c in t.values()):
         raise ValueError("it has negative times or indices")
-    if (
-        not np.array_equal(ctas["cta"], np.arange(count))
-        or (ctas["end_ns"] < ctas["start_ns"]).any()
-    ):
+    if ((ctas["cta"] != np.arange(count)) | (ctas["end_ns"] < ctas["start_ns"])).any():
         raise ValueError("its CTAs are out of order")
     if max(table["cta"].max(initial=0) for table in (events, trace.tiles)) >= count:
         raise ValueError("it mentions CTAs that it does not list")

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from fa4opt.core.records import Record
-from fa4opt.trace.model import Trace, run_starts, take
+from fa4opt.trace.model import Trace
+from fa4opt.trace.tables import run_starts, take
 
 EVEN_SPREAD = 0.15  # tiles whose lengths vary less than this, relative to their mean, are even
 
@@ -56,7 +57,7 @@ def analyse_grid(trace: Trace) -> Grid:
     done = reach[np.roll(first, -1)]
     between, tail = gaps.sum() / (sms * span), 1 - done.sum() / (sms * span)
 
-    tiles = trace.tiles if len(trace.tiles["cta"]) else trace.ctas
+    tiles = trace.units
     lengths = tiles["cycles"].astype(float)
     per_cta = len(lengths) / int(run_starts(tiles["cta"]).sum())
     count = round(per_cta * len(ctas["cta"]))
@@ -81,7 +82,7 @@ def analyse_grid(trace: Trace) -> Grid:
         tiles_per_cta=round(per_cta, 2),
         pairing=0 if even else _neighbour_correlation(lengths, ~run_starts(tiles["cta"])[1:]),
         resident=round(resident, 2),
-        knows_tiles=bool(len(trace.tiles["cta"])) or len(ctas["cta"]) > slots,
+        knows_tiles=trace.unit == "tile" or len(ctas["cta"]) > slots,
     )
 
 

@@ -1,7 +1,8 @@
 """Inside a CTA: how each role spends an iteration of its main loop, and the time outside it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -9,8 +10,9 @@ from pydantic import Field
 
 from fa4opt.binary.program import ENTRY, SOFTMAX, Loop, Role
 from fa4opt.core.records import Record
-from fa4opt.trace.model import Table, Trace, take
-from fa4opt.trace.spans import KEYS, Kind, kind_at, kinds_of, lane_spans, stretch_key, wait_key
+from fa4opt.trace.model import Trace
+from fa4opt.trace.spans import KEYS, WAIT, Kind, Warp, in_code_order, stretch_key
+from fa4opt.trace.tables import Column, Table, take
 
 # An mbarrier wait reads 50 to 80 cycles on a busy H100 SM when the barrier is already open.
 OPEN_BARRIER_CYCLES = 80
@@ -27,14 +29,15 @@ class Step(Record):
     late: float = 0  # in an mbarrier wait: how long the role's first warp to arrive found it shut
     does: tuple[str, ...] = ()
     lines: str = ""
-    visits: float = Field(default=1, exclude=True)  # to a wait, in an iteration
+    visits: float = Field(default=1, exclude=True)  # in an iteration
 
 
 class Lane(Record):
-    """One recorded warp, which stands for those of its warpgroup that share its role."""
+    """Where one recorded warp's time goes."""
 
     name: str
     role: str
+    loop: Loop | None = Field(default=None, exclude=True)  # its steps', starting where they do
     iterations: int  # whole ones, in the sampled CTAs
     iteration_cycles: float = 0
     busy_cycles: float = 0
@@ -73,60 +76,49 @@ class Lane(Record):
         return dict(phases)
 
 
-def work_step(key: int, kind: Kind, cycles: float, visits: float) -> Step:
+def step_of(key: int, kind: Kind, cycles: float, visits: float = 1) -> Step:
     """`visits` is how often an iteration runs it."""
-    step = Step(key=key, name=kind.name, kind="work", cycles=round(cycles, 1))
+    how = kind.wait or "work"
+    step = Step(key=key, name=kind.name, kind=how, cycles=round(cycles, 1), visits=visits)
     if not (stretch := kind.stretch):
         return step
     blocked = max(0, cycles - visits * stretch.work.unhindered) if stretch.work.tensor else 0
     return step.but(blocked=round(blocked, 1), does=stretch.does, lines=stretch.lines)
 
 
-def analyse_lanes(trace: Trace) -> list[Lane]:
+def analyse_lanes(trace: Trace) -> Iterator[Lane]:
     """Of the trace's first launch alone."""
-    header = trace.header
     cta_cycles = max(1, int(trace.ctas["cycles"][trace.sampled_ctas()].sum()))
-    lanes = []
-    for index, role in enumerate(header.program.roles):
-        warps = [warp for warp, its_role in header.lanes.items() if its_role == index]
-        spans = {warp: lane_spans(trace, warp) for warp in warps}
-        aside = _standing_by(role, spans)
-        standby = {warp: take(spans[warp], aside[warp]) for warp in warps}
-        spans |= {warp: take(spans[warp], ~aside[warp]) for warp in warps if aside[warp].any()}
-        late = {
-            int(wait_key(site.id)): _lateness(list(spans.values()), int(wait_key(site.id)))
-            for site in role.waits
-            if site.kind == "mbarrier"
-            and warps
-            and any(site.id in loop.sites for loop in role.loops)
-        }
-        kinds, names = kinds_of(role, header.probed), header.lane_names()
-        for warp in warps:
-            lane = _analyse(names[warp], role, kinds, spans[warp], cta_cycles, late)
-            lanes.append(_with_standby(lane, role, standby[warp], cta_cycles))
-    return lanes
+    for role in trace.header.program.roles:
+        warps = list(trace.warps(role.name))
+        marks = _standing_by(role, [warp.spans for warp in warps])
+        standby = [take(warp.spans, aside) for warp, aside in zip(warps, marks, strict=True)]
+        for index, aside in enumerate(marks):
+            if aside.any():
+                warps[index] = warps[index]._replace(spans=take(warps[index].spans, ~aside))
+        late = cache(partial(_lateness, warps))
+        for warp, spans in zip(warps, standby, strict=True):
+            yield _with_standby(_analyse(warp, cta_cycles, late), role, spans, cta_cycles)
 
 
-def _standing_by(role: Role, lanes: dict[int, Table]) -> dict[int, np.ndarray]:
+def _standing_by(role: Role, lanes: list[Table]) -> list[Column]:
     """Each lane's spans in loops that it, or another lane of the role, sits out. Those go at
     another pace. A lane that never computes just has the idle loop as its main one."""
-    idle = [loop for loop in role.loops if role.stands_by(loop)]
-    busy = [loop for loop in role.loops if role.computes(loop)]
-    inside = {w: [_loop_keys(x)[s["key"]] for x in (idle, busy)] for w, s in lanes.items()}
-    marked = {warp: own & working.any() for warp, (own, working) in inside.items()}
-    if not any(each.any() for each in marked.values()):
-        return marked
-    pauses = [_runs(lanes[warp], marked[warp]) for warp in lanes]
-    for warp, (_, working) in inside.items():
-        starts, ends, run = _runs(lanes[warp], working)
+    idle, busy = (_loop_keys(filter(test, role.loops)) for test in (role.stands_by, role.computes))
+    marks = [idle[spans["key"]] & busy[spans["key"]].any() for spans in lanes]
+    if not any(marked.any() for marked in marks):
+        return marks
+    pauses = list(map(_runs, lanes, marks))
+    for spans, marked in zip(lanes, marks, strict=True):
+        starts, ends, run = _runs(spans, working := busy[spans["key"]])
         middles, paused = (starts + ends) // 2, np.zeros(len(starts), bool)
         for first, last, _ in pauses:
             paused |= np.searchsorted(first, middles, "right") > np.searchsorted(last, middles)
-        marked[warp][working] = paused[run]
-    return marked
+        marked[working] = paused[run]
+    return marks
 
 
-def _runs(spans: Table, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _runs(spans: Table, chosen: Column) -> tuple[Column, Column, Column]:
     """When each run of chosen spans starts and ends, with the CTAs laid end to end; and the run
     that each chosen span is in."""
     start = (spans["cta"] << 40) + spans["start"]
@@ -136,12 +128,12 @@ def _runs(spans: Table, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.
 
 def _with_standby(lane: Lane, role: Role, spans: Table, cta_cycles: int) -> Lane:
     key, cycles = spans["key"], spans["cycles"]
-    laps = int(np.isin(key, np.array([wait_key(loop.spine[0]) for loop in role.loops])).sum())
+    laps = int(np.isin(key, [WAIT + loop.spine[0] for loop in role.loops]).sum())
     if not laps:
         return lane
     waits: Counter[str] = Counter()
     for site in role.waits:
-        if site.kind == "mbarrier" and (visits := key == wait_key(site.id)).any():
+        if site.kind == "mbarrier" and (visits := key == WAIT + site.id).any():
             waits[site.name] += int(np.maximum(0, cycles[visits] - OPEN_BARRIER_CYCLES).sum())
     return lane.but(
         standby_share=round(int(cycles.sum()) / cta_cycles, 5),
@@ -150,9 +142,9 @@ def _with_standby(lane: Lane, role: Role, spans: Table, cta_cycles: int) -> Lane
     )
 
 
-def _lateness(lanes: list[Table], key: int) -> float:
+def _lateness(warps: list[Warp], key: int) -> float:
     """A barrier is open once one warp is through, however long the others' waits read."""
-    visits = [take(spans, spans["key"] == key) for spans in lanes]
+    visits = [take(warp.spans, warp.spans["key"] == key) for warp in warps]
     visits = [each for each in visits if len(each["key"])] or visits
     if len({len(each["key"]) for each in visits}) > 1:
         visits = [max(visits, key=lambda each: len(each["key"]))]
@@ -162,43 +154,32 @@ def _lateness(lanes: list[Table], key: int) -> float:
     return round(shut / max(1, len(arrive)), 1)
 
 
-def _analyse(
-    name: str,
-    role: Role,
-    kinds: dict[int, Kind],
-    spans: Table,
-    cta_cycles: int,
-    late: dict[int, float],
-) -> Lane:
-    key, cycles = spans["key"], spans["cycles"]
+def _analyse(warp: Warp, cta_cycles: int, lateness: Callable[[int], float]) -> Lane:
+    role, key, cycles = warp.role, warp.spans["key"], warp.spans["cycles"]
     counts = np.bincount(key, minlength=KEYS)
     loop = main_loop(role, counts)
-    whole, iterations = whole_iterations(key, loop)
+    whole = whole_iterations(key, loop)
     inside = np.bincount(key[whole], cycles[whole], minlength=KEYS)
     visits = np.bincount(key[whole], minlength=KEYS)
-    sites = {int(wait_key(site.id)): site for site in role.waits}
-
-    steps = []
-    for at in _in_order(np.flatnonzero(visits).tolist(), loop):
-        kind, mean = kind_at(kinds, at), inside[at] / iterations
-        if at in sites:
-            wait = Step(key=at, name=kind.name, kind=sites[at].kind, cycles=round(mean, 1))
-            steps.append(wait.but(late=late.get(at, 0), visits=float(visits[at] / iterations)))
-        else:
-            steps.append(work_step(at, kind, mean, visits[at] / iterations))
+    first = loop.spine[0] if loop else ENTRY
+    iterations, steps = int(visits[WAIT + first]), []
+    for at in in_code_order(np.flatnonzero(visits).tolist(), first):
+        step = step_of(at, warp.kinds[at], inside[at] / iterations, visits[at] / iterations)
+        steps.append(step.but(late=lateness(at)) if step.kind == "mbarrier" else step)
 
     length = float(inside.sum()) / max(1, iterations)
-    pipes = {pipe: load / max(1, iterations) for pipe, load in _load(role, kinds, visits).items()}
+    pipes = {pipe: load / max(1, iterations) for pipe, load in _load(warp, visits).items()}
     # The first product of a tile and its last make up one more iteration's work between them.
     gauge = "tensor" if "tensor" in pipes else "exp2" if loop and role.computes(loop) else ""
-    laps = _load(role, kinds, counts)[gauge] / pipes[gauge] if pipes.get(gauge) else iterations
+    laps = _load(warp, counts)[gauge] / pipes[gauge] if pipes.get(gauge) else iterations
     outside: Counter[str] = Counter()
     for at, spent in enumerate(np.bincount(key[~whole], cycles[~whole]).tolist()):
         if spent:
-            outside[kind_at(kinds, at).name] += spent
+            outside[warp.kinds[at].name] += spent
     return Lane(
-        name=name,
+        name=warp.name,
         role=role.name,
+        loop=loop if steps else None,
         iterations=iterations,
         pipes={pipe: round(load, 1) for pipe, load in pipes.items()},
         steady_share=round(min(1, laps * length / cta_cycles), 5),
@@ -206,62 +187,42 @@ def _analyse(
     ).with_steps(steps)
 
 
-def main_loop(role: Role, counts: np.ndarray) -> Loop | None:
+def main_loop(role: Role, counts: Column) -> Loop | None:
     """The most visited of those that compute; failing that, of all. `counts` is by key.
 
     A lane that skips the loop's first wait has its iterations counted from one that it passes.
     """
 
     def anchored(loop: Loop) -> Loop:
-        visits = [int(counts[wait_key(site)]) for site in loop.spine]
+        visits = [int(counts[WAIT + site]) for site in loop.spine]
         passed = (s for s, n in zip(loop.spine, visits, strict=True) if 2 * n >= max(visits))
         return loop.starting_at(next(passed))
 
     def rank(loop: Loop) -> tuple[bool, int]:
-        visits = int(counts[wait_key(loop.spine[0])])
+        visits = int(counts[WAIT + loop.spine[0]])
         return visits > 0 and role.computes(loop), visits
 
     return max(map(anchored, role.loops), key=rank, default=None)
 
 
-def loop_of(role: Role, lane: Lane) -> Loop | None:
-    """The loop that a lane's steps are of, starting where they do."""
-    first = int(lane.steps[0].key - wait_key(0)) if lane.steps else ENTRY
-    return next((loop.starting_at(first) for loop in role.loops if first in loop.spine), None)
-
-
-def _loop_keys(loops: Sequence[Loop]) -> np.ndarray:
+def _loop_keys(loops: Iterable[Loop]) -> Column:
     """Whether each key is a wait of one of these loops, or a stretch between two of its waits."""
     inside = np.zeros(KEYS, dtype=bool)
     for sites in (np.array(loop.sites) for loop in loops):
-        inside[wait_key(sites)] = inside[stretch_key(sites[:, None], sites)] = True
+        inside[WAIT + sites] = inside[stretch_key(sites[:, None], sites)] = True
     return inside
 
 
-def whole_iterations(key: np.ndarray, loop: Loop | None) -> tuple[np.ndarray, int]:
+def whole_iterations(key: Column, loop: Loop | None) -> Column:
     """The spans from one visit of the loop's first wait to the next, where none leaves the loop."""
     if loop is None:
-        return np.zeros(len(key), dtype=bool), 0
-    in_loop = _loop_keys([loop])
-    lap = np.cumsum(key == wait_key(loop.spine[0]))
-    complete = np.bincount(lap, ~in_loop[key], minlength=1) == 0
+        return np.zeros(len(key), dtype=bool)
+    lap = np.cumsum(key == WAIT + loop.spine[0])
+    complete = np.bincount(lap, ~_loop_keys([loop])[key], minlength=1) == 0
     complete[0] = False
-    return complete[lap], int(complete.sum())
+    return complete[lap]
 
 
-def _in_order(keys: list[int], loop: Loop | None) -> list[int]:
-    """In the order of the code, from the loop's first wait: each wait, then what follows it."""
-
-    def place(key: int) -> tuple[int, bool]:
-        assert loop
-        is_stretch = bool(key < wait_key(0))
-        return ((key // 256 if is_stretch else key % 256) - loop.spine[0]) % 256, is_stretch
-
-    return sorted(keys, key=place)
-
-
-def _load(role: Role, kinds: dict[int, Kind], visits: np.ndarray) -> dict[str, float]:
-    works = [
-        (int(visits[at]), kind.stretch.work.by_pipe()) for at, kind in kinds.items() if kind.stretch
-    ]
-    return {pipe: sum(times * work[pipe] for times, work in works) for pipe in role.rated}
+def _load(warp: Warp, visits: Column) -> dict[str, float]:
+    works = {at: kind.stretch.work.by_pipe() for at, kind in warp.kinds.items() if kind.stretch}
+    return {p: sum(int(visits[at]) * works[at][p] for at in works) for p in warp.role.rated}

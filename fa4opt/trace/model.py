@@ -1,10 +1,10 @@
 """A trace: a header and three tables."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import PositiveFloat
 
 from fa4opt.binary.listing import Listing
@@ -12,15 +12,17 @@ from fa4opt.binary.program import Program
 from fa4opt.core.environment import Environment
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record, Source, Stored
+from fa4opt.core.stats import Comparison
 from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
+from fa4opt.trace.findings import Advice
+from fa4opt.trace.spans import Warp, kinds_of, spans_of
+from fa4opt.trace.tables import Column, Table, take
 
 if TYPE_CHECKING:
     import pandas
 
 Level = Literal["roles", "grid"]
-Column = NDArray[np.int64]
-Table = dict[str, Column]
 
 # `start` and `cycles` count SM cycles, from the CTA's entry. The `_ns` columns anchor each CTA to
 # the global timer, since the cycle counters of different SMs are unrelated.
@@ -39,20 +41,18 @@ class SelfTest(Record):
     dropped_capsule: bool = False  # it passed only without Blackwell's second form of the code
 
     def warning(self) -> str:
+        outcome = "The self-test passed here: the probes record and change no output."
         if self.failure:
             outcome = f"The self-test fell back to entry and exit probes: {self.failure}."
-        else:
-            outcome = "The self-test passed here: the probes record and change no output."
-        dropped = (
-            "The binary's Mercury sections had to be left out." if self.dropped_capsule else ""
-        )
-        return " ".join(filter(None, (self.caveat, outcome, dropped)))
+        if self.dropped_capsule:
+            outcome += " The binary's Mercury sections had to be left out."
+        return f"{self.caveat} {outcome}" if self.caveat else outcome
 
 
 class Fidelity(Record):
-    overhead_pct: float  # probed over plain time, on samples that did not choose the alignment
-    overhead_low_pct: float
-    overhead_high_pct: float
+    overhead_pct: float = 0  # probed over plain time, on samples that did not choose the alignment
+    overhead_low_pct: float = 0
+    overhead_high_pct: float = 0
     bit_identical: bool
     records: int
     dropped: int
@@ -68,29 +68,17 @@ class Fidelity(Record):
     by_spread: bool = False  # or, with no gate, the spread of the kernel's own launches did
     in_graph: bool = False  # the launch was captured in a replay of a program's CUDA graph
 
-    def warnings(self) -> list[str]:
-        said = {
-            "The probed kernel's output differs from the plain one's; do not trust this trace.": (
-                not self.bit_identical and not self.within_budget
-            ),
-            f"The buffer filled and {self.dropped:,} records were dropped.": self.dropped,
-            f"{self.corrupt:,} corrupt records were left out.": self.corrupt,
-            "The probes' cost was not timed.": not self.timed,
-        }
-        tested = (
-            [self.self_test.warning()] if self.self_test and self.self_test != SelfTest() else []
-        )
-        return tested + [warning for warning, applies in said.items() if applies]
-
-
-class Advice(Record):
-    """A remedy from the kernel's spec, worked out for the traced config."""
-
-    kind: str
-    causes: tuple[str, ...]
-    change: Config
-    why: str
-    recovers: float | None = None
+    def warnings(self) -> Iterator[str]:
+        if self.self_test and self.self_test != SelfTest():
+            yield self.self_test.warning()
+        if not self.bit_identical and not self.within_budget:
+            yield "The probed kernel's output differs from the plain one's; do not trust it."
+        if self.dropped:
+            yield f"The buffer filled and {self.dropped:,} records were dropped."
+        if self.corrupt:
+            yield f"{self.corrupt:,} corrupt records were left out."
+        if not self.timed:
+            yield "The probes' cost was not timed."
 
 
 class Counters(Record):
@@ -183,36 +171,82 @@ class Trace:
             **totals,
         )
 
-    def to_pandas(self, table: str = "spans") -> "pandas.DataFrame":
-        """`spans` (every wait and every stretch between waits, named), `tiles` or `ctas`."""
-        from fa4opt.trace.export import data_frame
+    @property
+    def probed(self) -> set[int]:
+        """The waits that any launch probed."""
+        return {site for launch in self.launches for site in launch.header.probed}
 
-        return data_frame(self, table)
+    @property
+    def unit(self) -> str:
+        return "tile" if len(self.tiles["cta"]) else "CTA"
 
-    def with_counters(self, counters: Counters) -> "Trace":
-        return replace(self, header=self.header.but(counters=counters))
+    @property
+    def units(self) -> Table:
+        """The tiles. Where they are not known, each CTA counts as one."""
+        cta = self.ctas["cta"]
+        whole = {"cta": cta, "tile": cta, "start": 0 * cta, "cycles": self.ctas["cycles"]}
+        return self.tiles if self.unit == "tile" else whole
+
+    def with_header(self, **changes: object) -> "Trace":
+        return replace(self, header=self.header.but(**changes))
+
+    def with_cost(self, overhead: Comparison, ms: float) -> "Trace":
+        """Once the probes' cost has been timed, and a launch without them has taken `ms`."""
+        fidelity = self.header.fidelity.but(
+            overhead_pct=overhead.gain_pct,
+            overhead_low_pct=overhead.low_pct,
+            overhead_high_pct=overhead.high_pct,
+            timed=True,
+        )
+        return self.with_header(ms=ms, fidelity=fidelity)
 
     def sampled_ctas(self) -> Column:
         """The CTAs that `events` covers."""
         return np.flatnonzero(np.bincount(self.events["cta"]))
 
-    def to_ns(self, cta: Column, cycle: Column) -> NDArray[np.float64]:
+    def only(self, ctas: Column) -> "Trace":
+        """With only the events of these CTAs, which must be in rising order."""
+        edges = (np.searchsorted(self.events["cta"], ctas, side) for side in ("left", "right"))
+        return replace(self, events=take(self.events, np.concatenate([*map(np.arange, *edges)])))
+
+    def on_sm(self, sm: int) -> "Trace":
+        return self.only(np.flatnonzero(self.ctas["sm"] == sm))
+
+    def warps(self, *names: str) -> Iterator[Warp]:
+        """The first launch's, or those of these lanes or roles. Each is made when it is reached."""
+        for number, name in self.header.lane_names().items():
+            role = self.header.program.roles[self.header.lanes[number]]
+            if not names or name in names or role.name in names:
+                spans = spans_of(take(self.events, self.events["warp"] == number))
+                yield Warp(number, name, role, kinds_of(role, self.header.probed), spans)
+
+    def to_ns(self, cta: Column, cycle: Column) -> Column:
         """Time since the kernel's start. Clocks vary with load, so the rate is measured too."""
         ctas = self.ctas
         ns_per_cycle = (ctas["end_ns"] - ctas["start_ns"]) / np.maximum(ctas["cycles"], 1)
         return ctas["start_ns"][cta] + cycle * ns_per_cycle[cta]
 
+    def placed(self, rows: Table) -> Table:
+        """Tiles or spans, with the SM and the times of each."""
+        cta, start, end = rows["cta"], rows["start"], rows["start"] + rows["cycles"]
+        times = {"start_ns": self.to_ns(cta, start), "end_ns": self.to_ns(cta, end)}
+        return {"sm": self.ctas["sm"][cta], **rows, **times}
 
-def take(table: Table, rows: np.ndarray) -> Table:
-    if isinstance(rows, np.ndarray) and rows.dtype == bool:
-        rows = np.flatnonzero(rows)  # searching a mask once is faster than once for each column
-    return {name: column[rows] for name, column in table.items()}
+    def to_pandas(self, table: str = "spans") -> "pandas.DataFrame":
+        """`spans` (every wait and every stretch between waits, named), `tiles` or `ctas`."""
+        import pandas as pd
 
-
-def run_starts(*keys: Column) -> NDArray[np.bool_]:
-    """True at each row where any of the sorted keys changes."""
-    starts = np.zeros(len(keys[0]), dtype=bool)
-    starts[:1] = True
-    for key in keys:
-        starts[1:] |= key[1:] != key[:-1]
-    return starts
+        if table in ("ctas", "tiles"):
+            return pd.DataFrame(self.ctas if table == "ctas" else self.placed(self.tiles))
+        if table != "spans":
+            raise BadInput(f"a trace has the tables spans, tiles and ctas, not {table!r}")
+        frames = []
+        for number, launch in enumerate(self.launches, 1):
+            for warp in launch.warps():
+                frame = pd.DataFrame(launch.placed(warp.spans)).assign(launch=number)
+                keys = frame.pop("key")
+                frame.insert(2, "role", warp.name)
+                frame.insert(3, "name", keys.map({k: warp.kinds[k].name for k in keys.unique()}))
+                frame.insert(4, "waiting", warp.each(lambda kind: bool(kind.site)))
+                frames.append(frame)
+        return pd.concat(frames, ignore_index=True).astype({"role": "category", "name": "category"})

@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from fa4opt.core.cards import ARCHS, MEMORY_RATES
 from fa4opt.core.environment import peak_bytes
 from fa4opt.trace.grid import Grid
 from fa4opt.trace.lanes import Lane
 from fa4opt.trace.model import Header
 from fa4opt.workloads.attention import is_fp8
 
-SM_FLOPS = {"sm_90a": 4096}  # a cycle, in 16-bit types
+# An H100 does about 270 FLOPs in the time of a byte. Far below that, arithmetic hardly counts.
+FEW_FLOPS_A_BYTE = 35
+# Counted products include their padding, which in decode is most of them: FA3's then reach 35%.
+SURELY_COMPUTING = 0.5  # of a launch, with the tensor core busy
 MANY_ITERATIONS = 16  # fewer say too little: a warpgroup may just have had no long tile
 LONGEST_LAUNCH_US = 10  # between two launches of a graph; a longer gap has another cause
 TOLERANCE = 0.05  # for counting instructions along a shortest path, and for sampling SMs
@@ -44,17 +48,37 @@ def tensor_share(lanes: Sequence[Lane], grid: Grid) -> float | None:
     return grid.occupied_share * grid.per_sm * sum(busy)
 
 
-def least_share(header: Header, grid: Grid) -> float:
-    """The share of the launch that no change can remove, by the workload's FLOPs and bytes."""
-    rate = peak_bytes(header.environment)
-    moving = header.bytes / (rate * grid.span_us / 1e6) if rate and header.memory_bound else 0
-    return 0 if header.call else min(1, max(moving, _flops_share(header, grid)))
+def is_streaming(flops: float, size: float) -> bool:
+    return flops < FEW_FLOPS_A_BYTE * size
+
+
+def peak_tb_per_s(header: Header) -> float | None:
+    return (rate := peak_bytes(header.environment)) and rate / 1e12
+
+
+def may_hide_streaming(header: Header, lanes: Sequence[Lane], grid: Grid) -> bool:
+    """Whether the bytes are not known, and could be so many that they set the launch's time."""
+    if header.bytes:
+        return False
+    if not header.flops:
+        return (tensor_share(lanes, grid) or 0) < SURELY_COMPUTING
+    rate = peak_bytes(header.environment) or max(MEMORY_RATES.values())
+    return is_streaming(header.flops, rate * (header.call or header).ms / 1000)
+
+
+def room(header: Header, grid: Grid) -> float:
+    """The share of the launch that the time of the workload's FLOPs, and of its bytes, leaves."""
+    arch, peak = ARCHS.get(header.environment.arch), peak_tb_per_s(header)
+    cached = arch.l2_bytes if arch and not header.memory_bound else 0
+    moving = (header.bytes - cached) / (peak * 1e6 * grid.span_us) if peak else 0
+    whole = 1000 * header.call.ms / grid.span_us if header.call else 1
+    return max(0, whole - max(moving, _flops_share(header, grid)))
 
 
 def _flops_share(header: Header, grid: Grid) -> float:
-    if not (rate := SM_FLOPS.get(header.environment.arch)):
+    if not (arch := ARCHS.get(header.environment.arch)) or not arch.sm_flops_per_cycle:
         return 0
-    rate *= 2 if is_fp8(header.shape) else 1
+    rate = arch.sm_flops_per_cycle * (2 if is_fp8(header.shape) else 1)
     return header.flops / max(1, rate * grid.sms * grid.span_us * 1000 * grid.ghz)
 
 
@@ -92,11 +116,12 @@ def unexplained_us(header: Header, span_us: float) -> float:
     return max(0, 1000 * header.ms * (1 + header.fidelity.overhead_pct / 100) - span_us)
 
 
-def timing_doubt(header: Header, grid: Grid) -> str | None:
+def warnings(header: Header, lanes: Sequence[Lane], grid: Grid) -> Iterator[str]:
     gap = unexplained_us(header, grid.span_us)
-    if header.call or gap <= max(LONGEST_LAUNCH_US, grid.span_us / 4):
-        return None
-    return (
-        f"Timed launches took {gap:,.0f} µs longer than the recorded one, so the time and the "
-        "overhead may be wrong. Was the card shared?"
-    )
+    if not header.call and gap > max(LONGEST_LAUNCH_US, grid.span_us / 4):
+        yield (
+            f"Timed launches took {gap:,.0f} µs longer than the recorded one, so the time and the "
+            "overhead may be wrong. Was the card shared?"
+        )
+    if not (header.bytes or header.flops or may_hide_streaming(header, lanes, grid)):
+        yield "The trace lacks the launch's bytes, so it cannot tell if memory allows its bounds."

@@ -15,19 +15,19 @@ def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
     Only the main loops of roles that compute cost much. Each launch keeps such a loop's first wait
     and the waits just outside it, which mark whole iterations. The first has all the rest too.
     """
-    usable = {site.id: site for site in program.sites.values() if not site.unprobed}
+    usable = program.probeable
     if level == "grid":
-        yield [[site for site in usable if usable[site].name == labels.tile_wait]]
+        yield [[site for site in usable if program.sites[site].name == labels.tile_wait]]
         return
-    yield [list(usable)]
+    yield [usable]
     costly, markers = [], set()
     for role, loop in _computing_loops(program):
         costly += [site for site in loop.spine[1:] if site in usable]
         ends = {stretch.end for stretch in role.stretches if stretch.start in loop.sites}
-        markers |= (ends - set(loop.spine[1:])) & usable.keys()
+        markers |= (ends - set(loop.spine[1:])) & set(usable)
         # A warpgroup that stands by goes round a loop of its own, which every launch must show.
         idle = (each.spine[0] for each in role.loops if role.stands_by(each))
-        markers |= usable.keys() & set(idle)
+        markers |= set(usable) & set(idle)
     halves = [[costly[1::2], costly[0::2]]] if len(costly) > 1 else []
     singles = [[[], *([site] for site in costly)]] if costly else []
     for own, *others in halves + singles:
@@ -37,13 +37,8 @@ def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
 
 def weight(program: Program, plan: Plan) -> int:
     """How many probes the plan's heaviest launch has in loops that compute."""
-    hot = loop_sites(program)
+    hot = {site for _, loop in _computing_loops(program) for site in loop.spine}
     return max(len(hot.intersection(sites)) for sites in plan)
-
-
-def loop_sites(program: Program) -> set[int]:
-    """The waits in every iteration of the loops that compute."""
-    return {site for _, loop in _computing_loops(program) for site in loop.spine}
 
 
 def _computing_loops(program: Program) -> list[tuple[Role, Loop]]:

@@ -1,34 +1,52 @@
 """One built kernel on a GPU, with the buffer that its probes write to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from fa4opt.binary.buffer import Layout
+from fa4opt.binary.buffer import HEADER, RECORD_BYTES, Layout
 from fa4opt.binary.cubin import Cubin
-from fa4opt.binary.program import Program, ends_only
+from fa4opt.binary.program import ends_only
 from fa4opt.binary.reader import Binary
-from fa4opt.binary.splice import splice, splice_ends
+from fa4opt.binary.splice import obstacle, splice, splice_ends
 from fa4opt.build.artifact import Artifact
+from fa4opt.core.errors import BadInput, GpuLost, KernelFailed, RunFailed
+from fa4opt.core.records import now
 from fa4opt.device.gpu import Gpu
 from fa4opt.device.messages import Variant
 from fa4opt.device.runner import GpuRunner
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config, changes
 from fa4opt.spec import MAIN, Labels
-from fa4opt.trace.decode import Buffer, Decoded, decode, decode_ends, without_cancelled
+from fa4opt.trace.decode import (
+    Buffer,
+    Decoded,
+    decode,
+    decode_ends,
+    record_counts,
+    resolution,
+    without_cancelled,
+)
+from fa4opt.trace.findings import Advice
+from fa4opt.trace.model import Fidelity, Header, Level, SelfTest, Trace
 from fa4opt.workloads import Workload
 from fa4opt.workloads.families import family_of
 
+# A dynamic schedule gives a CTA other tiles on each launch.
+HEADROOM, SPARE_RECORDS = 1.3, 64
+TEST_CAPACITY, TEST_CTAS = 1024, 8  # enough to see every role go round its loop
+_serial = count()  # a worker knows a cubin by its path
 
-class Method(NamedTuple):
-    ends_only: bool = False  # probe entry and exit, and no wait
-    drop_capsule: bool = False  # see `Cubin.without_capsule`
+
+class Probed(NamedTuple):
+    sites: Sequence[int]
+    shift: int
+    variant: Variant
 
 
 class Recording(NamedTuple):
@@ -56,10 +74,11 @@ class Subject(NamedTuple):
     binary: Binary
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
-    jobs: int
     kernel: str
     identity: str
+    jobs: int
     turned: Config | None = None
+    advice: tuple[Advice, ...] = ()
     foreign: bool = False  # it has no spec, so nothing vouches that probes suit it
     stage: str = MAIN  # the one of the call's launches that `binary` is the code of
     deterministic: bool = True
@@ -85,79 +104,183 @@ def built_subject(
         kernel=runner.kernel.info.name,
         identity=runner.identity(workload, config),
         turned=changes(runner.kernel.info.plain, config),
+        advice=tuple(_advise(runner.kernel, workload, config)) if stage == MAIN else (),
         stage=stage,
         deterministic=family_of(workload).deterministic(workload),
         sources=runner.kernel.sources,
     )
 
 
+def _advise(kernel: Kernel, workload: Workload, config: Config) -> Iterator[Advice]:
+    """The remedies that would change this config into one that can run."""
+    for remedy in kernel.info.remedies:
+        if any(config.get(name) in values for name, values in remedy.unless.items()):
+            continue
+        allowed = (config | o for o in remedy.options if kernel.allows(workload, config | o))
+        changed = next(allowed, config)
+        if kernel.canonical(workload, changed) != kernel.canonical(workload, config):
+            change = changes(config, changed)
+            told = remedy.model_dump(include={"kind", "causes", "why", "recovers"})
+            yield Advice(change=change, **told)
+
+
 class Probing:
-    def __init__(
-        self, runner: GpuRunner, workload: Workload, config: Config, borrow: bool, folder: Path
-    ) -> None:
-        self.runner = runner
-        self._open(built_subject(runner, workload, config), borrow, folder)
-
-    @classmethod
-    def of(cls, subject: Subject, borrow: bool, folder: Path) -> Self:
-        probing = cls.__new__(cls)
-        probing._open(subject, borrow, folder)
-        return probing
-
-    def _open(self, subject: Subject, borrow: bool, folder: Path) -> None:
-        self.subject, self.gpu, self.workload = subject, subject.gpu, subject.workload
-        self.plain, self.binary, self.method = subject.plain, subject.binary, Method()
-        self._borrow, self._folder, self._serial = borrow, folder, count()
+    def __init__(self, subject: Subject, folder: Path, borrow: bool = False) -> None:
+        self.subject, self.gpu, self.binary = subject, subject.gpu, subject.binary
+        self._borrow, self._folder = borrow, folder
+        self.ends_only = False  # probe entry and exit, and no wait
+        self._drop_capsule = False  # see `Cubin.without_capsule`
+        self.tested: SelfTest | None = None
         shift = 0 if self.binary.has_lone_warps else 2
-        self.headers = Layout(grid=subject.grid, block=subject.block, warp_shift=shift)
+        self.layout = Layout(grid=subject.grid, block=subject.block, warp_shift=shift)
+        if self.layout.ctas * self.layout.warps >= 2**32:
+            raise BadInput("probes number a grid's warps in 32 bits, and this grid has more")
 
-    @property
-    def program(self) -> Program:
-        if self.method.ends_only:
-            return ends_only(self.binary.cubin.registers)
-        return self.binary.program
-
-    def allocate(self, capacity: int = 0, ctas: int = 0) -> None:
+    def _allocate(self, capacity: int = 0, ctas: int = 0) -> None:
         """Room for that many records in each slot of that many CTAs: those of mid-grid, or the
         first where later ones may never start. Variants that were made before are void."""
-        first = 0 if self.binary.cancels_ctas or not ctas else (self.headers.ctas - ctas) // 2
-        self._layout = self.headers.but(capacity=capacity, recorded_ctas=ctas, first_cta=first)
-        self._address = self.gpu.allocate(self._layout.size)
+        first = 0 if self.binary.cancels_ctas or not ctas else (self.layout.ctas - ctas) // 2
+        self.layout = self.layout.but(capacity=capacity, recorded_ctas=ctas, first_cta=first)
+        self.address = self.gpu.allocate(self.layout.size)
 
-    @property
-    def layout(self) -> Layout:
-        return self._layout
+    def size_buffer(self, sites: Sequence[int], budget: int) -> None:
+        """A launch with no room still counts its records. Make room for the busiest warp in every
+        CTA; if that is more bytes than `budget`, in as many as fit."""
+        self._allocate()
+        if self.ends_only:
+            return
+        _, buffer, layout = self.run(self.splice(sites))
+        wanted = int(record_counts(buffer, layout).max() * HEADROOM) + SPARE_RECORDS
+        lanes = len(layout.recorded_warps)
+        fitting = (min(budget // lanes, 2**31) - HEADER.itemsize) // RECORD_BYTES  # room is signed
+        layout = self.layout.but(capacity=max(1, min(wanted, fitting)))
+        ctas = max(1, min(layout.ctas, budget // (lanes * layout.slot_bytes)))
+        self._allocate(layout.capacity, ctas)
 
-    def move_to(self, address: int) -> None:
-        """Use a buffer that was allocated later, and is at least as large."""
-        self._address = address
-
-    def variant(self, sites: Sequence[int], shift: int = 0) -> Variant:
-        path = self._folder / f"{next(self._serial)}.cubin"
-        if self.method.ends_only:
-            cubin = splice_ends(self.binary, self._layout, self._address, shift)
+    def splice(self, sites: Sequence[int], shift: int = 0) -> Probed:
+        if self.ends_only:
+            cubin = splice_ends(self.binary, self.layout, self.address, shift)
         else:
-            cubin = splice(self.binary, sites, self._layout, self._address, shift, self._borrow)
-        if self.method.drop_capsule:
+            cubin = splice(self.binary, sites, self.layout, self.address, shift, self._borrow)
+        if self._drop_capsule:
             cubin = cubin.without_capsule() or cubin
-        path.write_bytes(cubin.data)
-        return self.plain.with_cubin(self.subject.stage, path)
+        (path := self._folder / f"{next(_serial)}.cubin").write_bytes(cubin.data)
+        return Probed(sites, shift, self.subject.plain.with_cubin(self.subject.stage, path))
 
-    def variants(self, wanted: Sequence[tuple[Sequence[int], int]]) -> list[Variant]:
-        """One for each pair of sites and shift, spliced side by side."""
+    def splice_all(self, wanted: Sequence[tuple[Sequence[int], int]]) -> list[Probed]:
+        """For each pair of sites and shift, side by side."""
         with ThreadPoolExecutor(self.subject.jobs) as threads:
-            return list(threads.map(lambda each: self.variant(*each), wanted))
+            return list(threads.map(lambda each: self.splice(*each), wanted))
 
-    def run(self, variant: Variant) -> Recording:
+    def run(self, probed: Probed) -> Recording:
         dump = self._folder / "buffer"
-        identical = self.gpu.record(variant, self.plain, self.workload, dump)
+        identical = self.gpu.record(probed.variant, self.subject.plain, self.subject.workload, dump)
         buffer = np.fromfile(dump, np.uint8)
         if self.binary.cancels_ctas:
-            return Recording(identical, *without_cancelled(buffer, self._layout))
-        return Recording(identical, buffer, self._layout)
+            return Recording(identical, *without_cancelled(buffer, self.layout))
+        return Recording(identical, buffer, self.layout)
 
-    def decode(self, recording: Recording, sites: Sequence[int], max_events: int) -> Decoded:
-        if self.method.ends_only:
-            return decode_ends(recording.buffer, recording.layout, max_events)
-        unnamed = self.binary.tile_sites if self.binary.labels.tile_offset is None else ()
-        return decode(recording.buffer, recording.layout, self.program, sites, max_events, unnamed)
+    def _decode(self, recording: Recording, sites: Sequence[int], max_events: int) -> Decoded:
+        binary, (_, buffer, layout) = self.binary, recording
+        if self.ends_only:
+            return decode_ends(buffer, layout, max_events)
+        unnamed = binary.tile_sites if binary.labels.tile_offset is None else ()
+        return decode(buffer, layout, binary.program, sites, max_events, unnamed)
+
+    def needs_test(self, sites: Sequence[int]) -> bool:
+        binary = self.binary
+        return not sites or self.subject.foreign or binary.unusual or bool(obstacle(binary))
+
+    def self_test(self, sites: Sequence[int], wants_waits: bool) -> SelfTest:
+        """Settle on the fullest probes that pass. With no `sites`, those are at the ends."""
+        subject, binary = self.subject, self.binary
+        self.gpu.launch(subject.plain, subject.workload, 1)  # its own faults are not the probes'
+        if sites:
+            failure = obstacle(binary)
+        else:
+            failure = "none of its waits can be probed" if wants_waits else None
+        for ends in (False, True) if sites and not failure else (True,):
+            problems = []
+            for drop in (False, True) if binary.cubin.without_capsule() else (False,):
+                self.ends_only, self._drop_capsule = ends, drop
+                if not (problem := self._try(sites)):
+                    return SelfTest(caveat=binary.caveat, failure=failure, dropped_capsule=drop)
+                problems.append(problem)
+            found = ", and without the binary's Mercury sections ".join(dict.fromkeys(problems))
+            if not ends:
+                failure = f"with probes at its waits, {found}"
+        advice = "" if subject.foreign else ", and `fa4opt bench` can time it"
+        raise RunFailed(
+            f"the probes failed their self-test on this {self.gpu.environment.device}, so there is "
+            f"no trace: {f'{failure}; ' if failure else ''}with entry and exit probes alone, "
+            f"{found}. The kernel itself runs{advice}."
+        )
+
+    def _try(self, sites: Sequence[int]) -> str | None:
+        """What goes wrong in one probed launch. A worker that fails takes its buffer with it."""
+        room = (0, 0) if self.ends_only else (TEST_CAPACITY, min(TEST_CTAS, self.layout.ctas))
+        self._allocate(*room)
+        try:
+            recording = self.run(self.splice(sites))
+        except KernelFailed as error:
+            return f"the launch {error.reason} ({error})"
+        except GpuLost:
+            raise
+        except RunFailed as error:
+            return f"it could not be launched ({error})"
+        if not recording.identical:
+            return "its output changed"
+        if not recording.buffer.any():
+            return "no records were written"
+        try:
+            corrupt = self._decode(recording, sites, max_events=1).corrupt
+        except RunFailed as error:
+            return str(error).partition(". ")[0]
+        return f"{corrupt:,} records were corrupt" if corrupt else None
+
+    def trace(self, probed: Probed, recording: Recording, level: Level, max_events: int) -> Trace:
+        """The probes' cost is not yet known, so the launch's time is the recorded one's."""
+        subject, binary, workload = self.subject, self.binary, self.subject.workload
+        decoded = self._decode(recording, probed.sites, max_events)
+        # Such probes are known to fail, and the self-test saw only the start of a few CTAs.
+        if binary.cubin.old_arch and (decoded.corrupt or not recording.identical):
+            harm = "made corrupt records" if decoded.corrupt else "changed its output"
+            advice = "; try --level grid" if probed.sites else ""
+            raise RunFailed(f"probes in this binary of CUDA 12's format {harm}{advice}")
+        empty, step = resolution(recording.buffer, recording.layout)
+        fidelity = Fidelity(
+            bit_identical=recording.identical and subject.deterministic,
+            within_budget=recording.identical and not subject.deterministic,
+            by_spread=subject.foreign and not subject.deterministic,
+            in_graph=subject.in_graph,
+            records=decoded.records,
+            dropped=decoded.dropped,
+            corrupt=decoded.corrupt,
+            recorded_ctas=recording.layout.recorded_ctas or recording.layout.ctas,
+            empty_probe_cycles=empty,
+            timer_step_ns=step,
+            code_shift=probed.shift,
+            self_test=self.tested,
+            timed=False,
+        )
+        header = Header(
+            time=now(),
+            environment=self.gpu.environment,
+            kernel=subject.kernel,
+            shape=workload.key,
+            flops=workload.flops,
+            bytes=getattr(workload, "bytes", 0),
+            memory_bound=getattr(workload, "memory_bound", False),
+            config=subject.plain.config,
+            turned=subject.turned or {},
+            advice=subject.advice,
+            identity=subject.identity,
+            stage=subject.stage,
+            level=level,
+            ms=max(1, int(decoded.ctas["end_ns"].max())) / 1e6,
+            program=ends_only(binary.cubin.registers) if self.ends_only else binary.program,
+            probed=tuple(probed.sites),
+            lanes=decoded.lanes,
+            fidelity=fidelity,
+        )
+        return Trace(header, decoded.ctas, decoded.tiles, decoded.events)

@@ -1,7 +1,6 @@
 """The real traces that ship with fa4opt, for machines with no GPU."""
 
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from fa4opt.core.errors import BadInput, Fa4optError
@@ -10,7 +9,7 @@ from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config, read_config, spell_config
 from fa4opt.spec import bundled_kernels
 from fa4opt.trace.file import SUFFIX, load_header, load_trace
-from fa4opt.trace.model import Header, Level, Trace
+from fa4opt.trace.model import Level, Trace
 from fa4opt.workloads import Workload, parse_workload
 
 
@@ -20,10 +19,10 @@ def open_trace(path: Path) -> Trace:
     trace = load_trace(path)
     header = trace.header
     if path.resolve().is_relative_to(bundled("traces").resolve()):
-        header = header.but(source="recorded")
+        trace = trace.with_header(source="recorded")
     # A file must not choose what code is loaded, so a kernel's name is never taken for a path.
     if header.kernel not in bundled_kernels():
-        return replace(trace, header=header)
+        return trace
     with suppress(Fa4optError):  # a config that is not known here keeps its advice
         kernel = Kernel.named(header.kernel).for_arch(header.environment.arch)
         workload = parse_workload(header.shape)
@@ -35,8 +34,8 @@ def open_trace(path: Path) -> Trace:
             for each in header.advice
             if kernel.allows(workload, config | read_config(kernel.info.knobs, each.change))
         ]
-        header = header.but(advice=tuple(usable))
-    return replace(trace, header=header)
+        return trace.with_header(advice=tuple(usable))
+    return trace
 
 
 def find_recording(
@@ -53,12 +52,9 @@ def find_recording(
     asked = f"{workload.key} --from {start} {spell_config(settings)}".strip()
     if not any(header.kernel == kernel for header in headers.values()):
         asked = f"--kernel {kernel}"
+    flags = (f"{h.shape}{' --from plain' if 'plain' in p.stem else ''}" for p, h in headers.items())
     raise BadInput(
         f"with no GPU, only recorded traces can be shown, and {asked}"
         f"{' --level grid' if level == 'grid' else ''} was not recorded. The recordings are: "
-        + "; ".join(_listing(path, header) for path, header in headers.items())
+        + "; ".join(f"--shape {each}" for each in flags)
     )
-
-
-def _listing(path: Path, header: Header) -> str:
-    return f"--shape {header.shape}{' --from plain' if path.stem.endswith('-plain') else ''}"

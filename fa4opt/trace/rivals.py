@@ -26,7 +26,7 @@ class Measure(Record):
 class Difference(Record):
     aspect: Aspect
     text: str  # about the faster kernel
-    saves_us: float | None  # negative where it loses; None where no time can be put to it
+    saves_us: float | None = None  # negative where it loses; None where no time can be put to it
 
 
 class Comparison(Record):
@@ -42,31 +42,25 @@ class _Side:
         grid = self.grid = summary.grid
         self.us = 1000 * summary.ms
         self.gaps_us, self.tail_us = self.us * grid.between_share, self.us * grid.tail_share
+        self.spread_us = grid.span_us - grid.first_done_us
         self.waves = grid.ctas / grid.slots
         self.tiles = grid.tiles if grid.knows_tiles else None
         self.tiles_per_cta = self.tiles and grid.tiles_per_cta
         paired = self.tiles and not grid.even_tiles and grid.tiles_per_cta > 1
         self.pairing = grid.pairing if paired else None
-        self.workers = [lane for lane in summary.roles if lane.computes and lane.iterations]
-        self.warpgroups = len(self.workers) * grid.per_sm or None
-        self.iteration = self._mean(lambda lane: lane.iteration_cycles)
-        self.waiting_pct = self._mean(lambda w: 100 * w.waiting_cycles / max(1, w.iteration_cycles))
-        self.tensor = (
-            grid.per_sm * sum(lane.pipes.get("tensor", 0) for lane in self.workers) or None
-        )
-        self.tensor_pct = self.tensor and self.iteration and 100 * self.tensor / self.iteration
-        self.loop_us = self._mean(
-            lambda lane: self.us * grid.occupied_share * (1 - lane.boundary_share)
-        )
-        self.boundary_us = self._mean(
-            lambda lane: self.us * grid.occupied_share * lane.boundary_share
-        )
-        self.boundary_cycles = self.tiles and self._mean(
-            lambda lane: grid.tile_cycles * lane.boundary_share
-        )
+        workers = [lane for lane in summary.roles if lane.computes and lane.iterations]
+        self.warpgroups = len(workers) * grid.per_sm or None
+        self.tensor = grid.per_sm * sum(lane.pipes.get("tensor", 0) for lane in workers) or None
 
-    def _mean(self, of: Callable[[Lane], float]) -> float | None:
-        return fmean(map(of, self.workers)) if self.workers else None
+        def mean(of: Callable[[Lane], float]) -> float | None:
+            return fmean(map(of, workers)) if workers else None
+
+        self.iteration = mean(lambda lane: lane.iteration_cycles)
+        self.waiting_pct = mean(lambda w: 100 * w.waiting_cycles / max(1, w.iteration_cycles))
+        self.tensor_pct = self.tensor and self.iteration and 100 * self.tensor / self.iteration
+        self.loop_us = mean(lambda lane: self.us * grid.occupied_share * (1 - lane.boundary_share))
+        self.boundary_us = mean(lambda lane: self.us * grid.occupied_share * lane.boundary_share)
+        self.boundary_cycles = self.tiles and mean(lambda w: grid.tile_cycles * w.boundary_share)
 
 
 _MEASURES: tuple[tuple[Aspect, str, int, Callable[[_Side], float | None]], ...] = (
@@ -76,12 +70,7 @@ _MEASURES: tuple[tuple[Aspect, str, int, Callable[[_Side], float | None]], ...] 
     ("waves", "waves of CTAs", 1, lambda s: s.waves),
     ("waves", "µs between CTAs", 1, lambda s: s.gaps_us),
     ("balance", "µs idle at the end", 1, lambda s: s.tail_us),
-    (
-        "balance",
-        "µs from first SM done to last",
-        1,
-        lambda s: s.grid.span_us - s.grid.first_done_us,
-    ),
+    ("balance", "µs from first SM done to last", 1, lambda s: s.spread_us),
     ("pairing", "correlation of a CTA's tile lengths", 2, lambda s: s.pairing),
     ("iteration", "cycles", 0, lambda s: s.iteration),
     ("iteration", "% of them with the tensor core busy", 0, lambda s: s.tensor_pct),
@@ -102,18 +91,20 @@ def compare(a: Summary, b: Summary, within_noise: bool) -> Comparison:
     if within_noise or a.shape != b.shape:
         return Comparison(faster=None, measures=tuple(measures), differences=())
     fast, slow = sorted(sides, key=lambda side: side.us)
-    timed = (d for d in _timed(fast, slow) if abs(d.saves_us or 0) >= WORTH_LISTING * slow.us)
+    timed = (
+        Difference(aspect=aspect, text=text, saves_us=round(us, 1))
+        for aspect, us, text in _savings(fast, slow)
+        if abs(round(us, 1)) >= WORTH_LISTING * slow.us
+    )
+    untimed = (Difference(aspect=aspect, text=text) for aspect, text in _ways(fast, slow))
     return Comparison(
         faster="A" if fast is sides[0] else "B",
         measures=tuple(measures),
-        differences=(*sorted(timed, key=lambda d: -(d.saves_us or 0)), *_untimed(fast, slow)),
+        differences=(*sorted(timed, key=lambda d: -(d.saves_us or 0)), *untimed),
     )
 
 
-def _timed(fast: _Side, slow: _Side) -> Iterator[Difference]:
-    def saving(aspect: Aspect, mine: float, theirs: float, text: str) -> Difference:
-        return Difference(aspect=aspect, text=text, saves_us=round(theirs - mine, 1))
-
+def _savings(fast: _Side, slow: _Side) -> Iterator[tuple[Aspect, float, str]]:
     if fast.waves <= 1 < slow.waves:
         waves = f"It keeps one wave of CTAs resident, where the other starts {slow.waves:.1f}."
     else:
@@ -121,12 +112,12 @@ def _timed(fast: _Side, slow: _Side) -> Iterator[Difference]:
             f"Its SMs wait {fast.gaps_us:,.1f} µs for {fast.waves:.1f} waves of CTAs to start, "
             f"against {slow.gaps_us:,.1f} for {slow.waves:.1f}."
         )
-    yield saving("waves", fast.gaps_us, slow.gaps_us, waves)
-    first, other = (side.grid.span_us - side.grid.first_done_us for side in (fast, slow))
+    yield "waves", slow.gaps_us - fast.gaps_us, waves
+    first, other = fast.spread_us, slow.spread_us
     balance = f"Its SMs finish within {first:,.1f} µs of each other, against {other:,.1f}."
-    yield saving("balance", fast.tail_us, slow.tail_us, balance)
+    yield "balance", slow.tail_us - fast.tail_us, balance
     if fast.loop_us is not None and slow.loop_us is not None:
-        yield saving("iteration", fast.loop_us, slow.loop_us, _loop_text(fast, slow))
+        yield "iteration", slow.loop_us - fast.loop_us, _loop_text(fast, slow)
     if fast.boundary_us is not None and slow.boundary_us is not None:
         if fast.boundary_cycles and slow.boundary_cycles:
             lost = (
@@ -138,7 +129,7 @@ def _timed(fast: _Side, slow: _Side) -> Iterator[Difference]:
                 f"It loses {fast.boundary_us:,.1f} µs outside its main loop, "
                 f"against {slow.boundary_us:,.1f}."
             )
-        yield saving("boundaries", fast.boundary_us, slow.boundary_us, lost)
+        yield "boundaries", slow.boundary_us - fast.boundary_us, lost
 
 
 def _loop_text(fast: _Side, slow: _Side) -> str:
@@ -156,18 +147,14 @@ def _loop_text(fast: _Side, slow: _Side) -> str:
     return f"{text}."
 
 
-def _untimed(fast: _Side, slow: _Side) -> Iterator[Difference]:
+def _ways(fast: _Side, slow: _Side) -> Iterator[tuple[Aspect, str]]:
     """Ways of working whose effect is already counted in one of the times."""
-
-    def noted(aspect: Aspect, text: str) -> Difference:
-        return Difference(aspect=aspect, text=text, saves_us=None)
-
     if fast.grid.per_sm != slow.grid.per_sm:
         text = f"An SM holds {fast.grid.per_sm} of its CTAs at once, against {slow.grid.per_sm}."
-        yield noted("residency", text)
+        yield "residency", text
     if fast.warpgroups and slow.warpgroups and fast.warpgroups != slow.warpgroups:
         text = f"It computes with {fast.warpgroups} warpgroups an SM, against {slow.warpgroups}."
-        yield noted("residency", text)
+        yield "residency", text
     mine, theirs = fast.pairing, slow.pairing
     if mine is not None and theirs is not None and abs(mine - theirs) >= PAIRING_GAP:
         often = "less" if mine < theirs else "more"
@@ -175,4 +162,4 @@ def _untimed(fast: _Side, slow: _Side) -> Iterator[Difference]:
             f"It follows a long tile with another long one {often} often (correlation {mine:.2f}, "
             f"against {theirs:.2f})."
         )
-        yield noted("pairing", text)
+        yield "pairing", text

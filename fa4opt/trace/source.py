@@ -4,20 +4,19 @@ Probes measure each wait, and each stretch of work as a whole. Inside a stretch 
 so its cycles are shared out among its instructions by the stall counts that the compiler gave them.
 """
 
-import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
 from fa4opt.binary.listing import Line, Listing
 from fa4opt.binary.program import Role
 from fa4opt.core.records import Record
-from fa4opt.trace.lanes import Lane, loop_of, whole_iterations
+from fa4opt.trace.lanes import Lane, whole_iterations
 from fa4opt.trace.model import Trace
-from fa4opt.trace.spans import KEYS, kind_at, kinds_of, lane_spans, wait_key
+from fa4opt.trace.spans import KEYS, Kind, in_code_order, kinds_of
 
 Part = Literal["loop", "outside"]
 Stack = tuple[int, ...]
@@ -54,44 +53,27 @@ class SourceLine(Record):
     last_line: int | None = None  # only in a trace with no listing, whose rows are whole steps
 
 
-class _Cost(NamedTuple):
-    cycles: float
-    measured: bool
-
-
 class RoleCode:
     """Finds the instructions of one role's spans, and the line of its own code for each."""
 
     def __init__(self, listing: Listing, role: Role, depth: int = 0) -> None:
         self._listing, self._role, self._depth = listing, role, depth
-        routes = {(each.start, each.end, each.length): each for each in listing.routes}
-        self._routes = {
-            (s.start, s.end): route.offsets
-            for s in role.stretches
-            if (route := routes.get((s.start, s.end, s.work.instructions)))
-        }
+        self._routes = {(each.start, each.end, each.length): each for each in listing.routes}
         self._own_stack = cache(self._without_helpers)
         self._waits = {listing.waits[site.id] for site in role.waits if site.id in listing.waits}
 
-    def offsets(self, key: int, probed: Collection[int]) -> list[int]:
-        """A stretch runs on through waits that have no probe, by its shortest way."""
+    def _offsets(self, kind: Kind) -> list[int]:
+        """Empty where the listing lacks a part of the span."""
         blockers = self._listing.waits
-        if key >= wait_key(0):
-            return [blockers[key % 256]] if key % 256 in blockers else []
-        start, end = divmod(key, 256)
-        ways = [(len(path), b, path) for (a, b), path in self._routes.items() if a == start]
-        heapq.heapify(ways)
-        passed = set(probed)
-        while ways:
-            length, site, path = heapq.heappop(ways)
-            if site == end:
-                return path
-            if site not in passed and site in blockers:
-                passed.add(site)
-                for (a, b), more in self._routes.items():
-                    if a == site:
-                        heapq.heappush(ways, (length + len(more), b, [*path, blockers[a], *more]))
-        return []
+        if kind.site:
+            return [blockers[kind.site.id]] if kind.site.id in blockers else []
+        offsets = []
+        for number, hop in enumerate(kind.hops):
+            route = self._routes.get((hop.start, hop.end, hop.work.instructions))
+            if not route or (number and hop.start not in blockers):
+                return []
+            offsets += [blockers[hop.start], *route.offsets] if number else route.offsets
+        return offsets
 
     def lines(
         self,
@@ -102,8 +84,18 @@ class RoleCode:
     ) -> list[SourceLine]:
         """`cycles` is by the key of a span. The calls to open are chosen over those spans and the
         keys in `context`. Lines come in the order in which their code is first reached."""
-        costs, lost = self._share_out(cycles, probed)
-        around = {at for key in context for at in self.offsets(key, probed)}
+        kinds, lost = kinds_of(self._role, probed), 0.0
+        costs: defaultdict[int, float] = defaultdict(float)
+        measured = {}
+        for key, spent in cycles.items():
+            offsets = self._offsets(kinds[key])
+            stalls = [max(1, self._listing.instructions[at].stall) for at in offsets]
+            each = spent / max(1, sum(stalls))
+            lost += 0 if offsets else spent
+            for at, stall in zip(offsets, stalls, strict=True):
+                costs[at] += each * stall
+                measured[at] = bool(kinds[key].site)
+        around = {at for key in context for at in self._offsets(kinds[key])}
         opened = self._calls_to_open(around | costs.keys())
         grouped: defaultdict[Line, list[InstructionCost]] = defaultdict(list)
         for at, cost in costs.items():
@@ -116,8 +108,8 @@ class RoleCode:
                     offset=at,
                     sass=listed.text,
                     stall=listed.stall,
-                    cycles=round(cost.cycles, 3),
-                    measured=cost.measured,
+                    cycles=round(cost, 3),
+                    measured=measured[at],
                     origin=f"{origin.file}:{origin.number}" if origin.file else "",
                 )
             )
@@ -128,7 +120,7 @@ class RoleCode:
                 file=line.file,
                 line=line.number,
                 text=line.text,
-                cycles=round(sum(costs[each.offset].cycles for each in own), 1),
+                cycles=round(sum(costs[each.offset] for each in own), 1),
                 measured=round(sum(each.cycles for each in own if each.measured), 1),
                 instructions=tuple(own),
             )
@@ -137,22 +129,6 @@ class RoleCode:
         if lost:
             lines.append(_whole_span(self._role.name, part, "code that is not known", lost))
         return lines
-
-    def _share_out(
-        self, cycles: Mapping[int, float], probed: Collection[int]
-    ) -> tuple[dict[int, _Cost], float]:
-        """The cost of each instruction, and the cycles of spans that have none."""
-        costs: dict[int, _Cost] = {}
-        lost = 0.0
-        for key, spent in cycles.items():
-            offsets = self.offsets(key, probed)
-            stalls = [max(1, self._listing.instructions[at].stall) for at in offsets]
-            each = spent / max(1, sum(stalls))
-            lost += 0 if offsets else spent
-            for at, stall in zip(offsets, stalls, strict=True):
-                before = costs[at].cycles if at in costs else 0
-                costs[at] = _Cost(before + each * stall, bool(key >= wait_key(0)))
-        return costs, lost
 
     def _calls_to_open(self, offsets: Collection[int]) -> set[Stack]:
         """The role's own code is that which lays out its waits, or which holds nearly all of it."""
@@ -180,7 +156,7 @@ def source_lines(trace: Trace, lanes: Sequence[Lane], depth: int = 0) -> list[So
     for role in trace.header.program.roles:
         own = [lane for lane in lanes if lane.role == role.name]
         parts: dict[Part, tuple[dict[int, float], Collection[int]]] = {
-            "loop": (_loop_cycles(own), probed_anywhere(trace)),
+            "loop": (_loop_cycles(own), trace.probed),
             "outside": (_outside_cycles(trace, role, own), trace.header.probed),
         }
         for part, (cycles, probed) in parts.items():
@@ -191,20 +167,15 @@ def source_lines(trace: Trace, lanes: Sequence[Lane], depth: int = 0) -> list[So
     return found
 
 
-def probed_anywhere(trace: Trace) -> set[int]:
-    return {site for launch in trace.launches for site in launch.header.probed}
-
-
 def source_notes(trace: Trace) -> Iterator[str]:
     """What this trace cannot say about its source."""
-    listing, probed = trace.listing, probed_anywhere(trace)
-    if not listing:
+    if not (listing := trace.listing):
         yield NO_LISTING
     elif not listing.lines:
         yield "The binary has no line table. Compile it with -lineinfo to see its source."
     elif not any(line.text for line in listing.lines):
         yield "The source files were not found when this was recorded, so lines have no text."
-    if trace.header.program.sites.keys() - probed:
+    if trace.header.program.sites.keys() - trace.probed:
         yield "Some waits had no probe. Their time is counted with the work around them."
 
 
@@ -219,21 +190,15 @@ def _loop_cycles(lanes: Sequence[Lane]) -> dict[int, float]:
 
 def _outside_cycles(trace: Trace, role: Role, lanes: Sequence[Lane]) -> dict[int, float]:
     """Of the first launch, which probes every wait outside the main loop."""
-    warps = {name: warp for warp, name in trace.header.lane_names().items()}
-    totals = np.zeros(KEYS)
-    for lane in lanes:
-        spans = lane_spans(trace, warps[lane.name])
-        outside = ~whole_iterations(spans["key"], loop_of(role, lane))[0]
+    totals, loops = np.zeros(KEYS), {lane.name: lane.loop for lane in lanes}
+    for warp in trace.warps(role.name):
+        spans = warp.spans
+        outside = ~whole_iterations(spans["key"], loops[warp.name])
         totals += np.bincount(spans["key"][outside], spans["cycles"][outside], minlength=KEYS)
     sampled = trace.sampled_ctas()
     tiles = int(np.isin(trace.tiles["cta"], sampled).sum()) or len(sampled)
-    keys = sorted(np.flatnonzero(totals).tolist(), key=_place_in_code)
+    keys = in_code_order(np.flatnonzero(totals).tolist())
     return {key: float(totals[key]) / (tiles * len(lanes)) for key in keys}
-
-
-def _place_in_code(key: int) -> tuple[int, bool]:
-    """Each wait comes before the stretches that start at it."""
-    return (key % 256, False) if key >= wait_key(0) else (key // 256, True)
 
 
 def _whole_spans(
@@ -241,7 +206,7 @@ def _whole_spans(
 ) -> Iterator[SourceLine]:
     kinds = kinds_of(role, probed)
     for key, spent in cycles.items():
-        kind = kind_at(kinds, key)
+        kind = kinds[key]
         row = _whole_span(role.name, part, kind.name, spent)
         file, _, numbers = (kind.stretch.lines if kind.stretch else "").rpartition(":")
         first, _, last = numbers.partition("-")

@@ -1,72 +1,98 @@
 """Names the spans of a trace: each wait, and each stretch of work between two waits."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from functools import reduce
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fa4opt.binary.program import ENTRY, EXIT, Role, Stretch
-from fa4opt.trace.model import Column, Table, Trace, take
+from fa4opt.binary.program import ENTRY, EXIT, Role, Site, Stretch
+from fa4opt.trace.tables import Column, Table
 
+# A span's key is its two sites as the digits of one number, or WAIT plus the site of a wait.
+WAIT = 256 * 256
+KEYS = WAIT + 256
 UNKNOWN_PHASE = "running"  # a stretch that ends in dropped records
+Sites = TypeVar("Sites", int, Column)
 
 
-@dataclass(frozen=True)
-class Kind:
-    """A wait, when both ends are its site, or the stretch between two sites."""
-
-    name: str
-    waiting: bool
-    stretch: Stretch | None = None
-
-
-def wait_key(site: Column | int) -> Column | int:
-    return 256 * 256 + site
-
-
-def stretch_key(start: Column | int, end: Column | int) -> Column | int:
+def stretch_key(start: Sites, end: Sites) -> Sites:
     return 256 * start + end
 
 
-KEYS = 256 * 256 + 256
+def in_code_order(keys: Collection[int], first: int = ENTRY) -> list[int]:
+    """From the site `first` on: each wait, and then the stretches that start at it."""
+
+    def place(key: int) -> tuple[int, bool]:
+        return ((key // 256 if key < WAIT else key) - first) % 256, key < WAIT
+
+    return sorted(keys, key=place)
 
 
-def kinds_of(role: Role, probed: Collection[int]) -> dict[int, Kind]:
-    """A stretch runs on through waits that have no probe, by its shortest way."""
-    kinds = {int(wait_key(site.id)): Kind(site.name, True) for site in role.waits}
+class Kind(NamedTuple):
+    """A wait, or a stretch of work that is made of `hops` between neighbouring waits."""
+
+    name: str = UNKNOWN_PHASE
+    site: Site | None = None
+    stretch: Stretch | None = None
+    hops: tuple[Stretch, ...] = ()
+
+    @property
+    def wait(self) -> str | None:
+        return self.site.kind if self.site else None
+
+    @property
+    def does(self) -> tuple[str, ...]:
+        return self.stretch.does if self.stretch else ()
+
+    @property
+    def tensor(self) -> float:
+        return self.stretch.work.tensor if self.stretch else 0
+
+
+def kinds_of(role: Role, probed: Collection[int]) -> defaultdict[int, Kind]:
+    """By key. A stretch runs on through waits that have no probe, by its shortest way."""
+    kinds = defaultdict(Kind, {WAIT + site.id: Kind(site.name, site) for site in role.waits})
     for start in (ENTRY, *probed):
-        ways = [stretch for stretch in role.stretches if stretch.start == start]
-        reached = set()
+        ways: list[tuple[Stretch, ...]] = [(s,) for s in role.stretches if s.start == start]
+        ends = set()
         while ways:
-            way = min(ways, key=lambda stretch: stretch.work.instructions)
-            reached.add(way.end)
-            if way.end in probed or way.end == EXIT:
-                kinds[int(stretch_key(start, way.end))] = Kind(way.phase, False, way)
+            hops = min(ways, key=lambda way: sum(hop.work.instructions for hop in way))
+            ends.add(end := hops[-1].end)
+            if end in probed or end == EXIT:
+                whole = reduce(Stretch.then, hops)
+                kinds[stretch_key(start, end)] = Kind(whole.phase, None, whole, hops)
             else:
-                ways += (way.then(on) for on in role.stretches if on.start == way.end)
-            ways = [each for each in ways if each.end not in reached]
+                ways += ((*hops, on) for on in role.stretches if on.start == end)
+            ways = [way for way in ways if way[-1].end not in ends]
     return kinds
 
 
-def kind_at(kinds: dict[int, Kind], key: int) -> Kind:
-    return kinds.get(key) or Kind(UNKNOWN_PHASE, False)
+class Warp(NamedTuple):
+    """One recorded warp, which stands for those of its warpgroup that share its role."""
+
+    number: int
+    name: str
+    role: Role
+    kinds: defaultdict[int, Kind]
+    spans: Table  # `cta`, `key`, `start` and `cycles`, by CTA and in order of time
+
+    def each(self, of: Callable[[Kind], object], dtype: type = bool) -> Column:
+        """What a function of its kind gives for each span."""
+        by_key: Column = np.zeros(KEYS, dtype)
+        by_key[list(self.kinds)] = [of(kind) for kind in self.kinds.values()]
+        return by_key[self.spans["key"]]
 
 
-def lane_spans(trace: Trace, warp: int, ctas: Column | None = None) -> Table:
-    """`cta`, `key`, `start` and `cycles` of one warp's spans, in order of time."""
-    events = trace.events
-    wanted = events["warp"] == warp
-    rows = take(events, wanted if ctas is None else wanted & np.isin(events["cta"], ctas))
-    site, end = rows["site"], rows["start"] + rows["cycles"]
-
-    def interleave(waits: Column | int, stretches: Column | int) -> Column:
-        return np.stack([waits, stretches], axis=1).ravel()
-
-    spans = {
-        "cta": np.repeat(rows["cta"], 2),
-        "key": interleave(wait_key(site), stretch_key(site, np.roll(site, -1))),
-        "start": interleave(rows["start"], end),
-        "cycles": interleave(rows["cycles"], np.maximum(0, np.roll(rows["start"], -1) - end)),
+def spans_of(events: Table) -> Table:
+    """Each of one warp's events is a wait, and a stretch leads from it to the next."""
+    site, end = events["site"], events["start"] + events["cycles"]
+    pairs = {
+        "cta": (events["cta"], events["cta"]),
+        "key": (WAIT + site, stretch_key(site, np.roll(site, -1))),
+        "start": (events["start"], end),
+        "cycles": (events["cycles"], np.maximum(0, np.roll(events["start"], -1) - end)),
     }
-    real = np.stack([(site != ENTRY) & (site != EXIT), site != EXIT], axis=1).ravel()
-    return {name: column[real] for name, column in spans.items()}  # few rows drop out
+    real = np.stack([(site != ENTRY) & (site != EXIT), site != EXIT], axis=1)
+    return {name: np.stack(pair, axis=1)[real] for name, pair in pairs.items()}

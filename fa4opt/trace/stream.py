@@ -9,19 +9,12 @@ from collections import Counter
 import numpy as np
 
 from fa4opt.binary.program import MERGE
-from fa4opt.core.environment import peak_bytes
+from fa4opt.core.cards import BestOnH100
 from fa4opt.core.records import Record
-from fa4opt.trace.model import Table, Trace, run_starts, take
-from fa4opt.trace.physics import LONGEST_LAUNCH_US, unexplained_us
-from fa4opt.trace.spans import KEYS, Kind, kind_at, kinds_of, lane_spans, wait_key
-
-ATTAINABLE = 0.925  # of the peak: attention kernels reach 3.1 of an H100's 3.35 TB/s at best
-# An H100 does about 270 FLOPs in the time of a byte. Far below that, arithmetic hardly counts.
-FEW_FLOPS_A_BYTE = 35
-
-
-def is_streaming(flops: float, size: int) -> bool:
-    return flops < FEW_FLOPS_A_BYTE * size
+from fa4opt.trace.model import Trace
+from fa4opt.trace.physics import LONGEST_LAUNCH_US, is_streaming, peak_tb_per_s, unexplained_us
+from fa4opt.trace.spans import Warp
+from fa4opt.trace.tables import Column, Table, run_starts, take
 
 
 class Stream(Record):
@@ -51,70 +44,43 @@ class Stream(Record):
         return self.streaming_us + self.straggling_us
 
     @property
-    def tb_per_s(self) -> float:
-        """While the keys flow."""
-        return self.bytes / max(1e-3, self.flowing_us) / 1e6
-
-    @property
     def least_us(self) -> float | None:
         """What the bytes take at the best rate that a kernel gets from this card."""
-        return self.peak_tb_per_s and self.bytes / (ATTAINABLE * self.peak_tb_per_s * 1e6)
+        share = BestOnH100.SHARE_OF_MEMORY_RATE
+        return self.peak_tb_per_s and self.bytes / (share * self.peak_tb_per_s * 1e6)
 
 
-class _Lane:
-    """One recorded warp's spans, with their times in µs from the kernel's start."""
+def _in_us(trace: Trace, warp: Warp) -> Warp:
+    """Every warp is held at once, so each keeps only what is read later, in narrow columns."""
+    spans = trace.placed(warp.spans)
+    narrow = {name: spans[name].astype(np.int32) for name in ("sm", "cta", "key")}
+    times = {"from": spans["start_ns"] / 1000, "to": spans["end_ns"] / 1000}
+    return warp._replace(spans=narrow | times)
 
-    def __init__(self, trace: Trace, warp: int) -> None:
-        self.role = trace.header.program.roles[trace.header.lanes[warp]]
-        self.kinds = kinds_of(self.role, trace.header.probed)
-        spans = lane_spans(trace, warp)
-        start, end = (
-            trace.to_ns(spans["cta"], spans["start"] + cycles) / 1000
-            for cycles in (0, spans["cycles"])
-        )
-        # Every lane is held at once, so each keeps only what is read later, in narrow columns.
-        cta, key = (spans[name].astype(np.int32) for name in ("cta", "key"))
-        self.spans: dict[str, np.ndarray] = {"cta": cta, "key": key, "from": start, "to": end}
-        self.spans["sm"] = trace.ctas["sm"].astype(np.int32)[cta]
 
-    def having(self, keys: list[int]) -> np.ndarray:
-        wanted = np.zeros(KEYS, bool)
-        wanted[keys] = True
-        return wanted[self.spans["key"]]
+def _loads(warp: Warp) -> Column:
+    return warp.each(lambda kind: "load" in kind.does or "load?" in kind.does)
 
-    def loads(self) -> np.ndarray:
-        does = {key: kind.stretch.does for key, kind in self.kinds.items() if kind.stretch}
-        return self.having([key for key in does if {"load", "load?"} & set(does[key])])
 
-    def data_waits(self) -> np.ndarray:
-        """The waits for data that arithmetic follows."""
-        kinds = {site.id: site.kind for site in self.role.waits}
-        feeds = {each.start for each in self.role.stretches if each.computes}
-        if feeds:  # a barrier lies between a wait for copies and the arithmetic
-            feeds |= {site for site, kind in kinds.items() if kind == "load"}
-        return self.having(
-            [int(wait_key(site)) for site in feeds if kinds.get(site) in ("mbarrier", "load")]
-        )
+def _data_waits(warp: Warp) -> Column:
+    """The waits for data that arithmetic follows; after one for copies, a barrier comes first."""
+    feeds = {each.start for each in warp.role.stretches if each.computes}
+    waits = [s for s in warp.role.waits if s.kind == "mbarrier" and s.id in feeds]
+    return warp.each(lambda kind: kind.site in waits or bool(feeds and kind.wait == "load"))
 
-    def merging(self) -> np.ndarray:
-        """The merge, and the waits within it."""
-        own = {key: kind.stretch for key, kind in self.kinds.items() if kind.name == MERGE}
-        waits = (int(wait_key(stretch.start)) for stretch in own.values() if stretch)
-        return self.having([*own, *waits])
 
-    def tensor_cycles(self) -> np.ndarray:
-        by_key = np.zeros(KEYS)
-        for key, kind in self.kinds.items():
-            by_key[key] = kind.stretch.work.tensor if kind.stretch else 0
-        return by_key[self.spans["key"]]
+def _merging(warp: Warp) -> Column:
+    """The merge, and the waits within it."""
+    waits = {k.stretch.start for k in warp.kinds.values() if k.stretch and k.name == MERGE}
+    return warp.each(lambda kind: kind.site.id in waits if kind.site else kind.name == MERGE)
 
-    def phases(self, chosen: np.ndarray, times: int) -> dict[str, float]:
-        spans, merging = take(self.spans, chosen), self.merging()[chosen]
-        spent: Counter[str] = Counter()
-        for key, us, merges in zip(spans["key"], spans["to"] - spans["from"], merging, strict=True):
-            kind = Kind(MERGE, False) if merges else kind_at(self.kinds, int(key))
-            spent[kind.name] += us / times
-        return {name: round(us, 3) for name, us in spent.most_common()}
+
+def _phases(warp: Warp, chosen: Column, times: int) -> dict[str, float]:
+    spans, merging = take(warp.spans, chosen), _merging(warp)[chosen]
+    spent: Counter[str] = Counter()
+    for key, us, merges in zip(spans["key"], spans["to"] - spans["from"], merging, strict=True):
+        spent[MERGE if merges else warp.kinds[key].name] += us / times
+    return {name: round(us, 3) for name, us in spent.most_common()}
 
 
 def analyse_stream(trace: Trace) -> Stream | None:
@@ -126,17 +92,17 @@ def analyse_stream(trace: Trace) -> Stream | None:
     phases = {stretch.phase for role in header.program.roles for stretch in role.stretches}
     if not is_streaming(header.flops, header.bytes) and MERGE not in phases:
         return None
-    lanes = [_Lane(trace, warp) for warp in header.lanes]
-    workers = [lane for lane in lanes if lane.data_waits().any()]
+    lanes = [_in_us(trace, warp) for warp in trace.warps()]
+    workers = [lane for lane in lanes if _data_waits(lane).any()]
     if not workers:
         return None
-    worker = max(workers, key=lambda lane: lane.data_waits().sum())
-    loader = max(lanes, key=lambda lane: lane.loads().sum())
-    asking = loader.loads() if loader.loads().any() else loader.data_waits()
+    worker = max(workers, key=lambda lane: _data_waits(lane).sum())
+    loader = max(lanes, key=lambda lane: _loads(lane).sum())
+    asking = _loads(loader) if _loads(loader).any() else _data_waits(loader)
     if not asking.any():
-        loader, asking = worker, worker.data_waits()
+        loader, asking = worker, _data_waits(worker)
     asked = _by_sm(take(loader.spans, asking), last=False)
-    fed = _by_sm(take(worker.spans, worker.data_waits()), last=True)
+    fed = _by_sm(take(worker.spans, _data_waits(worker)), last=True)
 
     # An SM with no work, of those that have events, is done as soon as the others start.
     sampled = len(np.unique(trace.ctas["sm"][trace.sampled_ctas()]))
@@ -144,32 +110,28 @@ def analyse_stream(trace: Trace) -> Stream | None:
     ramp, last = float(asked["to"].mean()), float(fed["to"].max())
     mean_fed = (float(fed["to"].sum()) + (sms - len(fed["to"])) * ramp) / sms
     span = int(trace.ctas["end_ns"].max()) / 1000
-    ended = float(max(lane.spans["to"].max() for lane in workers))
     closer = max(workers, key=lambda lane: lane.spans["to"].max())
+    ended = float(closer.spans["to"].max())
     final = closer.spans["cta"] == closer.spans["cta"][closer.spans["to"].argmax()]
-    after = closer.spans["from"] >= closer.spans["to"][final & closer.data_waits()].max(initial=0)
+    after = closer.spans["from"] >= closer.spans["to"][final & _data_waits(closer)].max(initial=0)
     before = loader.spans["to"] <= np.interp(loader.spans["sm"], asked["sm"], asked["to"])
-    work = sum(
-        np.bincount(lane.spans["sm"], lane.tensor_cycles(), minlength=trace.ctas["sm"].max() + 1)
-        for lane in workers
-    )
-    merging = take(worker.spans, worker.merging())
+    before &= np.isin(loader.spans["sm"], asked["sm"])
+    busy = ((lane.spans["sm"], lane.each(lambda kind: kind.tensor, float)) for lane in workers)
+    work = sum(np.bincount(*each, minlength=trace.ctas["sm"].max() + 1) for each in busy)
+    merging = take(worker.spans, _merging(worker))
     gap = unexplained_us(header, span)
-    peak = peak_bytes(header.environment)
     return Stream(
         bytes=header.bytes,
         memory_bound=is_streaming(header.flops, header.bytes),
-        peak_tb_per_s=peak and peak / 1e12,
+        peak_tb_per_s=peak_tb_per_s(header),
         launch_us=round(gap, 3) if header.fidelity.timed and gap <= LONGEST_LAUNCH_US else None,
         ramp_us=round(ramp, 3),
-        ramp_phases=loader.phases(
-            before & np.isin(loader.spans["sm"], asked["sm"]), len(asked["sm"])
-        ),
+        ramp_phases=_phases(loader, before, len(asked["sm"])),
         streaming_us=round(max(0, mean_fed - ramp), 3),
         # SMs that have no events may end later than any that have.
         straggling_us=round(max(0, last - mean_fed) + max(0, span - ended), 3),
         ending_us=round(max(0, ended - last), 3),
-        ending_phases=closer.phases(final & after, 1),
+        ending_phases=_phases(closer, final & after, 1),
         merge_us=round(float((merging["to"] - merging["from"]).sum()) / sms, 3),
         work_spread=round(float(np.max(work) * sms / max(1, np.sum(work))), 3),
     )

@@ -8,15 +8,18 @@ from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
 from fa4opt.trace import physics
 from fa4opt.trace.critical_path import PathShare, path_shares
-from fa4opt.trace.findings import Finding, find
+from fa4opt.trace.findings import Finding, ranked
 from fa4opt.trace.grid import Grid, analyse_grid
 from fa4opt.trace.lanes import Lane
+from fa4opt.trace.losses import losses
 from fa4opt.trace.merge import merged_lanes
 from fa4opt.trace.model import Call, Counters, Fidelity, Level, Trace
 from fa4opt.trace.stream import Stream, analyse_stream
 
 
 class Summary(Record):
+    """A field that the trace's header also has is the header's."""
+
     source: Source
     path: str
     device: str
@@ -42,35 +45,28 @@ class Summary(Record):
     tensor_pct: float | None = None  # of the launch, for which the counted products keep it busy
     critical_path: tuple[PathShare, ...] = ()
 
+    def lanes_of(self, role: str | None) -> list[Lane]:
+        return [lane for lane in self.roles if lane.role == role]
+
 
 def summarize(trace: Trace, path: object = "") -> Summary:
     header, lanes, grid = trace.header, merged_lanes(trace), analyse_grid(trace)
     stream, doubts = analyse_stream(trace), list(physics.doubts(header, lanes, grid))
-    least, tensor = physics.least_share(header, grid), physics.tensor_share(lanes, grid)
+    tensor, own = physics.tensor_share(lanes, grid), Summary.model_fields.keys() - {"fidelity"}
     return Summary(
-        source=header.source,
+        **{name: value for name, value in header if name in own},
         path=str(path),
         device=header.environment.device,
-        time=header.time,
-        kernel=header.kernel,
-        shape=header.shape,
-        config=header.config,
-        turned=header.turned,
-        level=header.level,
-        ms=header.ms,
         tflops=round(tflops(header.flops, (header.call or header).ms), 1),
         fidelity=trace.fidelity,
-        warnings=(*_warnings(trace), *filter(None, [physics.timing_doubt(header, grid)])),
+        warnings=(*_warnings(trace), *physics.warnings(header, lanes, grid)),
         sampled_sms=tuple(sorted(set(trace.ctas["sm"][trace.sampled_ctas()].tolist()))),
         roles=tuple(lanes),
         grid=grid,
-        findings=tuple(find(lanes, grid, header.advice, stream, doubts, least)),
+        findings=tuple(ranked(losses(header, lanes, grid, stream, doubts), header.advice)),
         tensor_pct=round(100 * tensor, 1) if tensor and not doubts else None,
         critical_path=path_shares(trace),
         stream=stream,
-        counters=header.counters,
-        stage=header.stage,
-        call=header.call,
         others=tuple(summarize(other, path) for other in trace.others),
     )
 

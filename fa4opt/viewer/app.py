@@ -16,7 +16,7 @@ from textual.widgets import Static
 from fa4opt.commands.viewing import Viewed
 from fa4opt.render.heat_map import HeatMap, heat_map
 from fa4opt.render.text import Lines
-from fa4opt.viewer.details import draw_details, draw_findings, draw_instructions
+from fa4opt.viewer.details import draw_details, draw_info, draw_instructions
 from fa4opt.viewer.navigator import Navigator
 from fa4opt.viewer.rows import LABEL_WIDTH, Row, draw_rows
 from fa4opt.viewer.scene import Scene
@@ -32,11 +32,7 @@ _KEYS: list[tuple[str, str, dict[str, str]]] = [
     ("0", "fit", {"0": "go('fit')"}),
     ("↑↓", "row", {"up": "go('step_row', -1)", "down": "go('step_row', 1)"}),
     (",.", "span", {"comma": "go('step_span', -1)", "full_stop": "go('step_span', 1)"}),
-    (
-        "[]",
-        "SM",
-        {"left_square_bracket": "go('step_sm', -1)", "right_square_bracket": "go('step_sm', 1)"},
-    ),
+    ("[]", "SM", {"[": "go('step_sm', -1)", "]": "go('step_sm', 1)"}),
     ("f", "finding", {"f": "go('jump_to_finding')"}),
     ("bB", "boundary", {"b": "go('jump_to_boundary', 1)", "B": "go('jump_to_boundary', -1)"}),
     ("s", "slowest SM", {"s": "go('jump_to_slowest')"}),
@@ -128,7 +124,7 @@ class Timeline(Screen[None]):
         self.app.push_screen(Page(self._grid))
 
     def action_info(self) -> None:
-        self.app.push_screen(Page(lambda *_: draw_findings(self.navigator.active)))
+        self.app.push_screen(Page(lambda *_: draw_info(self.navigator.active)))
 
     def on_click(self, event: events.Click) -> None:
         if event.screen_y < len(self._rows):
@@ -171,7 +167,7 @@ class Timeline(Screen[None]):
             beside.update(Group(*self._side_panel(width - half - 2, room - self._most_rows)))
 
     def _side_panel(self, width: int, height: int) -> Lines:
-        findings, console = draw_findings(self.navigator.active), self.app.console
+        findings, console = draw_info(self.navigator.active), self.app.console
         options = console.options.update_width(width)
         left = height - len(console.render_lines(Group(*findings), options, pad=False)) - 1
         return findings if left < MAP_ROWS else [*findings, "", *self._grid(width, left)]

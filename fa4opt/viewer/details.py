@@ -4,11 +4,10 @@ import numpy as np
 from rich.text import Text
 
 from fa4opt.render.source import LEGEND, source_table
-from fa4opt.render.text import Lines, heading, text, warning
-from fa4opt.render.trace import draw_finding, draw_header
-from fa4opt.trace.source import probed_anywhere
+from fa4opt.render.text import Lines, text, warning
+from fa4opt.render.trace import draw_finding, draw_findings, draw_header
+from fa4opt.trace.tracks import Track
 from fa4opt.viewer.navigator import Navigator, Side
-from fa4opt.viewer.scene import Track
 
 NO_SOURCE = "This trace holds no instructions or source text. Record it again to see them."
 MERGED = "This iteration is real, but it is divided as the mean of several launches is."
@@ -19,7 +18,7 @@ def draw_details(navigator: Navigator, width: int) -> Lines:
     lines: Lines = [text(navigator.message, "yellow")] if navigator.message else []
     if finding := navigator.finding:
         number = navigator.active.scene.summary.findings.index(finding) + 1
-        lines += draw_finding(number, finding, everything=False)
+        lines += draw_finding(number, finding)
     named = len(navigator.sides) > 1
     for side in navigator.sides:
         line = Text.assemble((f"{side.name}  " if named else "", "bold"), describe_span(side))
@@ -35,11 +34,8 @@ def draw_instructions(side: Side, width: int) -> Lines:
     return [describe_span(side), *legend, *source]
 
 
-def draw_findings(side: Side) -> Lines:
-    summary = side.scene.summary
-    found = [draw_finding(n, each, everything=False) for n, each in enumerate(summary.findings, 1)]
-    title = heading("Findings", "largest possible gain first")
-    return [*draw_header(summary), "", title, *(line for lines in found for line in lines)]
+def draw_info(side: Side) -> Lines:
+    return [*draw_header(side.scene.summary), "", *draw_findings(side.scene.summary.findings)]
 
 
 def describe_span(side: Side) -> Text:
@@ -49,7 +45,7 @@ def describe_span(side: Side) -> Text:
     kind, cycles = track.kind(span), int(track.cycles[span])
     if track.inferred:
         return text(f"tensor core: about {cycles:,} cycles of products; inferred, not measured")
-    name = f"{track.name}: {kind.name}" if track.lane else f"{side.scene.unit} {kind.name}"
+    name = f"{track.name}: {kind.name}" if track.lane else f"{side.scene.trace.unit} {kind.name}"
     steps = track.lane.steps if track.lane else ()
     mean = next((f" (mean {s.cycles:,.0f})" for s in steps if s.key == track.key[span]), "")
     about = "about " if _is_divided(track, span) else ""
@@ -68,17 +64,17 @@ def _is_divided(track: Track, span: int) -> bool:
 
 def _source(side: Side, width: int, everything: bool) -> Lines:
     track, trace = side.track, side.scene.trace
-    if (span := track.span_at(side.time)) is None or not (track.role and track.lane):
+    if (span := track.span_at(side.time)) is None or not (track.warp and track.lane):
         return []
     key, stretch = int(track.key[span]), track.kind(span).stretch
     notes: Lines = [text(MERGED, "dim")] if _is_divided(track, span) else []
-    if not (code := side.scene.code(track.role)):
+    if not (code := side.scene.code.get(track.lane.role)):
         does = " ".join(filter(None, (*stretch.does, stretch.lines))) if stretch else ""
         return [*([text(does, "cyan")] if does else []), *notes, warning(NO_SOURCE)]
     in_loop = [step.key for step in track.lane.steps]
     cycles = {key: float(track.cycles[span])}
     if key in in_loop:
-        rows = code.lines("loop", cycles, probed_anywhere(trace), in_loop)
+        rows = code.lines("loop", cycles, trace.probed, in_loop)
     else:
         nearby = np.unique(track.key[max(0, span - 50) : span + 50]).tolist()
         rows = code.lines("outside", cycles, trace.header.probed, nearby)

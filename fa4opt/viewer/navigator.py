@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fa4opt.trace.findings import Finding
-from fa4opt.viewer import landmarks
-from fa4opt.viewer.landmarks import Landmark
-from fa4opt.viewer.scene import Scene, Track
+from fa4opt.trace.tracks import Track
+from fa4opt.viewer.scene import Landmark, Scene
 
 SHORTEST_WINDOW_NS = 40
 MARGIN = 0.05  # of the window: the cursor stays this far from its edges
@@ -39,7 +38,7 @@ class Navigator:
 
     def __init__(self, scenes: Sequence[Scene], width: int) -> None:
         self.width = width
-        places = [landmarks.steady(scene, width) for scene in scenes]
+        places = [scene.steady(width) for scene in scenes]
         self.sides = [
             Side(name, scene, place.sm, place.row, place.time)
             for name, scene, place in zip("AB", scenes, places, strict=False)
@@ -109,10 +108,10 @@ class Navigator:
 
     def jump_to_boundary(self, direction: int) -> None:
         for side in self.moving:
-            time = landmarks.boundary(side.scene, side.sm, side.time, direction)
+            time = side.scene.boundary(side.sm, side.time, direction)
             if time is None:
-                which = "later" if direction > 0 else "earlier"
-                self.message = f"SM {side.sm} of {side.name} has no {which} {side.scene.unit}."
+                which = f"{'later' if direction > 0 else 'earlier'} {side.scene.trace.unit}"
+                self.message = f"SM {side.sm} of {side.name} has no {which}."
             else:
                 side.time, self.anchor = time, 0.5
         self._keep_in_run()
@@ -120,9 +119,9 @@ class Navigator:
     def jump_to_slowest(self) -> None:
         """A second time, to the slowest of the SMs whose waits were kept."""
         scene = self.active.scene
-        last = landmarks.slowest(scene)
+        last = scene.slowest()
         again = self.active.sm == last.sm and self.active.time == last.time
-        self._jump([landmarks.slowest(side.scene, with_waits=again) for side in self.moving])
+        self._jump([side.scene.slowest(with_waits=again) for side in self.moving])
         self.anchor = 1 - MARGIN
         self._keep_in_run()
         sm, first = self.active.sm, min(scene.finish.values())
@@ -140,7 +139,7 @@ class Navigator:
             return
         self.finding = finding = findings[self._findings_seen % len(findings)]
         self._findings_seen += 1
-        self._jump([landmarks.of_finding(side.scene, finding, self.width) for side in self.moving])
+        self._jump([side.scene.of_finding(finding, self.width) for side in self.moving])
 
     def switch(self) -> None:
         self.active = self.sides[self.sides.index(self.active) - 1]

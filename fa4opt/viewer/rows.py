@@ -1,16 +1,16 @@
 """Draws the timeline: for each trace a title, the whole run, an axis and its tracks."""
 
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from rich.text import Text
 
-from fa4opt.render.text import printable, text
-from fa4opt.render.timeline import BUSY, LEVELS, WAITING
+from fa4opt.render.text import text
+from fa4opt.render.timeline import bars, draw_span, phase_colours, runs
 from fa4opt.render.trace import title
+from fa4opt.trace.tables import Column
+from fa4opt.trace.tracks import Track
 from fa4opt.viewer.navigator import Navigator, Side
-from fa4opt.viewer.scene import Times, Track
 
 LABEL_WIDTH = 14
 TICK_COLUMNS = 16
@@ -53,30 +53,20 @@ def draw_rows(navigator: Navigator, width: int, height: int) -> list[Row]:
     return rows
 
 
-def draw_track(track: Track, edges: Times) -> Text:
+def draw_track(track: Track, edges: Column) -> Text:
     """Each span with its name; or, where they outnumber the columns, the share spent working."""
     columns = len(edges) - 1
     first, last = np.searchsorted(track.start, edges[[0, -1]])
     if last - first > columns:
-        share = np.diff(track.worked_until(edges)) / np.diff(edges)
-        levels = np.where(share > 0, np.clip(np.round(share * 8), 1, 8), 0).astype(int)
-        colour = "cyan" if track.lane else _TILE_COLOURS[0]
-        return Text.assemble(("".join(LEVELS[level] for level in levels), colour))
-    row = Text()
-    for span, run in groupby(track.at((edges[:-1] + edges[1:]) / 2).tolist()):
-        length = len(list(run))
+        return bars(track.busy(edges), "cyan" if track.lane else _TILE_COLOURS[0])
+    colours, row = phase_colours(track), Text()
+    for span, length in runs(track.at((edges[:-1] + edges[1:]) / 2).tolist()):
         if span < 0:
             row.append(" " * length)
             continue
-        kind = track.kind(span)
-        label = "" if kind.name == "other" else printable(kind.name.removeprefix("wait "))
-        if kind.waiting:
-            row.append((label if len(label) + 2 <= length else "").center(length, WAITING), "dim")
-        else:
-            plain = "white" if track.lane else _TILE_COLOURS[span % 2]
-            colour = track.colours.get(kind.name.rpartition("+")[2], plain)
-            label = label if len(label) <= length else ""
-            row.append(label, f"black on {colour}").append(BUSY * (length - len(label)), colour)
+        kind, plain = track.kind(span), "white" if track.lane else _TILE_COLOURS[span % 2]
+        colour = colours.get(kind.name.rpartition("+")[2], plain)
+        row.append(draw_span(kind.name, bool(kind.site), length, colour, f"black on {colour}"))
     return row
 
 
@@ -96,7 +86,7 @@ def _title(navigator: Navigator, side: Side, width: int, hidden: str) -> Text:
     return line
 
 
-def _overview(navigator: Navigator, side: Side, edges: Times) -> Text:
+def _overview(navigator: Navigator, side: Side, edges: Column) -> Text:
     """The run up to this SM's end, with the window's part of it drawn thick."""
     columns = len(edges) - 1
     times = np.array([edges[0], edges[-1], side.scene.finish[side.sm]])
@@ -108,14 +98,12 @@ def _overview(navigator: Navigator, side: Side, edges: Times) -> Text:
     return row
 
 
-def _axis(edges: Times, cursor: int) -> Text:
+def _axis(edges: Column, cursor: int) -> Text:
     """Ticks are at round times, so they move with the spans."""
     columns, length = len(edges) - 1, (edges[-1] - edges[0]) / 1000
     wanted = length * TICK_COLUMNS / columns
     power = int(np.floor(np.log10(wanted)))
-    step = min(
-        (factor * 10.0**power for factor in (1, 2, 5, 10)), key=lambda s: abs(np.log(s / wanted))
-    )
+    step = min(np.array([1, 2, 5, 10]) * 10.0**power, key=lambda s: abs(np.log(s / wanted)))
     start, row = edges[0] / 1000, ""
     for tick in np.arange(max(0, np.ceil(start / step)), (start + length) / step) * step:
         column, label = int((tick - start) / length * columns), f"|{tick:.{max(0, -power)}f}"

@@ -1,91 +1,46 @@
-"""One trace as rows of spans, arranged so that drawing them takes no longer for a long trace."""
+"""One trace as rows of spans that are quick to draw, and the places in it worth a jump."""
 
-import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fa4opt.binary.program import Role
-from fa4opt.render.timeline import phase_colours
-from fa4opt.trace.coverage import tile_times
-from fa4opt.trace.lanes import Lane
-from fa4opt.trace.merge import filled_in
-from fa4opt.trace.model import Column, Trace, take
-from fa4opt.trace.source import RoleCode, probed_anywhere
-from fa4opt.trace.spans import Kind, kind_at, kinds_of, lane_spans, wait_key
+from fa4opt.render.timeline import Selection, choose_window
+from fa4opt.render.trace import iteration_ns
+from fa4opt.trace.findings import Finding
+from fa4opt.trace.model import Trace
+from fa4opt.trace.source import RoleCode
 from fa4opt.trace.summary import Summary
-from fa4opt.trace.tensor_lane import tensor_spans
+from fa4opt.trace.tables import Column, take, without_overlap
+from fa4opt.trace.tracks import Track, tensor_track, tile_track, warp_tracks
 
-Times = NDArray[np.float64]  # nanoseconds from the kernel's start
 HEAVY_SM_EVENTS = 50_000  # whose rows take about 20 ms to make
 MAX_PREPARED_EVENTS = 1_500_000
+_OF_THE_GRID = ("imbalance", "pairing")
+_BOUNDARY_ITERATIONS = 6  # in the window that shows a boundary
+_TAIL_TILES = 3  # in the window that shows an SM's end
 
 
-@dataclass(frozen=True)
-class Track:
-    """One row. Its spans are in order of time and do not overlap."""
-
-    name: str
-    start: Times
-    end: Times
-    cta: Column
-    key: Column  # as in `spans`; on a row of tiles, the tile's id
-    cycles: Column
-    lane: Lane | None = None  # a row of tiles has none
-    role: Role | None = None
-    kinds: dict[int, Kind] = field(default_factory=dict)
-    colours: dict[str, str] = field(default_factory=dict)  # by phase
-    merged: bool = False  # its iterations are real, but are divided as the mean iteration is
-    inferred: bool = False  # the tensor core's row, which no probe sees
-
-    def at(self, times: Times) -> Column:
-        """The span that holds each time, or -1."""
-        found = np.searchsorted(self.start, times, side="right") - 1
-        if not len(self.start):
-            return found
-        return np.where((found >= 0) & (times < self.end[found]), found, -1)
-
-    def span_at(self, time: float) -> int | None:
-        found = int(self.at(np.array([time]))[0])
-        return found if found >= 0 else None
-
-    def middle(self, span: int) -> float:
-        return float(self.start[span] + self.end[span]) / 2
-
-    def kind(self, span: int) -> Kind:
-        if self.inferred:
-            return Kind("", False)
-        key = int(self.key[span])
-        return kind_at(self.kinds, key) if self.lane else Kind(str(key), False)
-
-    def worked_until(self, times: Times) -> Times:
-        """How long this row has spent at work, and not waiting, by each time."""
-        last = np.maximum(0, np.searchsorted(self.start, times, side="right") - 1)
-        before, length = self._worked[last], self._worked[last + 1] - self._worked[last]
-        return before + np.clip(times - self.start[last], 0, length)
-
-    @cached_property
-    def _worked(self) -> Times:
-        working = self.key < wait_key(0) if self.lane else True
-        return np.append(0, (self.end - self.start) * working).cumsum()
+class Landmark(NamedTuple):
+    sm: int
+    row: int
+    time: float
+    length: float  # of a window that shows it well
 
 
 class Scene:
     """A trace with its summary. An SM's rows are made when it is first looked at."""
 
     def __init__(self, trace: Trace, summary: Summary) -> None:
-        self.trace, self.summary, self.tiles = trace, summary, tile_times(trace)
+        self.trace, self.summary, self._tiles = trace, summary, trace.placed(trace.units)
         self.end = max(1.0, float(trace.ctas["end_ns"].max()))
-        self.unit = "tile" if len(trace.tiles["cta"]) else "CTA"
         ctas = take(trace.ctas, np.argsort(trace.ctas["end_ns"]))
-        self.finish: dict[int, int] = dict(
-            zip(ctas["sm"].tolist(), ctas["end_ns"].tolist(), strict=True)
-        )
-        self._tracks: dict[int, list[Track]] = {}
-        self._code: dict[str, RoleCode] = {}
+        self.finish = dict(zip(ctas["sm"].tolist(), ctas["end_ns"].tolist(), strict=True))
+        self.tracks = cache(lambda sm: list(self._tracks(sm)))
+        listing, roles = trace.listing, trace.header.program.roles
+        self.code = {role.name: RoleCode(listing, role) for role in roles} if listing else {}
 
     def prepare(self) -> None:
         """Make now the rows of the SMs that have so many events that a key would lag on them."""
@@ -94,85 +49,64 @@ class Scene:
         for sm in heavy[counts[heavy].cumsum() <= MAX_PREPARED_EVENTS].tolist():
             self.tracks(sm)
 
-    def tracks(self, sm: int) -> list[Track]:
-        """Tiles, recorded warps and the tensor core. CTAs that share the SM get rows each."""
-        if sm not in self._tracks:
-            places = self._places(sm)
-            self._tracks[sm] = [
-                replace(track, name=f"{track.name}/{number}") if len(places) > 1 else track
-                for number, ctas in enumerate(places, 1)
-                for track in (self._tile_track(ctas), *self._warp_tracks(ctas))
-            ]
-            self._tracks[sm] += self._tensor_tracks(sm)
-        return self._tracks[sm]
-
-    def boundaries(self, sm: int) -> Times:
+    def boundaries(self, sm: int) -> Column:
         """When each tile began on that SM."""
-        return np.sort(self.tiles.start[self.tiles.sm == sm])
+        return np.sort(self._tiles["start_ns"][self._tiles["sm"] == sm])
 
-    def code(self, role: Role) -> RoleCode | None:
-        if self.trace.listing and role.name not in self._code:
-            self._code[role.name] = RoleCode(self.trace.listing, role)
-        return self._code.get(role.name)
+    def steady(self, width: int) -> Landmark:
+        """A few iterations in the middle of a long tile, as `show` draws them."""
+        window = choose_window(self.trace, Selection(), iteration_ns(self.summary), width)
+        tracks = self.tracks(window.sm)
+        computing = (row for row, track in enumerate(tracks) if track.lane and track.lane.computes)
+        row = next(computing, min(1, len(tracks) - 1))
+        return Landmark(window.sm, row, window.start_ns + window.length_ns / 2, window.length_ns)
 
-    def _places(self, sm: int) -> list[Column]:
-        """The SM's CTAs, dealt into as few sets as have no two running at once."""
-        ctas = take(self.trace.ctas, self.trace.ctas["sm"] == sm)
-        places: list[list[int]] = []
-        free_from: list[tuple[int, int]] = []
-        times = (ctas[column].tolist() for column in ("start_ns", "end_ns", "cta"))
-        for start, end, cta in sorted(zip(*times, strict=True)):
-            if free_from and free_from[0][0] <= start:
-                place = heapq.heappop(free_from)[1]
-            else:
-                place = len(places)
-                places.append([])
-            places[place].append(cta)
-            heapq.heappush(free_from, (end, place))
-        return [np.sort(each) for each in places]
+    def slowest(self, with_waits: bool = False) -> Landmark:
+        """The last tile of the SM that finishes last, or of the last one whose waits were kept."""
+        sms = self.summary.sampled_sms if with_waits else self.finish
+        sm = max(sms, key=self.finish.__getitem__)
+        end, last_tiles = self.finish[sm], self.boundaries(sm)[-_TAIL_TILES:]
+        start = min([*self.finish.values(), *last_tiles])  # at least from the first SM's end
+        rows = (n for n, track in enumerate(self.tracks(sm)) if track.span_at(end - 1) is not None)
+        return Landmark(sm, next(rows, 0), max(0, end - 1), min(self.end, 1.1 * (end - start)))
 
-    def _tile_track(self, ctas: Column) -> Track:
-        tiles = self.tiles
-        mine = np.flatnonzero(np.isin(tiles.cta, ctas))
-        mine = mine[np.argsort(tiles.start[mine])]
-        cycles = (self.trace.tiles if self.unit == "tile" else self.trace.ctas)["cycles"][mine]
-        start, end = tiles.start[mine], tiles.end[mine]
-        return Track(f"{self.unit}s", start, end, tiles.cta[mine], tiles.id[mine], cycles)
+    def boundary(self, sm: int, time: float, direction: int) -> float | None:
+        """When the next or the previous tile began."""
+        times = self.boundaries(sm)
+        beyond = times[(times - time) * direction > 0.5]
+        return float(beyond[0 if direction > 0 else -1]) if len(beyond) else None
 
-    def _only(self, ctas: Column) -> Trace:
-        """The trace with only the events of these CTAs, which must be in rising order."""
-        events = self.trace.events
-        first, past = (np.searchsorted(events["cta"], ctas, side) for side in ("left", "right"))
-        rows = np.concatenate([np.arange(a, b) for a, b in zip(first, past, strict=True)])
-        return replace(self.trace, events=take(events, rows))
+    def of_finding(self, finding: Finding, width: int) -> Landmark:
+        """A finding is a mean over the whole trace, so this is a typical case of it."""
+        usual = self.steady(width)
+        if finding.kind in _OF_THE_GRID or finding.cause == "partial wave":
+            return self.slowest()
+        if finding.kind in ("boundary", "waves", "launch"):
+            times = self.boundaries(usual.sm)
+            later = times[1:] if len(times) > 1 and finding.kind != "launch" else times[:1]
+            time = float(later[np.abs(later - usual.time).argmin()]) if len(later) else usual.time
+            length = _BOUNDARY_ITERATIONS * iteration_ns(self.summary) or usual.length
+            return usual._replace(time=time, length=length)
+        # The cause of a stall may name a wait. Of its nearby spans, take the longest.
+        track = self.tracks(usual.sm)[usual.row]
+        kinds = track.warp.kinds if track.warp else {}
+        keys = [key for key, kind in kinds.items() if kind.name == finding.cause]
+        named = np.flatnonzero(np.isin(track.key, keys))
+        if not len(named):
+            return usual
+        near = named[np.argsort(np.abs(track.start[named] - usual.time))[:8]]
+        return usual._replace(time=track.middle(near[track.cycles[near].argmax()]))
 
-    def _tensor_tracks(self, sm: int) -> Iterator[Track]:
-        """One, where the tensor core's work can be told."""
-        if sm not in self.summary.sampled_sms:
-            return
-        part = self._only(np.flatnonzero(self.trace.ctas["sm"] == sm))
-        start, end = tensor_spans(part, sm, self.summary.roles)
-        if len(start):
-            cycles = np.round((end - start) * self.summary.grid.ghz).astype(np.int64)
-            yield Track("tensor (inf.)", start, end, 0 * cycles, 0 * cycles, cycles, inferred=True)
-
-    def _warp_tracks(self, ctas: Column) -> Iterator[Track]:
-        header, part = self.trace.header, self._only(ctas)
-        if not len(part.events["cta"]):
-            return
-        lanes = {lane.name: lane for lane in self.summary.roles}
-        for warp, name in header.lane_names().items():
-            role, spans = header.program.roles[header.lanes[warp]], lane_spans(part, warp)
-            if merged := any(warp in launch.header.lanes for launch in part.later):
-                spans = filled_in(spans, role, lanes[name])
-            kinds = kinds_of(role, probed_anywhere(part)) | kinds_of(role, header.probed)
-            colours = phase_colours(kinds_of(role, [site.id for site in role.waits]))
-            start = part.to_ns(spans["cta"], spans["start"])
-            order = np.argsort(start, kind="stable")
-            order = order[spans["cycles"][order] > 0]
-            spans = take(spans, order)
-            end = part.to_ns(spans["cta"], spans["start"] + spans["cycles"])
-            cta, key, cycles = spans["cta"], spans["key"], spans["cycles"]
-            yield Track(
-                name, start[order], end, cta, key, cycles, lanes[name], role, kinds, colours, merged
-            )
+    def _tracks(self, sm: int) -> Iterator[Track]:
+        """Tiles, recorded warps and the tensor core. CTAs that share the SM get rows each."""
+        trace, lanes = self.trace, self.summary.roles
+        ctas = take(trace.ctas, trace.ctas["sm"] == sm)
+        lives = zip(*(ctas[name].tolist() for name in ("start_ns", "end_ns", "cta")), strict=True)
+        places = [np.sort([cta for *_, cta in row]) for row in without_overlap(lives)]
+        for number, own in enumerate(places, 1):
+            part = trace.only(own)
+            warps = warp_tracks(part, lanes) if len(part.events["cta"]) else ()
+            for track in (tile_track(trace, own), *warps):
+                yield replace(track, name=f"{track.name}/{number}") if len(places) > 1 else track
+        if tensor := tensor_track(trace.on_sm(sm), lanes):
+            yield tensor

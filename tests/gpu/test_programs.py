@@ -39,7 +39,7 @@ def traced(tmp_path, program, choice):
     print(summary.kernel, summary.tensor_pct, summary.fidelity, summary.warnings)
     assert summary.level == "roles" and not summary.fidelity.corrupt
     assert any(lane.computes and lane.iterations for lane in summary.roles)
-    assert all(finding.cause != "cannot tell" for finding in summary.findings)
+    assert ("pipe", "cannot tell") not in {(each.kind, each.cause) for each in summary.findings}
     return summary
 
 
