@@ -86,6 +86,15 @@ def test_softmax_is_charged_to_the_roles_own_lines_and_depth_opens_its_calls():
     assert not {line.file for line in deepest} & {"steps.py", "ptx.py"}
 
 
+def test_a_whole_tiles_store_goes_to_its_own_line_and_not_to_that_of_a_split_tile():
+    lines = show_source(TRACES / "mixed-chunk-tuned.fa4trace").source_lines
+    store, deposit = (
+        sum(line.cycles for line in lines if call in line.text)
+        for call in ("epilogue.store(", "merge.deposit(")
+    )
+    assert store > deposit > 0
+
+
 def test_a_stretch_is_shared_out_by_stall_counts():
     trace = load_trace(TUNED)
     role = trace.header.program.roles[-1]
