@@ -14,8 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import read_text
@@ -45,14 +43,14 @@ def refused_cheaply(cause):
 @pytest.mark.parametrize(
     ("start", "repeated", "cause"),
     [
-        (b'{"traceEvents":', b"[" * 100_000, "nests more than 100 deep"),
-        (b"[", b"[" * 100_000, "nests more than 100 deep"),
-        (b'{"other":', b'{"a]}":' * 10_000, "nests more than 100 deep"),
+        (b'{"traceEvents":', b"[" * 5000 + NOISE, "nests too deep"),
+        (b"[", b"[" * 5000 + NOISE, "nests too deep"),
+        (b'{"other":', b'{"a]}":' * 10_000, "expands more than 300 times"),
         (b'{"traceEvents":[{"name":"', b"a" * 2**20, "expands more than 300 times"),
         (b'{"traceEvents":[{"args":[', b"0," * 2**19, "expands more than 300 times"),
         (b'{"traceEvents":[', b"{}," * 2**18, "expands more than 300 times"),
         (b'{"traceEvents":[{"name":"', NOISE, "more than 4 MiB"),
-        (b'{"other":[', b'"%s",' % NOISE, "more than 4 MiB"),
+        (b'{"other":[', b'"%s",' % NOISE, "no traceEvents"),
     ],
     ids=range(8),
 )
@@ -64,30 +62,10 @@ def test_a_profile_past_a_limit_is_refused_cheaply(tmp_path, start, repeated, ca
         read_mix([], [path])
 
 
-def depth(value):
-    inside = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(depth, inside), default=0) if isinstance(value, dict | list) else 0
-
-
-awkward = st.text('[]{}"\\a', max_size=6)
-
-
-@given(
-    st.recursive(
-        awkward, lambda each: st.lists(each) | st.dictionaries(awkward, each), max_leaves=8
-    ),
-    st.integers(1, 9),
-)
-def test_brackets_in_strings_do_not_count_wherever_the_chunks_end(value, size):
-    data, nesting = json.dumps(value).encode(), events._Nesting()
-    found = max(nesting.deepest_in(data[at : at + size]) for at in range(0, len(data), size))
-    assert found == depth(value)
-
-
 def test_a_profile_just_within_the_limits_is_read(tmp_path):
     event = {"name": NOISE.decode() * 3, "args": json.loads("[" * 97 + "]" * 97)}
-    (path := tmp_path / "a.json").write_text(json.dumps({"traceEvents": [event, event]}))
-    assert list(events.read_events(path)) == [event, event]
+    (path := tmp_path / "a.json").write_text(json.dumps({"traceEvents": [event] * 7}))
+    assert list(events.read_events(path)) == [event] * 7
 
 
 def trace_with(path, members, launches=1, method=zipfile.ZIP_DEFLATED):

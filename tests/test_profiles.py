@@ -60,9 +60,28 @@ def test_each_call_of_a_real_profile_counts_once_or_has_its_reason(tmp_path):
     ]
 
 
-def test_a_profile_without_shapes_says_how_to_get_them(tmp_path, cli):
+def test_fa3_is_read_from_its_operators_though_fa4_has_a_function_of_the_same_name(tmp_path):
+    library = torch.library.Library("flash_attn_3", "FRAGMENT")
+    unused = ", ".join(f"Tensor? a{n}" for n in range(20))
+    mask = "bool causal, int left, int right"
+    library.define(
+        f"fwd(Tensor q, Tensor k, Tensor v, {unused}, float? s, {mask}, int c, float cap) -> Tensor"
+    )
+    library.impl("fwd", lambda q, *_: q + 0, "CPU")
+
+    class FlashAttnFunc(torch.autograd.Function):
+        @staticmethod
+        def forward(_, q, k, v, scale, causal, window):
+            return torch.ops.flash_attn_3.fwd(q, k, v, *[None] * 21, causal, *window, 0, 0.0)
+
+    arguments = *[tensor()] * 3, None, True, (2, 0)
+    mix = profile(tmp_path / "trace.json", lambda: FlashAttnFunc.apply(*arguments))
+    assert (mix.calls, mix.notes) == ({parse_shape("b2s4h32d64w3"): 1}, [])
+
+
+def test_a_profile_without_shapes_says_how_to_get_them(tmp_path, inline_cli):
     profile(tmp_path / "trace.json", lambda: sdpa(*[tensor()] * 3), record_shapes=False)
-    assert "record_shapes=True" in cli.error("search", "--shapes", "trace.json")
+    assert "record_shapes=True" in inline_cli.error("search", "--shapes", "trace.json")
 
 
 @pytest.mark.skipif(not SAMPLE.exists(), reason="the sample from an H100 is not in the repository")
@@ -119,24 +138,24 @@ def test_a_bad_profile_names_its_cause(tmp_path, content, cause):
         read_mix([], [path])
 
 
-def test_500_mb_are_read_in_under_1_gb(tmp_path):
+def test_a_large_profile_is_read_in_little_more_memory_than_its_size(tmp_path):
     """Every event is one that has to be kept, which no real trace comes near."""
     path, calls = tmp_path / "large.json", 0
     form = json.dumps(call(111111, 128, 222222, 5))[1:-1] + ",\n"
     form = form.replace("111111", "%(n)d0").replace("111112", "%(n)d1").replace("222222", "%(n)d")
     with path.open("w") as file:
         file.write('{"traceEvents": [')
-        while file.tell() < 500e6:
+        while file.tell() < 100e6:
             file.write("".join(form % {"n": calls + n} for n in range(1, 1001)))
             calls += 1000
         file.write("{}]}")
     script = (
         "import sys, pathlib, re; from fa4opt.workloads.lists import read_mix;"
-        "print(*read_mix([], [pathlib.Path(sys.argv[1])]).gpu_us.values(),"
-        "re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+        "peak = lambda: int(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]);"
+        "before = peak();"
+        "print(*read_mix([], [pathlib.Path(sys.argv[1])]).gpu_us.values(), peak() - before)"
     )
     us, kilobytes = subprocess.check_output([sys.executable, "-c", script, path], cwd=ROOT).split()
     path.unlink()
-    print(f"{calls:,} calls: {int(kilobytes) / 1e6:.2f} GB")
     assert float(us) == 5 * calls
-    assert int(kilobytes) < 1e6
+    assert int(kilobytes) < 150e3

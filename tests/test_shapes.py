@@ -116,7 +116,7 @@ def test_files_of_shapes_count_their_calls(tmp_path, content):
         (b"batch,seqlen,dtype\n1,2,fp32\n", "not bf16 or fp16"),
         (b"\n", "holds no shapes"),
         (b"\x80\x81", "not UTF-8"),
-        (b"b1s1\n" * 300_000, "over the limit"),
+        (b"b1s1\n" * 1_000_001, "over the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -145,6 +145,60 @@ def test_a_doubtful_cell_is_refused(cells, cause):
         with_cells(cells)
 
 
+def times_of(separator, *cells):
+    rows = (f'{size}{separator}8{separator}"{cell}"' for size, cell in enumerate(cells, 1))
+    return [*read("\n".join([separator.join(["batch", "s", "time_us"]), *rows])).gpu_us.values()]
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "times"),
+    [
+        (",", ("14,500", "900"), [14500, 900]),
+        (",", ("14,500", "0,900"), [14.5, 0.9]),
+        (",", ("1,014,500.5", "1 200"), [1014500.5, 1200]),
+        (";", ("14.500,25", "1.200"), [14500.25, 1200]),
+        (";", ("14,500", "1,200"), [14.5, 1.2]),
+        ("\t", ("14.500", "900"), [14.5, 900]),
+        ("\t", ("14,500", "900.5"), [14500, 900.5]),
+    ],
+    ids=str,
+)
+def test_times_are_read_with_the_decimal_mark_that_their_column_shows(separator, cells, times):
+    assert times_of(separator, *cells) == times
+
+
+def test_a_number_that_could_be_a_fraction_or_thousands_is_refused():
+    for separator, cell in ((";", "14,500"), (";", "14.500"), ("\t", "14,500")):
+        with pytest.raises(BadInput, match=f"{cell} could be a fraction or thousands"):
+            times_of(separator, cell, "900")
+    with pytest.raises(BadInput, match="softcap is '2,500'"):
+        with_cells({"softcap": "2,500"})
+
+
+def test_a_large_table_from_vidur_is_read(tmp_path):
+    header = (
+        "time_stats.attn_decode.median,time_stats.attn_prefill.median,n_embd,n_q_head,n_kv_head,"
+        "block_size,num_tensor_parallel_workers,max_model_len,batch_size,prefill_chunk_size,"
+        "kv_cache_size,is_prefill,attention_backend\n"
+    )
+    rows = (
+        "0.02,,8192,64,8,16,2,4096,5,0,32,False,{0}\n,0.5,8192,64,8,16,2,4096,1,64,128,True,{0}\n"
+    )
+    (path := tmp_path / "attention.csv").write_text(header + rows.format("x" * 3000) * 200)
+    assert path.stat().st_size > 2**20
+    decode, chunk = shapes("b5s33q1h32kv4p16-causal", "b1s192q64h32kv4p16-causal")
+    assert read_mix([], [path]).gpu_us == pytest.approx({decode: 4000, chunk: 100_000})
+
+
+def test_a_table_from_aiconfigurator_is_read():
+    row = {"op_name": "context_attention", "batch_size": 4, "isl": 128, "num_heads": 8, "step": 0}
+    row |= {"num_key_value_heads": 2, "beam_width": 1, "attn_dtype": "bfloat16", "latency": 2}
+    decode = row | {"op_name": "generation_attention", "step": 7, "kv_cache_dtype": "fp8"}
+    mix = table(row, decode, decode | {"beam_width": 4})
+    assert mix.workloads == shapes("b4s128h8kv2-causal", "b4s135q1h8kv2-causal-fp8kv")
+    assert "beam_width is '4'" in mix.coverage().unsupported[0].reason
+
+
 def test_a_table_may_be_pasted_from_markdown():
     assert read("```csv\nbatch,seqlen\n8,64\n```\n").workloads == shapes("b8s64")
 
@@ -281,8 +335,8 @@ def test_a_range_of_lengths_is_not_taken_for_a_file():
     assert [*map(names_a_file, words)] == [False, False, True, True, True]
 
 
-def test_the_shapes_command_gives_names_features_and_reasons(cli):
-    found = cli.json("shapes", "b1s8", "model", "decode-one", "--kernel", "hopper")
+def test_the_shapes_command_gives_names_features_and_reasons(inline_cli):
+    found = inline_cli.json("shapes", "b1s8", "model", "decode-one", "--kernel", "hopper")
     rows = {row["name"]: row for row in found["shapes"]}
     fields = ("head_dim_v", "window", "page_size", "softcap", "sinks", "backward", "requests")
     assert [rows[None][each] for each in fields] == [128, 0, 0, 0, False, False, None]

@@ -21,7 +21,13 @@ _OTHER_DTYPE = re.compile(r"(mx|nv)?(fp|f|float|tf|u?int)(4|6|8|32|64)\w*|float|
 _WHOLE = re.compile(r"([0-9]{1,3}(?:[, '_’][0-9]{3})+|[0-9]+)(?:[.,]0{1,2})? ?(k?)")
 # As NumPy saves a number. A spreadsheet's 8.19E+03, with two decimals, may have been rounded.
 _EXPONENT = re.compile(r"[1-9](\.[0-9]|\.[0-9]{3,20})?e\+0[0-9]")
-_NUMBER = re.compile(r"[-+]?([0-9]{1,20}[.,]?[0-9]{0,25}|[.,][0-9]{1,25})(e[-+]?[0-9]{1,2})?")
+_NUMBERS = {  # by the decimal mark
+    mark: re.compile(
+        rf"[-+]?(?=[{mark}]?[0-9])([1-9][0-9]{{0,2}}([{other} '_’][0-9]{{3}}){{1,6}}|[0-9]{{0,20}})"
+        rf"([{mark}][0-9]{{0,25}})?(e[-+]?[0-9]{{1,2}})?"
+    )
+    for mark, other in (".,", ",.")
+}
 
 
 class Row:
@@ -76,7 +82,7 @@ class Row:
 
     def number(self, meaning: str) -> float:
         if (value := number(self.text(meaning))) is None:
-            raise BadInput(f"{self.quoted(meaning)}, not a number")
+            raise BadInput(f"{self.quoted(meaning)}, not a number that can be read in just one way")
         return value
 
     def dtype(self, meaning: str) -> str:
@@ -107,7 +113,31 @@ def whole(cell: str) -> int | None:
 
 
 def number(cell: str) -> float | None:
-    if cell.endswith("%"):
-        percent = number(cell.rstrip("% "))
-        return None if percent is None else percent / 100
-    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None
+    """None also for what could be a fraction or thousands, as 2,500 could."""
+    point, comma = _number(cell, "."), _number(cell, ",")
+    if point is None:
+        return comma
+    return None if "," in cell and comma is not None else point
+
+
+def numbers(cells: list[str], separator: str) -> list[float | None]:
+    """A column, whose cells show each other which mark is the decimal one."""
+    point, comma = ([_number(cell, mark) for cell in cells] for mark in ".,")
+    if None in point:
+        return [*map(number, cells)] if None in comma else comma
+    doubtful = [cell for cell, a, b in zip(cells, point, comma, strict=True) if a != b]
+    if None in comma or not doubtful or separator == ",":
+        return point
+    if len(doubtful) == len(cells):  # all have three digits after the mark
+        return comma if "," in doubtful[0] else point
+    if separator != ";" and not any("," in cell for cell in doubtful):
+        return point
+    raise BadInput(f"{doubtful[0]} could be a fraction or thousands; write it without the mark")
+
+
+def _number(cell: str, mark: str) -> float | None:
+    digits = cell.removesuffix("%").rstrip()
+    if not _NUMBERS[mark].fullmatch(digits):
+        return None
+    value = float(re.sub(f"[^-+e0-9{mark}]", "", digits).replace(",", "."))
+    return value / 100 if cell.endswith("%") else value

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Self
 
+from fa4opt.workloads.features import SPELLINGS
+
 # Each meaning, and the other names that it goes by, without case, spaces or punctuation. They
 # include the names in the benchmarks of cuDNN's front end and FlashInfer, and TraceLens's reports.
-_NAMES = {
+_NAMES = {name: spelling.columns for name, spelling in SPELLINGS.items()} | {
     "name": "label",
     "shape": "workload",
     "requests": "",
@@ -17,33 +19,20 @@ _NAMES = {
     "seqlen_k": "seqlenkv sk skv kvlen klen kseqlen kvseqlen keylen keylength kvlength seqk seqkv "
     "cachelen cacheseqlen kvcachelen",
     "seqlen_q": "sq sqo qlen qolen qseqlen querylen querylength qlength seqq qtokens",
-    "heads": "h hq nh nhead nheads numheads qheads nheadsq numqheads queryheads numqoheads "
-    "numheadsq headsq numqueryheads numattentionheads attentionheads",
-    "kv_heads": "kv hk hv hkv nkv nkvheads nheadsk nheadskv numkvheads numheadskv headskv "
-    "numheadsk keyvalueheads numkeyvalueheads",
-    "head_dim": "d dh dim hdim dhead headsize headdimension headdimqk qkheaddim dqk dhqk",
-    "head_dim_v": "dv dvo dhv hdimv vheaddim headdimvo headsizev valueheaddim",
     "hidden_size": "hiddendim dmodel embeddim",
     "latent_dim": "headdimckv",
     "latent_rope_dim": "headdimkpe",
     "tp": "tpsize tensorparallel tensorparallelsize",
     "causal": "iscausal casual",
     "mask": "attnmask attentionmask masktype maskmode attnmasktype",
-    "window": "windowsize slidingwindow slidingwindowsize localwindow",
     "window_left": "windowsizeleft",
     "window_right": "windowsizeright",
-    "softcap": "softcapping logitssoftcap logitsoftcap attnlogitsoftcapping",
-    "sinks": "sink hassink hassinks attentionsinks attnsink learnablesink",
-    "page_size": "pageblocksize kvpagesize",
     "layout": "qkvlayout qkvformat",
     "kv_layout": "",
     "dtype": "type datatype precision torchdtype qdtype dtypeq dtypeab inputdtype",
     "kv_dtype": "kvcachedtype dtypekv cachedtype",
+    "wide_queries": "",
     "out_dtype": "odtype outputdtype",
-    "lse": "returnlse",
-    "batch_invariant": "",
-    "backward": "bwd isbackward",
-    "deterministic": "deterministicbwd",
     "pass": "profilepass direction",
     "phase": "stage",
     "mode": "",
@@ -65,7 +54,7 @@ _MEANINGS = {
     for name in (meaning.replace("_", ""), *names.split())
 }
 # These describe a row, and leave its work as it is.
-LABELS = ("name", "operator", "kernels", "time_ms", "time_us", "total_us")
+LABELS = ("name", "operator", "kernels", "limit", "time_ms", "time_us", "total_us")
 
 # TraceLens marks what describes the work with a prefix. The rest are measurements, but for these.
 _PARAMETER = "param:"
@@ -77,6 +66,32 @@ _TRACELENS |= {
     f"param{part}{total}": f"{part}_{total}"
     for part in "cg"
     for total in ("sq", "sk", "sqsq", "sqsk")
+}
+
+# Serving simulators' own names, by the columns that mark their tables. `cached` keys come before
+# those of the row's length, and a `limit` is of the server and not of the call.
+_SIMULATORS = {
+    ("prefillchunksize", "kvcachesize"): {  # Vidur
+        "prefillchunksize": "chunk",
+        "kvcachesize": "cached",
+        "isprefill": "is_prefill",
+        "nembd": "hidden_size",
+        "nqhead": "heads",
+        "nkvhead": "kv_heads",
+        "blocksize": "page_size",
+        "numtensorparallelworkers": "tp",
+        "maxmodellen": "limit",
+        "timestatsattndecodemedian": "time_ms",
+        "timestatsattnprefillmedian": "time_ms",
+    },
+    ("isl", "step", "numkeyvalueheads"): {  # AIConfigurator
+        "isl": "chunk",
+        "step": "cached",
+        "opname": "phase",
+        "attndtype": "dtype",
+        "beamwidth": "beams",
+        "latency": "time_ms",
+    },
 }
 
 _MEASUREMENT = re.compile(
@@ -113,7 +128,9 @@ class Column:
 
 def meanings_of(header: list[str]) -> list[str | None]:
     if not any(name.startswith(_PARAMETER) for name in header):
-        return [_MEANINGS.get(_squeezed(name)) for name in header]
+        names = [*map(_squeezed, header)]
+        own = next((own for marks, own in _SIMULATORS.items() if {*marks} <= {*names}), {})
+        return [own.get(name) or _MEANINGS.get(name) for name in names]
     return [
         _TRACELENS.get(_squeezed(name))
         or (_MEANINGS.get(_squeezed(name[len(_PARAMETER) :])) if _PARAMETER in name else None)

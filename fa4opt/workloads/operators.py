@@ -9,7 +9,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.workloads import estimates
 from fa4opt.workloads.cells import dtype_named
 from fa4opt.workloads.dense import Shape
-from fa4opt.workloads.features import MAX_SIZE
+from fa4opt.workloads.features import FLAGS, MAX_SIZE
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.signatures import (
@@ -136,17 +136,16 @@ def _describe(call: _Arguments, backward: bool) -> Call:
     problems |= {f"it has {what}": True for role, what in _TENSORS.items() if role in call.sizes}
     problems |= {f"it has {what}": True for role, what in _NUMBERS.items() if call.number(role) > 0}
     problems |= {f"it has {what}": True for mark, what in _VARIANTS.items() if mark in call.name}
-    features: dict[str, Any] = {
+    features: dict[str, Any] = {name: name in call.sizes or call.on(name) for name in FLAGS}
+    features |= {
         "causal": causal,
         "window": left + 1 if causal and left >= 0 else 0,
         "softcap": call.number("cap"),
-        "sinks": "sinks" in call.sizes,
         "dtype": dtype if dtype in DTYPES else "bf16",
         "wide_queries": wide,
         "lse": "d_lse" in call.sizes if backward else call.on("lse") or call.name in _KEEP_LSE,
         "backward": backward,
         "deterministic": backward and call.on("deterministic"),
-        "batch_invariant": call.on("invariant"),
     }
     work = replace(work, **features)
     if problem := next((text for text, holds in problems.items() if holds), None):

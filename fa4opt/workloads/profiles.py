@@ -25,8 +25,9 @@ _ATTENTION = re.compile(
     r"attention|attn|sdpa|fmha|flash_(fwd|bwd)|(prefill|decode)With\w*KVCache", re.IGNORECASE
 )
 _WINDOW_UNSEEN = "The profiler does not record the window of a call to FA4, so none is assumed."
-# Inductor names its pointwise kernels after the operators that they feed.
-_GLUE = re.compile(r"triton_(poi|red|per)_")
+# Inductor names its pointwise kernels after the operators that they feed. Our own operators only
+# wrap the records that have the arguments.
+_GLUE = re.compile(r"triton_(poi|red|per)_|fa4opt::(forward|backward)")
 
 
 def is_profile(path: Path) -> bool:
@@ -84,8 +85,9 @@ def _unreadable(name: str, is_kernel: bool) -> Foreign | None:
 class _Profile:
     def __init__(self) -> None:
         self.events = 0
-        self._known: defaultdict[object, list[_Span]] = defaultdict(list)  # by thread
-        self._unknown: defaultdict[object, list[_Span]] = defaultdict(list)
+        # By thread: known operators, known autograd functions, and the rest. Where they overlap,
+        # the first counts. FA2 and FA3 name their functions as FA4 does, but have operators too.
+        self._spans: defaultdict[object, list[list[_Span]]] = defaultdict(lambda: [[], [], []])
         self._launches: defaultdict[object, array[float]] = defaultdict(lambda: array("d"))
         self._kernel_us: defaultdict[int, float] = defaultdict(float)  # by launch
         self._lookalikes: list[tuple[int, float, Foreign]] = []
@@ -111,7 +113,7 @@ class _Profile:
             known = is_known(name)
             if call := self._described(name, arguments) if known else _unreadable(name, False):
                 span = _Span(start, end, name, self._linked(event, arguments) or call)
-                (self._known if known else self._unknown)[thread].append(span)
+                self._spans[thread][int(hides_window(name)) if known else 2].append(span)
         elif "correlation" not in arguments:
             return
         elif kind in ("cuda_runtime", "cuda_driver", "runtime"):
@@ -147,9 +149,10 @@ class _Profile:
 
     def mix(self) -> Mix:
         mix = Mix()
-        for thread in self._known | self._unknown:
-            spans = _outermost(self._known[thread])
-            spans = _outermost(spans + _apart_from(self._unknown[thread], spans))
+        for thread, kinds in self._spans.items():
+            spans: list[_Span] = []
+            for kind in kinds:
+                spans = _outermost(spans + _apart_from(kind, spans))
             starts, launches = [span.start for span in spans], iter(self._launches[thread])
             for time, launch in zip(launches, launches, strict=True):
                 if (at := bisect_right(starts, time) - 1) >= 0 and time <= spans[at].end:

@@ -12,14 +12,15 @@ from fa4opt.workloads.cells import NO, YES, Row, is_off, number, whole
 from fa4opt.workloads.columns import sounds_like_a_feature
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.families import parse_workload
-from fa4opt.workloads.features import Features
+from fa4opt.workloads.features import FLAGS, SIZES, SUFFIXES, Features
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.operators import ARGUMENTS, BACKWARD, describe_call, is_known
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.requests import parse_requests
 
-_LETTERS = {"batch": "b", "seqlen": "s", "seqlen_q": "q", "heads": "h", "kv_heads": "kv"}
-_LETTERS |= {"head_dim": "d", "head_dim_v": "dv"}
+_LETTERS = {"batch": "b", "seqlen": "s", "seqlen_q": "q"}
+_LETTERS |= {name: size.letters for name, size in SIZES.items() if not size.phrase}
+_OF_PASSES = ("backward", "deterministic")
 _ATTENTION = re.compile(r"^batch(prefill|decode|mla)|attention|attn|sdpa|mha")
 _SUMS = ("sq", "sk", "sqsq", "sqsk")
 
@@ -65,6 +66,8 @@ class Reading:
             self._words |= words
             if sounds_like_a_feature(" ".join(words - _BACKWARD - {*_GROUPINGS, "fwdbwd"})):
                 self._not_understood(meaning)
+        if "is_prefill" in row:
+            self._words.add("prefill" if row.flag("is_prefill") else "decode")
 
     def calls(self) -> list[Call]:
         """One call, or two for a row that has both passes."""
@@ -104,6 +107,10 @@ class Reading:
             if "s" in sizes:
                 sizes.setdefault("q", sizes["s"])
             sizes["s"] = row.whole("seqlen_k")
+        if "cached" in row and "chunk" in row:
+            chunk = row.whole("chunk") or 1  # a decode step has no chunk
+            sizes["s"] = row.whole("cached") + chunk
+            sizes.setdefault("q", 1 if self._words & _DECODE else chunk)
         if self._words & _DECODE and not self._words & _PREFILL and "s" in sizes:
             sizes.setdefault("q", 1)
         if "hidden_size" in row:
@@ -126,8 +133,9 @@ class Reading:
     def _lengths(self, work: Shape | Batch) -> Shape | Batch:
         """Benchmarks of ragged batches give a bound and a mean, and draw the lengths at random."""
         row = self._row
-        if "query_min_fill" in row and row.number("query_min_fill") != 1:
-            self._not_understood("query_min_fill")
+        for meaning in ("query_min_fill", "beams"):
+            if meaning in row and row.number(meaning) != 1:
+                self._not_understood(meaning)
         if isinstance(work, Batch):
             return work
         count, queries, keys = work.batch, work.seqlen_q, work.seqlen_k
@@ -257,21 +265,20 @@ class Reading:
         for meaning, what in (("dropout", "dropout"), ("bias", "a bias")):
             if row.is_on(meaning):
                 self._problems.append(f"it has {what}")
-        if row.is_on("sinks") and row.text("sinks") not in YES:
-            self._not_understood("sinks")  # a count of tokens is another kind of sink
-        softcap = work.softcap
-        if row.text("softcap") in YES and number(row.text("softcap")) is None:
-            self._problems.append("it has soft-capping, and does not say at what")
-        elif row.is_on("softcap"):
-            softcap = row.number("softcap")
-        return replace(
-            work,
-            softcap=softcap,
-            sinks=work.sinks or row.is_on("sinks"),
-            page_size=self._page_size() or work.page_size,
-            lse=work.lse or row.flag("lse"),
-            batch_invariant=work.batch_invariant or row.flag("batch_invariant"),
-        )
+        given: dict[str, Any] = {"page_size": self._page_size() or work.page_size}
+        for name in (*SUFFIXES, "wide_queries"):
+            if name in _OF_PASSES or not row.is_on(name):
+                continue
+            if name in SUFFIXES and name not in FLAGS:
+                if row.text(name) in YES and number(row.text(name)) is None:
+                    self._problems.append(f"it has a {name}, and does not say at what")
+                else:
+                    given[name] = row.number(name)
+            else:
+                given[name] = True
+                if row.text(name) not in YES:
+                    self._not_understood(name)  # a count of tokens, say, is another thing
+        return replace(work, **given)
 
     def _page_size(self) -> int:
         row = self._row

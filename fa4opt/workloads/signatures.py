@@ -3,9 +3,9 @@
 A signature is the layout of Q, K and V when they have four dimensions, and a role for each
 argument after them. `_` changes nothing about the work. `causal` is aligned bottom-right, and
 `corner` top-left. `left` and `right` bound a window, and `window` counts its keys.
-`same_k` is the number of keys of every request. A `!` says that the list is whole, so a call
-with more in it is of a version that is not known. Other people's backward operators take dO first,
-and then Q, K and V.
+`same_k` is the number of keys of every request, and a role that is named for a flag of `Features`
+sets it. A `!` says that the list is whole, so a call with more in it is of a version that is not
+known. Other people's backward operators take dO first, and then Q, K and V.
 """
 
 import re
@@ -78,12 +78,12 @@ SIGNATURES = {
         "cap _ _ deterministic _ _ _ _ _ _ lse _ _ _ _ _ _ _ !",
     ),
     "fa4opt::attention": ("bshd", "causal _ lse _ window cap sinks"),
-    "fa4opt::trainable": ("bshd", f"{_OURS} invariant"),
+    "fa4opt::trainable": ("bshd", f"{_OURS} batch_invariant"),
     "fa4opt::trainable_backward": ("bshd", f"{_OURS} _ _ _ d_lse"),
     "fa4opt::ragged": (
         "bshd",
         "starts_q starts_k used_k pages sinks max_q max_k same_k causal left right cap lse "
-        "invariant",
+        "batch_invariant",
     ),
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import read_text
-from fa4opt.workloads.cells import Row, number, whole
+from fa4opt.workloads.cells import Row, numbers, whole
 from fa4opt.workloads.columns import LABELS, meanings_of, read_header
 from fa4opt.workloads.families import parse_workload
 from fa4opt.workloads.interfaces import Workload
@@ -16,12 +16,13 @@ from fa4opt.workloads.mix import Call, Foreign, Mix, RequestBudget
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.rows import Reading, is_other_work
 
-MAX_BYTES = 2**20
+MAX_BYTES, MAX_LINES = 64 * 2**20, 1_000_000  # serving simulators write tables of some MiB
 MAX_TITLE_LINES = 50
 MAX_COLUMNS = 1000
 MAX_REQUESTS = 500_000  # in all of a file's batches together
 _LISTED = 12  # names or line numbers in one note
 _SELDOM_BLANK = ("heads", "kv_heads", "head_dim", "causal", "dtype")
+_COMMENT = re.compile(r"(^|\s)#(\s|$)")
 _MICROSECONDS = {"total_us": 1, "time_us": 1, "time_ms": 1000}
 
 
@@ -31,6 +32,8 @@ def read_table(path: Path) -> Mix:
 
 
 def parse_table(text: str, where: object) -> Mix:
+    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
+        raise BadInput(f"{where} is over the limit for a file of shapes, {MAX_LINES:,} lines")
     lines, mix, line = text.splitlines(), Mix(), 1
     try:
         if found := _find_header(lines):
@@ -41,7 +44,6 @@ def parse_table(text: str, where: object) -> Mix:
             for offset, cells, closed in records:
                 line = start + offset + 1
                 table.add(line, cells, closed)
-            mix = table.mix()
         else:
             budget = RequestBudget(MAX_REQUESTS)
             for line, content in enumerate(lines, 1):  # noqa: B007 (an error names the line)
@@ -56,6 +58,8 @@ def parse_table(text: str, where: object) -> Mix:
         if not (found or garbled or mix.calls):
             cause = f"{cause} A table needs a column named batch, requests or shape."
         raise BadInput(f"{where}, line {line}: {cause}") from None
+    if found:
+        mix = table.mix(where)
     if not mix.calls:
         raise BadInput(" ".join([f"{where} holds no shapes.", *mix.notes]))
     return mix
@@ -69,8 +73,7 @@ def read_word(text: str) -> tuple[Workload, str | None]:
 
 def _records(lines: list[str], separator: str) -> Iterator[tuple[int, list[str], bool]]:
     """Each record's first line from 0, its cells, and whether its quotes were all closed."""
-    # A spreadsheet's #VALUE! is an error, and no comment.
-    kept = [re.sub(r'(^|\s)#(\s[^"]*)?$', "", line) for line in lines]
+    kept = [_without_comment(line) for line in lines]
     kept = [(line.strip() if separator == " " else line) + "\n" for line in kept]
     # An open quote swallows the extra line at the end, and so gives itself away.
     reader = csv.reader([*kept, "\n"], delimiter=separator, skipinitialspace=True)
@@ -81,7 +84,13 @@ def _records(lines: list[str], separator: str) -> Iterator[tuple[int, list[str],
             yield first, [], False
             return
         closed = reader.line_num <= len(kept)
-        yield first, [re.sub(r"[^\S\n]+", " ", cell).strip() for cell in cells], closed
+        yield first, [cell.strip() for cell in cells], closed
+
+
+def _without_comment(line: str) -> str:
+    """A spreadsheet's #VALUE! is an error, and no comment."""
+    comment = _COMMENT.search(line, line.rfind('"') + 1) if "#" in line else None
+    return line[: comment.start()] if comment else line
 
 
 def _find_header(lines: list[str]) -> tuple[int, str] | None:
@@ -116,8 +125,7 @@ class _Table:
             if column.meaning and column.meaning not in LABELS
         }
         self._mix, self._budget = Mix(), RequestBudget(MAX_REQUESTS)
-        self._times: defaultdict[Call, float] = defaultdict(float)
-        self._untimed: list[int] = []
+        self._times: list[tuple[int, Call, int, str]] = []  # line, call, microseconds a unit, cell
         self._blank: defaultdict[str, list[int]] = defaultdict(list)  # lines, by meaning
         self._filled: dict[str, str] = {}  # the column's name, by meaning
         self._ignored: dict[str, None] = {}
@@ -146,12 +154,18 @@ class _Table:
             self._note_time(line, row, calls, times)
             self._note_cells(line, row, supported=not isinstance(calls[0], Foreign))
 
-    def mix(self) -> Mix:
+    def mix(self, where: object) -> Mix:
         mix = self._mix
-        if not self._untimed:
-            mix.gpu_us.update(self._times)
-        elif self._times:
-            mix.notes.append(f"The times are not used: there is none on {_lines(self._untimed)}.")
+        try:
+            times = numbers([cell for *_, cell in self._times], self._separator)
+        except BadInput as error:
+            raise BadInput(f"{where}: the time {error}") from None
+        timed = [*zip(self._times, (max(0, time or 0) for time in times), strict=True)]
+        if not (untimed := [line for (line, *_), time in timed if not time]):
+            for (_, call, unit, _), time in timed:
+                mix.gpu_us[call] += time * unit
+        elif len(untimed) < len(timed):
+            mix.notes.append(f"The times are not used: there is none on {_lines(untimed)}.")
         if blank := {name: self._blank[m] for m, name in self._filled.items() if self._blank[m]}:
             lines = sorted({line for each in blank.values() for line in each})
             mix.notes.append(
@@ -182,13 +196,10 @@ class _Table:
         return bool(first) and not again and first.rstrip(":") not in ("total", "totals", "sum")
 
     def _note_time(self, line: int, row: Row, calls: list[Call], times: int) -> None:
-        unit = next((each for each in _MICROSECONDS if each in row), None)
-        time = number(row.verbatim(unit).lower()) if unit else None
-        if unit and time and time > 0 and len(calls) == 1:
-            count = 1 if unit == "total_us" else times
-            self._times[calls[0]] += time * _MICROSECONDS[unit] * count
-        else:
-            self._untimed.append(line)
+        unit = next((each for each in _MICROSECONDS if each in row), "total_us")
+        cell = row.verbatim(unit).lower() if len(calls) == 1 else ""
+        count = 1 if unit == "total_us" else times
+        self._times.append((line, calls[0], _MICROSECONDS[unit] * count, cell))
 
     def _note_cells(self, line: int, row: Row, supported: bool) -> None:
         self._ignored |= {each.name: None for each in row.unknown if each.name}
