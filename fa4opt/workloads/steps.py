@@ -23,7 +23,7 @@ _STEP = re.compile(rf"execute_[0-9]*_?context{_SUMS}_generation{_SUMS}")
 
 ASSUMED = (
     "The arguments of some of vLLM's calls were not recorded. They are taken as causal, with no "
-    "window, sinks or soft cap."
+    "window and a plain softmax."
 )
 NO_LENGTHS = (
     "its backend records no lengths, as FlashInfer does not; profile vLLM once with "
