@@ -265,7 +265,7 @@ def test_the_default_is_upstreams_own_choice_and_needs_no_patch(arch):
         config = kernel.default(workload)
         assert all(config[knob.name] in knob.values for knob in knobs)
         own = module.package.policy().select_fwd_config(module.problem(workload, arch))
-        assert module.Plan.from_parameters(kernel.code_parameters(workload, config)).forward == own
+        assert module.Plan.from_parameters(kernel.code_parameters(workload, config)).config == own
         assert "+++" not in kernel.recipe(workload, config)
         kernel.check(workload, kernel.info.plain)
 

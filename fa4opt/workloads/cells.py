@@ -82,7 +82,7 @@ class Row:
 
     def number(self, meaning: str) -> float:
         if (value := number(self.text(meaning))) is None:
-            raise BadInput(f"{self.quoted(meaning)}, not a number that can be read in just one way")
+            raise BadInput(f"{self.quoted(meaning)}, not a plain number such as 2.5")
         return value
 
     def dtype(self, meaning: str) -> str:

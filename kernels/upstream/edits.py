@@ -39,6 +39,8 @@ def edited_files(plan: Plan) -> dict[str, str]:
 
 
 def _edits(plan: Plan) -> Iterator[_Edit]:
+    if plan.backward:
+        return
     kernel = "flash_fwd_sm100.py" if plan.blackwell else "flash_fwd_sm90.py"
     if plan.blackwell and plan.rescale_threshold != OWN_THRESHOLD:
         line = "rescale_threshold = {:.1f} if"
@@ -53,5 +55,5 @@ def _edits(plan: Plan) -> Iterator[_Edit]:
     elif plan.tile_order == "lpt" and plan.l2_group_mb != OWN_L2_GROUP_MB:
         new = f"size_l2 = {plan.l2_group_mb} * 1024 * 1024"
         yield _Edit("l2_group_mb", _SCHEDULER, group_bytes, new)
-    elif plan.tile_order == "lpt_global" and not plan.forward.lpt_global:
+    elif plan.tile_order == "lpt_global" and not plan.config.lpt_global:
         yield _Edit("tile_order", _SCHEDULER, "const_expr(args.lpt_global)", "const_expr(args.lpt)")

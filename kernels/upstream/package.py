@@ -50,9 +50,9 @@ def installed() -> tuple[str, Path]:
     return found.version, folder
 
 
-def source(name: str) -> Path:
-    """One of upstream's files: the copy beside this one in a patched kernel, else the installed."""
-    return _HERE / name if (_HERE / name).exists() else installed()[1] / name
+def source(name: str, kernel: Path = _HERE) -> Path:
+    """One of upstream's files: the copy in a patched kernel's folder, else the installed."""
+    return kernel / name if (kernel / name).exists() else installed()[1] / name
 
 
 @cache
@@ -66,14 +66,14 @@ def policy() -> Any:
 
 
 @contextmanager
-def importable(edited: Mapping[str, str]) -> Iterator[None]:
+def importable(edited: Mapping[str, str], kernel: Path) -> Iterator[None]:
     """While this lasts, `flash_attn.cute.*` imports afresh, with these files' text replaced."""
     outside = _take_modules()
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
         for name, text in edited.items():
             Path(folder, name).write_text(text)
         # Bare packages, since upstream's __init__ imports every kernel that it has.
-        places = {"flash_attn": [], "flash_attn.cute": [folder, _HERE, installed()[1]]}
+        places = {"flash_attn": [], "flash_attn.cute": [folder, kernel, installed()[1]]}
         for name, paths in places.items():
             package = ModuleSpec(name, None, is_package=True)
             package.submodule_search_locations = [*map(str, paths)]

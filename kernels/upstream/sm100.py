@@ -24,7 +24,7 @@ EMULATION |= {0.5: (4, 1)}
 
 LABELS = Labels(
     symbol="FlashAttentionForwardSm100",
-    helpers=("utils.py", "copy_utils.py", "blackwell_helpers.py", "pipeline.py", "forward.py"),
+    helpers=("utils.py", "copy_utils.py", "blackwell_helpers.py", "pipeline.py", "entries.py"),
 )
 
 

@@ -2,26 +2,21 @@
 
 from typing import Any
 
+from fa4opt.core.cards import SM90
 from fa4opt.core.errors import BadInput
 from fa4opt.knobs import Config
-from fa4opt.spec import DENSE_FIELDS, Labels, Support
+from fa4opt.spec import Labels
 
 from . import package
 from .knobs import HOPPER_KNOBS, HOPPER_REMEDIES
-from .plan import ceil_div
+from .plan import ceil_div, supports
 
 KNOBS, REMEDIES, CAVEAT = HOPPER_KNOBS, HOPPER_REMEDIES, ""
 HEAD_DIMS = range(8, 257, 8)
 HEAD_DIMS_TEXT = "multiples of 8 up to 256"
-SHARED_LIMIT = 227 * 1024
 KV_STAGES = 2
 OTHER_REGISTERS = 16  # for addresses and softmax state
-
-_FEATURES = ("head_dim_v", "window", "softcap", "sinks", "page_size", "batch_invariant")
-SUPPORTS = (
-    Support(family="dense", fields=(*DENSE_FIELDS, *_FEATURES)),
-    Support(family="ragged", fields=("requests", *DENSE_FIELDS, *_FEATURES)),
-)
+SUPPORTS = supports("page_size", "batch_invariant")
 
 LABELS = Labels(
     symbol="FlashAttentionForwardSm90",
@@ -92,10 +87,10 @@ def _require_room(forward: Any, problem: Any) -> None:
     ):
         raise BadInput("with pages, the upstream kernel takes head sizes that are multiples of 16")
     tiles = f"tile_m={forward.tile_m} and tile_n={forward.tile_n} at head size {problem.head_dim}"
-    if (needed := shared_bytes(forward, problem)) > SHARED_LIMIT:
+    if (needed := shared_bytes(forward, problem)) > SM90.shared_bytes:
         raise BadInput(
             f"{tiles} need {ceil_div(needed, 1024)} KiB of shared memory; sm_90a has "
-            f"{SHARED_LIMIT // 1024}. Lower one of them"
+            f"{SM90.shared_bytes // 1024}. Lower one of them"
             + ("." if forward.mma_pv_is_rs else ", or try p_in_registers=on.")
         )
     p = forward.tile_n // 4 if forward.intra_wg_overlap and forward.mma_pv_is_rs else 0

@@ -2,36 +2,31 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from fa4opt.core.cards import ARCHS
 from fa4opt.core.errors import BadInput
 from fa4opt.knobs import Config, Value
-from fa4opt.spec import Borrowed, KernelInfo, KernelSpec, Labels, Launch
+from fa4opt.spec import KernelInfo, KernelSpec, Labels, Launch
 from fa4opt.workloads.attention import Attention
-from fa4opt.workloads.dense import Shape
-from fa4opt.workloads.ragged import Batch
 
 from . import package, sm90, sm100
+from .adapter import Adapter
 from .edits import edited_files
-from .knobs import OWN_THRESHOLD
-from .plan import CAPABILITY, NOMINAL_SMS, TENSOR_MAP_WORDS, Plan, ceil_div, problem
-from .recipe import write_recipe
+from .plan import TENSOR_MAP_WORDS, Plan, ceil_div, problem
 
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
 LARGEST_BLOCK = 192  # keys
 
 
-def _as_run(workload: Attention) -> Attention:
-    runs_as_batch = isinstance(workload, Shape) and workload.runs_as_batch
-    return workload.as_batch() if runs_as_batch else workload
+class Upstream(Adapter):
+    folder, files = Path(__file__).parent, package.FILES
 
-
-class Upstream(KernelSpec):
     def __init__(self, arch: str) -> None:
         self.arch, self.family = arch, sm90 if arch == "sm_90a" else sm100
         self.info = KernelInfo(
             name="upstream",
-            archs=tuple(CAPABILITY),
+            archs=tuple(ARCHS),
             knobs=self.family.KNOBS,
             labels=self.family.LABELS,
             remedies=self.family.REMEDIES,
@@ -44,12 +39,9 @@ class Upstream(KernelSpec):
     def for_arch(self, arch: str) -> KernelSpec:
         return _SPECS[arch]
 
-    def borrowed(self) -> Borrowed:
-        return Borrowed(home=package.HOME, files=tuple(map(package.source, package.FILES)))
-
     def default(self, workload: Attention) -> Config:
         """What `flash_attn_func` chooses."""
-        forward = self._own_choice(_as_run(workload), None)
+        forward = self._own_choice(workload.as_run(), None)
         order = "lpt_global" if forward.lpt_global else "lpt"
         own = self.family.knobs_of(forward) | {"tile_order": order, "pack_gqa": forward.pack_gqa}
         if workload.causal and forward.is_static_persistent:
@@ -58,13 +50,11 @@ class Upstream(KernelSpec):
 
     def check(self, workload: Attention, config: Config) -> None:
         edited_files(self._plan(workload, config))
-        grid = self.launch(workload, config, NOMINAL_SMS[self.arch]).grid
-        if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=True)):
-            raise BadInput(f"{workload.key} needs a grid of {grid}; CUDA allows {GRID_LIMITS}")
+        super().check(workload, config)
 
     def canonical(self, workload: Attention, config: Config) -> Config:
         by_head = config.get("two_cta") and config.get("persistence") == "dynamic"
-        ragged = isinstance(_as_run(workload), Batch)
+        ragged = workload.as_run().ragged
         if ragged and config["tile_order"] == "lpt_global":  # its ragged scheduler has only "lpt"
             config = config | {"tile_order": "lpt"}
         ordered = workload.causal and (ragged or not workload.window)
@@ -79,16 +69,16 @@ class Upstream(KernelSpec):
         return self._plan(workload, config).parameters()
 
     def compile(self, parameters: dict[str, Value], options: str) -> Any:
-        from .forward import compile_forward
+        from .entries import compile_entry
 
-        return compile_forward(Plan.from_parameters(parameters), options)
+        return compile_entry("forward", Plan.from_parameters(parameters), self.folder, options)
 
     def labels(self, parameters: dict[str, Value]) -> Labels:
-        return self.family.labels(Plan.from_parameters(parameters).forward)
+        return self.family.labels(Plan.from_parameters(parameters).config)
 
     def launch(self, workload: Attention, config: Config, sms: int) -> Launch:
         plan = self._plan(workload, config)
-        forward = plan.forward
+        forward = plan.config
         packed, pair = plan.group if forward.pack_gqa else 1, 1 + forward.use_2cta_instrs
         rows = forward.tile_m * forward.q_stage * pair
         blocks = pair * ceil_div(workload.max_queries * packed, rows)
@@ -126,7 +116,7 @@ class Upstream(KernelSpec):
                 maps = q.new_empty((ctas, TENSOR_MAP_WORDS), dtype=torch.int64)
             function(*arguments[:6], left, query_starts, key_starts, *tables, maps)
 
-        if isinstance(_as_run(workload), Batch):
+        if workload.as_run().ragged:
             import torch
 
             return ragged
@@ -149,9 +139,14 @@ class Upstream(KernelSpec):
         return [*map(fitted, workload.hard_cases(thorough))]
 
     def recipe(self, workload: Attention, config: Config) -> str:
-        return write_recipe(
-            self._plan(workload, config), workload.window, f"{workload.key} on {self.arch}"
-        )
+        plan = self._plan(workload, config)
+        function = "flash_attn_varlen_func" if plan.ragged else "flash_attn_func"
+        keywords = ", ".join([*plan.keywords(workload.window), "config=config"])
+        use = [
+            f"from flash_attn.cute import {function}",
+            f"out, lse = {function}(q, k, v, {keywords})",
+        ]
+        return self.write_recipe(workload, plan, use)
 
     def _own_choice(self, shape: Attention, pack_gqa: bool | None) -> Any:
         for size in (shape.head_dim, shape.head_dim_v):
@@ -165,7 +160,7 @@ class Upstream(KernelSpec):
     def _plan(self, shape: Attention, config: Config) -> Plan:
         if foreign := sorted(config.keys() - self.info.plain.keys()):
             raise BadInput(f"the upstream kernel has no knob {foreign[0]} on {self.arch}")
-        shape = _as_run(shape)
+        shape = shape.as_run()
         knobs: dict[str, Any] = self.canonical(shape, self.info.plain | config)
         base = self._own_choice(shape, knobs["pack_gqa"])
         try:
@@ -174,25 +169,8 @@ class Upstream(KernelSpec):
             raise
         except ValueError as error:
             raise BadInput(f"upstream refuses this config for {shape.key}: {error}") from None
-        return Plan(
-            forward=forward,
-            dtype=shape.dtype,
-            head_dim=shape.head_dim,
-            group=shape.heads // shape.kv_heads,
-            causal=shape.causal and not shape.window,
-            lse=shape.lse,
-            tile_order=knobs["tile_order"],
-            l2_group_mb=knobs["l2_group_mb"],
-            rescale_threshold=knobs.get("rescale_threshold", OWN_THRESHOLD),
-            head_dim_v=shape.head_dim_v if shape.head_dim_v != shape.head_dim else 0,
-            local=bool(shape.window),
-            softcap=float(shape.softcap),
-            sinks=shape.sinks,
-            ragged=isinstance(shape, Batch),
-            paged=bool(shape.page_size),
-            whole_pages=shape.page_size == forward.tile_n,
-        )
+        return Plan.of(shape, forward, knobs)
 
 
-_SPECS = {arch: Upstream(arch) for arch in CAPABILITY}
+_SPECS = {arch: Upstream(arch) for arch in ARCHS}
 SPEC = _SPECS["sm_90a"]

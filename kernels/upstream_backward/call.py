@@ -8,15 +8,14 @@ import torch
 from fa4opt.workloads.arguments import PACKED_BACKWARD, Arguments
 from fa4opt.workloads.attention import Attention
 
-from ..upstream.plan import TENSOR_MAP_WORDS, ceil_div
-from .plan import Plan, round_up
+from ..upstream.plan import TENSOR_MAP_WORDS, Plan, ceil_div, round_up
 
 
 def bind_stages(
     work: Attention, plan: Plan, main: Any, prepare: Any, round_dq: Any, round_dkv: Any = None
 ) -> Callable[..., None]:
-    tile_m, tile_n = plan.backward.tile_m, plan.backward.tile_n
-    width, grouped = plan.padded(plan.head_dim), plan.group > 1
+    tile_m, tile_n = plan.config.tile_m, plan.config.tile_n
+    width, grouped = round_up(plan.head_dim, plan.config.hdim_multiple_of), plan.group > 1
 
     def run(*arguments: Any) -> None:
         given = Arguments(**dict(zip(PACKED_BACKWARD, arguments, strict=False)))
@@ -26,7 +25,7 @@ def bind_stages(
         def sums(like: torch.Tensor, tile: int, row: int, make: Any = torch.empty) -> Any:
             """A packed request starts at a whole tile, so each may need one more."""
             *batch, rows, heads, _ = like.shape
-            rows = round_up(rows + (requests * tile if plan.packed else 0), tile)
+            rows = round_up(rows + (requests * tile if plan.ragged else 0), tile)
             return make((*batch, heads, rows * row), dtype=torch.float32, device=q.device)
 
         def turns(heads: int, blocks: int, each: int) -> torch.Tensor:
@@ -41,7 +40,7 @@ def bind_stages(
             order[0] = turns(work.heads, ceil_div(work.max_queries, tile_m), 1)
         if plan.deterministic and grouped:
             order[1:] = (turns(work.kv_heads, ceil_div(work.max_keys, tile_n), 2) for _ in range(2))
-        if plan.packed:  # each CTA writes its own descriptors of K and V
+        if plan.ragged:  # each CTA writes its own descriptors of K and V
             ctas = (len(k) // tile_n + requests + 1) * work.heads
             maps = q.new_empty((ctas, 2, TENSOR_MAP_WORDS), dtype=torch.int64)
 
