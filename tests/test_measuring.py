@@ -169,7 +169,8 @@ def test_knobs_that_earn_nothing_are_reset_and_stale_entries_are_judged_again(
             "time": "",
         }
         for change, state in (({"kv_stages": 1}, "rejected"), ({"overlap": True}, "current")):
-            tuned.save(tuned.Tuned(shape=OTHER.key, config=plain | change, **old))
+            stored = plain | change | {"pv_wait": "after_exp"}  # a knob that is retired
+            tuned.save(tuned.Tuned(shape=OTHER.key, config=stored, **old))
             (found,) = (each for each in staleness.examine(kernel) if each.store == "yours")
             assert (found.state, found.detail) == ("stale", "tuned with 4.8")
             staleness.recheck(session, [found.entry])

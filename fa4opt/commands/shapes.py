@@ -6,9 +6,8 @@ from typing import Any
 
 from pydantic import Field, InstanceOf
 
-from fa4opt.commands.arguments import kernel_named
 from fa4opt.core.errors import BadInput
-from fa4opt.kernel import kernel_for
+from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.workloads import Workload
 from fa4opt.workloads.lists import names_a_file, read_mix
 from fa4opt.workloads.mix import Coverage, Mix, Share
@@ -34,7 +33,7 @@ def shapes(
     """
     if not (given or model):
         raise BadInput("give a shape, a file of shapes, or --model")
-    mix, source = read_mix([], model=model), kernel_named(kernel)
+    mix, source = read_mix([], model=model), Kernel.here(kernel)
     for word in given:
         mix.extend(read_mix([], [Path(word)]) if names_a_file(word) else read_mix([word]))
 

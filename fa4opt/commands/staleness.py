@@ -70,7 +70,7 @@ def recheck(session: "Session", stale: Sequence[Tuned]) -> None:
         if entry.device != lab.environment.device:
             session.warn(f"{entry.shape} was tuned on an {entry.device}; check it on one of those.")
             continue
-        config = lab.complete(lab.read(entry.config))
+        config = session.sources.original.for_arch(lab.environment.arch).read_stored(entry.config)
         judge = session.judge(lab)
         proposal = Proposal(config=config, proposer="recheck", why="stale")
         verdict = judge.write_entry(proposal, judge.vet(proposal))

@@ -8,12 +8,12 @@ from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import LEDGER, MANIFEST, MIX, PATCHES, SETTINGS, ideas_folder, tuned_file
 from fa4opt.core.records import require_writable
 
-TRACE, JSON = "a trace", "JSON records"
+TRACE, JSON, RECORDING = "a trace", "JSON records", "a recording of batches"
 # How each kind of stored data begins. Ledgers, pools, tuned configs and ideas are all JSON.
 _STARTS = {
     TRACE: rb"PK\x03\x04",
     JSON: rb'(\xef\xbb\xbf)?\s*\{\s*"',
-    "a recording of batches": rb"shape,calls\b",
+    RECORDING: rb"shape,calls\b",
 }
 
 

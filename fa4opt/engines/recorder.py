@@ -21,7 +21,7 @@ import numpy as np
 from filelock import FileLock
 
 from fa4opt.core.errors import BadInput
-from fa4opt.core.outputs import require_outputs
+from fa4opt.core.outputs import RECORDING, require_outputs
 from fa4opt.core.paths import record_file
 from fa4opt.core.records import read_text, replacing
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES
@@ -161,7 +161,7 @@ class Recorder:
     """Adds this process's calls to the file. Any number of processes may share one."""
 
     def __init__(self, path: Path) -> None:
-        require_outputs(path, kind="a recording of batches")
+        require_outputs(path, kind=RECORDING)
         _read(path)
         self._path = path.resolve()
         self._steps: list[Steps] = []
