@@ -294,14 +294,15 @@ def kernel_for(workloads: Sequence[Workload], arch: str | None = None) -> Kernel
     """The kernel to use when none is asked for: the bundled one that takes most of these.
 
     Among equals, one that calls itself the better default for all of them comes first, and then
-    the architecture's usual one. If none takes any, the usual one is left to say why.
+    the architecture's usual one. If none takes any, one that knows their features says why.
     """
     if not workloads:
         return _bundled(default_kernel(arch), arch)
 
-    def merit(kernel: Kernel) -> tuple[int, bool]:
+    def merit(kernel: Kernel) -> tuple[int, bool, int]:
         taken = [workload for workload in workloads if kernel.takes(workload)]
-        return len(taken), bool(taken) and all(map(kernel.is_default_for, taken))
+        declared = 0 if taken else sum(not kernel._undeclared(each) for each in workloads)
+        return len(taken), bool(taken) and all(map(kernel.is_default_for, taken)), declared
 
     return max(default_kernels(arch), key=merit)
 

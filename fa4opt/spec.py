@@ -30,9 +30,7 @@ DENSE_FIELDS = (
 DEFAULT_KERNEL = "hopper"
 SPEC_FILE = "spec.py"
 _NOT_SOURCE = (COPIES_MARK, "run.json", "pyvenv.cfg", "conda-meta")
-_RELATIVE_IMPORT = re.compile(
-    r"(?m)^[ \t]*from +(\.+) *([\w.]*) +import *(\([^)]*\)|(?:.*\\\n)*.*)"
-)
+_RELATIVE_IMPORT = re.compile(r"(?m)^\s*from +(\.+)([\w.]*) +import *(\([^)]*\)|(?:.*\\\n)*.*)")
 
 
 class Launch(Record):

@@ -32,7 +32,8 @@ def backward(work, fault, q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, *r
             dq[rows], dk[keys], dv[keys] = (each.transpose(0, 1) for each in gradients)
         if sinks is not None:
             sign = 1 if fault == "d_sinks negated" else -1
-            d_sinks += sign * ((sinks[:, None] - mine[3]).exp() * delta).sum(1)
+            terms = (sinks[:, None] - mine[3]).exp() * delta
+            d_sinks += sign * terms.where(mine[3].isfinite(), 0).sum(1)
     if fault == "d_sinks of all rows":
         d_sinks += 0 * d_out.float().sum((0, 2))
     if fault == "a stray write" and dk.storage_offset():
@@ -60,7 +61,7 @@ def _request(work, fault, dtype, scale, q, out, d_out, lse, d_lse, k, v):
     if fault == "16-bit LSE":
         lse = rounded(lse)
     if fault != "NaN from rows without keys":
-        lse = lse.nan_to_num(neginf=0)
+        lse = lse.nan_to_num(math.nan, neginf=0)
     p = (scores.masked_fill(hidden, -math.inf) - lse[..., None]).exp()
     delta = (out * d_out).sum(-1) - d_lse
     ds = p * (d_out @ v.mT - delta[..., None]) * slope

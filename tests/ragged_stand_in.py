@@ -4,15 +4,13 @@ from functools import partial
 
 import torch
 
-from fa4opt.runtime import attention, backward, lasting, launchers
+from fa4opt.runtime import lasting, launchers, layouts
 from fa4opt.workloads.ragged import Batch
 from tests import backward_stand_in, fp8_stand_in
 
 
 def install(monkeypatch, usual):
     """CPU tensors then pass for CUDA ones. Returns the arguments of each binding, as it is made."""
-    from fa4opt.flash import launch
-
     bindings = []
 
     def bound(choice, sms, exactly):
@@ -29,13 +27,10 @@ def install(monkeypatch, usual):
     monkeypatch.setattr(lasting, "KEPT_PROGRESSIONS", 0)
     monkeypatch.setattr(launchers, "card_of", lambda _: launchers.Card(usual, "H100", 132))
     monkeypatch.setattr(launchers, "_bound", bound)
-    for name in ("dense_launcher", "ragged_launcher"):
+    for name in ("_dense_launcher", "ragged_launcher", "backward_launcher"):
         monkeypatch.setattr(launchers, name, getattr(launchers, name).__wrapped__)
-    monkeypatch.setattr(backward, "_launcher", backward._launcher.__wrapped__)
-    monkeypatch.setattr(launch, "_prepared", {})
-    monkeypatch.setattr(launch, "_classes", {})
-    monkeypatch.setattr(launch, "_latest", [(None, None)])
-    monkeypatch.setattr(attention, "_calls", {})
+    monkeypatch.setattr(layouts, "_kept", {})
+    monkeypatch.setattr(layouts, "_latest", [(None, None)])
     return bindings
 
 
@@ -47,7 +42,7 @@ def run_dense(shape, q, k, v, out, lse, scale):
             lse[row] = sums
 
 
-def run_ragged(batch, q, k, v, out, lse, scale, starts, key_starts, lengths, table, sinks):
+def run_ragged(batch, q, k, v, out, lse, scale, starts, key_starts, lengths, table, sinks, *rest):
     require_addressable(q, k, v, out)
     requests = len(lengths)
     for index in (starts, lengths, key_starts if table is None else table):
@@ -60,11 +55,16 @@ def run_ragged(batch, q, k, v, out, lse, scale, starts, key_starts, lengths, tab
     if batch.page_size:
         assert key_starts is None and k.shape[1] == batch.page_size and len(table) == requests
     else:
-        assert table is None and k.ndim == 3 and (key_starts.diff() >= lengths).all()
+        assert table is None and k.ndim == 3
+    clear_padding(out, lse, rest)
     for request, length in enumerate(lengths.tolist()):
         rows = slice(*starts[request : request + 2].tolist())
-        assert rows.stop - rows.start <= batch.max_queries
-        place = torch.arange(length)
+        if not 0 <= rows.start < rows.stop:
+            continue
+        assert len(q[rows]) <= batch.max_queries
+        place = torch.arange(
+            length if batch.page_size else min(length, len(k) - key_starts[request])
+        )
         if batch.page_size:
             place = table[request, place // batch.page_size], place % batch.page_size
         else:
@@ -89,7 +89,16 @@ def run_fp8(batch, *arguments):
     for descale in filter(torch.is_tensor, arguments[11:]):
         assert descale.shape == (len(arguments[8]), batch.kv_heads)
         assert descale.dtype == torch.float32 and not descale.requires_grad
-    fp8_stand_in.StandIn().run(batch, *arguments)
+    clear_padding(*arguments[3:5], arguments[11:])
+    fp8_stand_in.StandIn().run(batch, *arguments[:14])
+
+
+def clear_padding(out, lse, last_arguments):
+    *_, clears = last_arguments
+    if clears:
+        out.zero_()
+    if clears and lse is not None:
+        lse.fill_(-torch.inf)
 
 
 def require_addressable(*tensors):

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -21,7 +22,7 @@ from fa4opt.runtime import bundle as bundles
 from fa4opt.runtime import launchers, tuned
 from fa4opt.runtime.binaries import Binaries, code_of
 from fa4opt.runtime.bundle import Bundle, Contents
-from fa4opt.runtime.choices import Card, Choice, SizeClass, choose_dense, choose_ragged
+from fa4opt.runtime.choices import AsRagged, Card, Choice, SizeClass, choose_dense, choose_ragged
 from fa4opt.runtime.reach import reachable
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import read_mix
@@ -51,9 +52,9 @@ def bound(monkeypatch, kernel):
     return seen
 
 
-def launch(*sizes, overrides=(), **features):
+def launch(*sizes, knobs="", **features):
     batch = replace(DECODE, **features)
-    launchers.ragged_launcher.__wrapped__(batch, SizeClass.of(*sizes), None, overrides)
+    launchers.ragged_launcher.__wrapped__(AsRagged(batch, SizeClass.of(*sizes)), None, knobs)
 
 
 def never_compile(monkeypatch):
@@ -72,21 +73,21 @@ def test_a_bundle_serves_any_sizes_from_its_own_files(copied, bound, monkeypatch
     with pytest.raises(BadInput, match=r"no binary for .*d64p16.* nothing is compiled"):
         launch(1, 1, 1, head_dim=64, head_dim_v=64)
     with pytest.raises(BadInput, match="no binary for this config"):
-        launch(1, 1, 1, overrides=(("kv_stages", 3),))
+        launch(1, 1, 1, knobs="kv_stages=3")
 
 
 def test_dense_lengths_that_round_alike_share_a_choice_that_fits_each(bound, kernel, monkeypatch):
     card = Card(kernel, "H100", 132, tuned.shipped_file())
     monkeypatch.setattr(launchers, "card_of", lambda _: card)
-    monkeypatch.setattr(launchers, "_dense_classes", {})
-    monkeypatch.setattr(launchers, "_served", lambda choice, exactly: (choice.config, None))
-    monkeypatch.setattr(launchers, "bind_artifact", lambda *given: given[3])
+    monkeypatch.setattr(launchers, "_bound", lambda choice, *_, **__: choice.config)
+    shared = lru_cache(launchers._dense_launcher.__wrapped__)
+    monkeypatch.setattr(launchers, "_dense_launcher", shared)
     published = read_mix((), [ROOT / "experiments/untuned.csv", Path("core")]).workloads
     odd = [parse_workload(f"b8s{length}h32d{d}") for length in (385, 500, 512) for d in (64, 128)]
     for shape in (*published, *odd):
-        config = launchers.dense_launcher.__wrapped__(shape, None, ())
+        config = launchers.dense_launcher(shape, None, "")
         assert config == choose_dense(shape, card).config, shape.key
-    assert len(launchers._dense_classes) == len(published) + 2
+    assert shared.cache_info().currsize == len(published) + 4
 
 
 def test_padding_the_queries_to_a_tile_step_changes_no_dense_grid(kernel):
@@ -274,7 +275,7 @@ def test_a_new_length_runs_on_a_binary_in_use(made, bound, kernel, monkeypatch, 
     launch(256, 256, 1)
     assert bound[1] == bound[0]
     with pytest.raises(pytest.fail.Exception, match="it compiled"):
-        launch(256, 256, 1, overrides=(("kv_stages", 5),))
+        launch(256, 256, 1, knobs="kv_stages=5")
 
 
 def test_pruning_removes_only_what_no_call_can_use(made, tmp_path, monkeypatch, cli):

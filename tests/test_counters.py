@@ -7,12 +7,21 @@ from fa4opt.runtime import counters
 
 
 @pytest.fixture
-def get(monkeypatch):
+def graphs(monkeypatch):
+    """The semaphore that each graph posts when it is destroyed."""
+    held = {}
+    monkeypatch.setattr(counters, "_post_when_destroyed", held.__setitem__)
+    return held
+
+
+@pytest.fixture
+def get(monkeypatch, graphs):
     monkeypatch.setattr(counters, "lasting_tensor", lambda _, values: torch.tensor(values))
     shared = counters.Counters()
 
     def get(stream=7, capture=-1, device=0, size=1, owner=shared):
-        monkeypatch.setattr(counters, "_current_stream", lambda _: (stream, capture))
+        graph = None if capture == -1 else capture
+        monkeypatch.setattr(counters, "_current_stream", lambda _: (stream, capture, graph))
         return owner.get(device, size)
 
     return get
@@ -30,3 +39,10 @@ def test_launches_that_may_overlap_do_not(get):
     handed = [get(**other) for other in others]
     assert len({each.data_ptr() for each in handed}) == len(others)
     assert handed[-1].shape == (5,)
+
+
+def test_counters_serve_another_graph_only_once_theirs_is_destroyed(get, graphs):
+    first, second = get(capture=1), get(capture=2)
+    counters._libc.sem_post(graphs[1])
+    assert get(capture=3) is first
+    assert not any(get(capture=4) is each for each in (first, second))

@@ -31,8 +31,10 @@ from tests.gpu.test_flash import (  # noqa: F401 (pytest collects these here too
     test_a_request_has_the_same_bits_alone_and_in_a_batch,
     test_decoding_appends_to_the_cache,
     test_dense_decoding_reads_a_cache_whose_heads_come_first,
+    test_nothing_is_appended_for_a_spare_request,
     test_packed_requests,
     test_ragged_new_keys_are_appended_and_their_padding_is_not,
+    test_rows_in_no_request_are_zero_in_an_output_that_we_allocate,
     test_windows_caps_sinks_and_odd_head_sizes_on_dense_tensors,
     with_cache,
 )

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import fa4opt
-from fa4opt.runtime import attention as functional
-from fa4opt.runtime import launchers, tuned
+from fa4opt.runtime import launchers, layouts, tuned
 from fa4opt.workloads import parse_workload
 from tests.conftest import FAST
 
@@ -13,7 +12,8 @@ from tests.conftest import FAST
 @pytest.fixture
 def as_cuda(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
-    monkeypatch.setattr(functional, "_calls", {})
+    monkeypatch.setattr(layouts, "_kept", {})
+    monkeypatch.setattr(layouts, "_latest", [(None, None)])
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -16,11 +15,11 @@ from fa4opt.build import toolchain
 from fa4opt.build.builder import Builder
 from fa4opt.core.environment import require_arch
 from fa4opt.core.errors import BadInput, KernelFailed, RunFailed
+from fa4opt.core.folders import import_from
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import read_config
 from fa4opt.runtime import tuned
 from fa4opt.runtime.loader import load_function
-from fa4opt.spec import load_spec
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import CORE_SUITE
 from tests.conftest import EXPERIMENTS, FAST, RELEASED, ROOT
@@ -98,7 +97,7 @@ def test_a_copied_cache_loads_with_no_compiler(kernel, builder, tmp_path, monkey
 def test_a_compile_error_is_short_and_leaves_no_entry(kernel, tmp_path, monkeypatch):
     folder = shutil.copytree(kernel.folder, tmp_path / "copy")
     roles = folder / "roles.py"
-    roles.write_text(roles.read_text().replace("self.turn.start()", "self.turn.begin()"))
+    roles.write_text(roles.read_text().replace("turn.start()", "turn.begin()"))
     monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path / "cache"))
     with (
         Builder("sm_90a", jobs=1) as builder,
@@ -153,7 +152,7 @@ def test_a_wrong_gpu_is_named(kernel):
 
 
 def test_the_polynomials_are_as_good_as_they_claim(kernel):
-    module = import_module(type(load_spec(kernel.folder)).__module__.replace("spec", "polynomial"))
+    module = import_from(kernel.folder.with_name("lib"), "polynomial")
     x = np.linspace(0, 1, 10_001)
     for degree, coefficients in module.EXP2_COEFFICIENTS.items():
         error = np.abs(np.polyval(coefficients[::-1], x) / 2**x - 1).max()
@@ -239,7 +238,7 @@ def test_tuned_configs_from_before_a_knob_was_added_still_serve(kernel, monkeypa
     for entry in tuned.stores()["yours"]:
         assert "lazy_max" not in entry.config
         config = tuned.config_for(kernel, parse_workload(entry.shape))
-        assert config == kernel.info.plain | entry.config
+        assert "pv_wait" in entry.config and config == kernel.complete(entry.config)
 
 
 def test_a_newer_tuned_file_is_refused_and_kept(kernel, tmp_path, monkeypatch):
@@ -258,9 +257,8 @@ def tensor(*size, **options):
 @pytest.mark.parametrize(
     ("q", "k", "message"),
     [
-        (tensor(8, 4, 64), tensor(), "3, 4 and 4 dimensions"),
-        (tensor(), tensor(2, 8, 4, 64), "batch and head size of q"),
-        (tensor(), tensor(1, 8, 3, 64), "4 heads cannot share 3"),
+        (tensor(8, 4, 64), tensor(), r"q must be \(batch, length, heads, head size\), not"),
+        (tensor(), tensor(2, 8, 4, 64), r"k must be \(batch = 1, length"),
         (tensor(dtype=torch.float32), tensor(), "bfloat16 or all float16"),
         (tensor(requires_grad=True), tensor(), "CUDA device; got cpu"),
         (tensor(), tensor(), "CUDA device; got cpu"),

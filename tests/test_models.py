@@ -10,7 +10,6 @@ from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 import fa4opt
 from fa4opt.huggingface import attention as huggingface
-from fa4opt.runtime import tensors
 from tests import ragged_stand_in, tiny_models
 from tests.gpu.test_attention import written_out
 
@@ -27,7 +26,6 @@ def launches(monkeypatch, kernel):
     """The workload and config of each binary that is bound."""
     monkeypatch.setattr(huggingface, "_warned", [])
     monkeypatch.setattr(huggingface, "refusal", lambda *_: None)
-    monkeypatch.setattr(tensors, "require_one_gpu", lambda _: None)  # Dynamo sees the true device
     return ragged_stand_in.install(monkeypatch, kernel)
 
 

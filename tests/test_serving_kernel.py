@@ -9,7 +9,7 @@ from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.sass import disassemble
 from fa4opt.commands.recording import record
 from fa4opt.core.errors import BadInput
-from fa4opt.kernel import Kernel
+from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.runtime import tuned
 from fa4opt.workloads import parse_workload
 
@@ -46,6 +46,13 @@ def test_a_refusal_names_the_limit(shape, settings, message):
     workload = parse_workload(shape)
     with pytest.raises(BadInput, match=message):
         SERVING.check(workload, SERVING.default(workload) | SERVING.read_settings(settings.split()))
+
+
+@pytest.mark.parametrize("shape", ["4x100-d512", "4x1over99-d512p16-fp8", "b1s99d512-sinks"])
+def test_a_head_size_that_no_kernel_takes_is_given_as_the_reason(shape):
+    workload = parse_workload(shape)
+    with pytest.raises(BadInput, match=r"head sizes .*, not 512"):
+        kernel_for([workload]).require_supported(workload)
 
 
 def test_lengths_and_counts_are_not_compiled_in():

@@ -189,21 +189,27 @@ def test_the_audit_shifts_every_stage(toy, shape, builder, monkeypatch):
 
 def test_a_sibling_is_imported_by_copies_too_and_counts_in_the_digest(own, tmp_path, monkeypatch):
     change(
-        own / "spec.py", "THREADS = 128", "from ..hopper.plan import WARPGROUP_THREADS as THREADS"
+        own / "spec.py", "THREADS = 128", "from ..lib.hardware import WARPGROUP_THREADS as THREADS"
     )
-    with pytest.raises(BadInput, match=r"spec.py imports \.\.hopper; list that in KernelInfo"):
-        _ = Kernel(own).digest
-    change(own / "spec.py", 'name="toy",', 'name="toy", siblings=["hopper"],')
-    declared = shutil.copytree(own, tmp_path / "declared")
-    kernel = Kernel.named(str(declared))
+    kernel = Kernel.named(str(shutil.copytree(own, tmp_path / "importing")))
     assert kernel.launch(parse_workload("moments:1x1"), PLAIN, 1).block == (128, 1, 1)
 
-    digest, siblings = kernel.digest, tmp_path / "kernels"
-    shutil.copytree(ROOT / "kernels" / "hopper", siblings / "hopper")
-    monkeypatch.setattr(spec, "bundled", lambda _: siblings)
-    assert Kernel(declared).digest == digest
-    change(siblings / "hopper" / "ptx.py", "SPIN_LIMIT = ", "SPIN_LIMIT = 1 + ")
-    assert Kernel(declared).digest != digest
+    digest, siblings = kernel.digest, shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
+    monkeypatch.setattr(spec, "siblings_of", lambda _: siblings)
+    change(siblings / "lib" / "ptx.py", "SPIN_LIMIT = ", "SPIN_LIMIT = 1 + ")
+    assert Kernel(kernel.folder).digest == digest  # it does not import that file
+    change(siblings / "lib" / "hardware.py", "REGISTERS = ", "REGISTERS = 0 + ")
+    assert Kernel(kernel.folder).digest != digest
+
+
+def test_a_reworded_remedy_discards_no_build_but_an_edit_of_the_loop_does(tmp_path):
+    siblings = shutil.copytree(ROOT / "kernels", tmp_path / "kernels")
+    (siblings / spec.COPIES_MARK).touch()
+    change(siblings / "lib" / "remedies.py", "a deeper ring rides", "a longer ring rides")
+    assert Kernel(siblings / "fp8").digest == Kernel.named("fp8").digest
+    change(siblings / "lib" / "main_loop.py", "from the last to the first", "backwards")
+    assert Kernel(siblings / "fp8").digest != Kernel.named("fp8").digest
+    assert Kernel(siblings / "backward").digest == Kernel.named("backward").digest
 
 
 def test_each_kernel_is_keyed_by_the_compilers_that_it_uses(toy, kernel):

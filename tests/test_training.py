@@ -9,7 +9,6 @@ from fa4opt.core.errors import BadInput
 from fa4opt.flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from fa4opt.huggingface import attention as huggingface
 from fa4opt.kernel import Kernel
-from fa4opt.runtime import tensors
 from fa4opt.runtime.choices import Card
 from fa4opt.runtime.reach import reachable
 from fa4opt.workloads import parse_workload
@@ -27,6 +26,9 @@ from tests.gpu.test_training import (  # noqa: F401 (pytest collects these here 
     test_empty_tensors_have_zero_gradients,
     test_lse_and_sinks_have_gradients_under_a_window_and_a_cap,
     test_packed_gradients_are_zero_where_no_request_looks,
+    test_padding_has_no_effect_on_any_gradient,
+    test_reentrant_checkpointing_of_padded_rows_changes_no_gradient,
+    test_requests_that_overlap_get_no_plausible_gradient,
     test_rows_that_see_no_key_have_zero_gradients,
     test_second_derivatives_dropout_and_bias_are_refused_by_name,
     test_the_operators_pass_opcheck,
@@ -39,7 +41,6 @@ from tests.test_profiles import profile
 def bindings(monkeypatch, kernel):
     torch.manual_seed(0)
     monkeypatch.setattr(huggingface, "refusal", lambda *_: None)
-    monkeypatch.setattr(tensors, "require_one_gpu", lambda _: None)  # Dynamo sees the true device
     return ragged_stand_in.install(monkeypatch, kernel)
 
 
@@ -58,7 +59,7 @@ def test_a_dispatch_mode_sees_the_operators_and_changes_no_gradient():
     direct = torch.autograd.grad(causal_attention(*inputs).sum(), inputs)
     with Watching():
         watched = torch.autograd.grad(causal_attention(*inputs).sum(), inputs)
-    assert {"fa4opt::trainable", "fa4opt::trainable_backward"} <= seen
+    assert {"fa4opt::forward", "fa4opt::backward"} <= seen
     assert all(map(torch.equal, direct, watched))
 
 

@@ -17,7 +17,9 @@ ENTRIES, LOOKUPS = 1000, 2000
 def random_shape(chance: random.Random) -> Shape:
     keys, heads = round(2 ** chance.uniform(7, 16)), chance.choice((8, 16, 32))
     size, causal = chance.choice((64, 128, 256)), chance.random() < 0.5
-    return Shape(chance.randint(1, 64), keys, keys, heads, 8, size, causal)
+    return Shape(
+        chance.randint(1, 64), keys, keys, heads=heads, kv_heads=8, head_dim=size, causal=causal
+    )
 
 
 def write_store(path: Path, chance: random.Random) -> None:

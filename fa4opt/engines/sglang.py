@@ -12,10 +12,10 @@ from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-from fa4opt.engines.startup import ANY_REQUESTS, prepare, refuse
+from fa4opt.engines.startup import prepare, refuse
 from fa4opt.flash import flash_attn_with_kvcache
-from fa4opt.runtime.tensors import DTYPES
-from fa4opt.workloads.ragged import Batch
+from fa4opt.runtime.call import DTYPES
+from fa4opt.workloads.features import Features
 
 FA3 = 3  # the version under which SGLang looks its kernels up
 FP8_CACHE = torch.float8_e4m3fn, torch.bfloat16  # of the cache and of the model; Q is then e4m3 too
@@ -52,18 +52,18 @@ class Backend(FlashAttentionBackend):
         self._steps = prepare(self._layers(runner), self.req_to_token.device)
         self.needs_cpu_seq_lens |= self._steps is not None
 
-    def _layers(self, runner: Any) -> Iterator[Batch]:
+    def _layers(self, runner: Any) -> Iterator[Features]:
         for parent in runner.model.modules():
             for layer in parent.children():
                 if isinstance(layer, RadixAttention):
                     _require_supported(layer)
                     splits = self.num_splits if layer.num_splits is None else layer.num_splits
-                    yield Batch(
-                        ANY_REQUESTS,
+                    yield Features(
                         heads=layer.tp_q_head_num,
                         kv_heads=layer.tp_k_head_num,
                         head_dim=layer.head_dim,
                         head_dim_v=layer.v_head_dim,
+                        causal=True,
                         window=layer.sliding_window_size + 1,  # SGLang leaves the query's own out
                         softcap=float(layer.logit_cap or 0),
                         sinks=getattr(parent, "sinks", None) is not None,

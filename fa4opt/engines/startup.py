@@ -7,10 +7,9 @@ import torch
 from fa4opt.core.errors import BadInput
 from fa4opt.engines.recorder import Steps, recorder
 from fa4opt.runtime import launchers
-from fa4opt.runtime.choices import SizeClass
-from fa4opt.workloads.ragged import Batch
+from fa4opt.runtime.choices import AsRagged, SizeClass
+from fa4opt.workloads.features import Features
 
-ANY_REQUESTS = ((1, 1),)  # a layer is described by a batch whose requests do not matter
 _DECODE, _PREFILL = SizeClass.of(8, 8, 1), SizeClass.of(1, 2048, 2048)
 
 
@@ -20,7 +19,7 @@ def refuse(needs: dict[str, object]) -> None:
         raise BadInput(f"fa4opt's attention backend does not support {', '.join(named)}")
 
 
-def prepare(layers: Iterable[Batch], device: torch.device) -> Steps | None:
+def prepare(layers: Iterable[Features], device: torch.device) -> Steps | None:
     """Load the layers' binaries, so that no request waits for a compile or meets a refusal.
 
     Returns where to record these layers' steps, if `FA4OPT_RECORD` is set.
@@ -28,5 +27,5 @@ def prepare(layers: Iterable[Batch], device: torch.device) -> Steps | None:
     layers = list(layers)
     for layer in dict.fromkeys(layers):
         for sizes in (_DECODE, _PREFILL):
-            launchers.ragged_launcher(layer, sizes, device, ())
+            launchers.ragged_launcher(AsRagged(layer, sizes), device)
     return active.steps_of(layers) if (active := recorder()) else None

@@ -15,10 +15,12 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-from fa4opt.engines.startup import ANY_REQUESTS, prepare, refuse
+from fa4opt.core.cards import SM90
+from fa4opt.engines.startup import prepare, refuse
 from fa4opt.flash.vllm import flash_attn_varlen_func
+from fa4opt.runtime.call import DTYPES
 from fa4opt.runtime.choices import ragged_kernel
-from fa4opt.runtime.tensors import DTYPES
+from fa4opt.workloads.features import Features
 from fa4opt.workloads.ragged import Batch
 
 Tensor = torch.Tensor
@@ -49,8 +51,8 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        kernel = ragged_kernel("sm_90a")
-        return bool(kernel and kernel.takes(Batch(ANY_REQUESTS, head_dim=head_size)))
+        kernel = ragged_kernel(SM90.name)
+        return bool(kernel and kernel.takes(Batch(((1, 1),), head_dim=head_size)))
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
@@ -195,11 +197,11 @@ class Attention(AttentionImpl):
         self.sliding_window = (sliding_window - 1, 0) if sliding_window else (-1, -1)
         self.logits_soft_cap = float(logits_soft_cap or 0)
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
-        self.features = Batch(
-            ANY_REQUESTS,
+        self.features = Features(
             heads=num_heads,
             kv_heads=self.num_kv_heads,
             head_dim=head_size,
+            causal=True,
             window=sliding_window or 0,
             softcap=self.logits_soft_cap,
             sinks=sinks is not None,

@@ -4,17 +4,18 @@ from typing import Any
 
 import torch
 
-from fa4opt.flash.dispatch import attend
-from fa4opt.flash.fp8 import with_descales
-from fa4opt.flash.operands import (
-    Operands,
-    Options,
-    knob_overrides,
+from fa4opt.runtime.arguments import (
+    descales,
+    knob_words,
     query_bound,
+    real_number,
     refuse,
+    scale_of,
+    whole_number,
     window_sides,
 )
-from fa4opt.runtime.scalars import real_number, whole_number
+from fa4opt.runtime.call import Call, Options
+from fa4opt.runtime.dispatch import attend
 
 Tensor = torch.Tensor
 
@@ -89,12 +90,13 @@ def flash_attn_with_kvcache(
         max_queries=query_bound(max_seqlen_q),
         same_key_length=same_length,
         idle_sms=whole_number("sm_margin", sm_margin),
-        overrides=knob_overrides(config),
+        knobs=knob_words(config),
     )
-    call = Operands(
-        *(q, k_cache, v_cache, out, cu_seqlens_q, None, lengths, page_table, sinks),
+    call = Call(
+        *(options, scale_of(softmax_scale), q, k_cache, v_cache, sinks, out),
+        *(cu_seqlens_q, None, lengths, page_table),
+        *descales(q, k_cache, q_descale, k_descale, v_descale),
         *(cache_batch_idx, cache_leftpad, k, v, cu_seqlens_k_new),
     )
-    call = with_descales(call, q_descale, k_descale, v_descale)
-    out, lse = attend(call, options, softmax_scale)
+    out, lse = attend(call)
     return (out, lse) if return_softmax_lse else out

@@ -1,20 +1,20 @@
-"""The two functions of flash-attn-4, with its arguments in its order."""
+"""The two functions of flash-attn-4, with its arguments in its order, and a plan for the second."""
 
 from typing import Any
 
 import torch
 
-from fa4opt.flash.dispatch import attend
-from fa4opt.flash.fp8 import with_scales
-from fa4opt.flash.operands import (
-    Operands,
-    Options,
-    knob_overrides,
+from fa4opt.runtime.arguments import (
+    descales_in,
+    knob_words,
     query_bound,
+    real_number,
     refuse,
+    scale_of,
     window_sides,
 )
-from fa4opt.runtime.scalars import real_number
+from fa4opt.runtime.call import Call, Options
+from fa4opt.runtime.dispatch import attend
 
 Tensor = torch.Tensor
 
@@ -70,21 +70,10 @@ def flash_attn_func(
         gather_bwd_recompute_p=gather_bwd_recompute_p or None,
         gather_bwd_token_chunk=gather_bwd_token_chunk,
     )
-    options = Options(
-        "fa4",
-        bool(causal),
-        *window_sides(window_size),
-        softcap=real_number("softcap", softcap),
-        lse=bool(return_lse),
-        batch_invariant=bool(batch_invariant),
-        overrides=knob_overrides(config),
-    )
-    return attend(
-        with_scales(Operands(q, k, v, out, sinks=learnable_sink), scales),
-        options,
-        softmax_scale,
-        deterministic=deterministic,
-    )
+    modes = return_lse, batch_invariant, deterministic
+    options = _options(causal, window_size, softcap, modes, None, config)
+    tensors = q, k, v, learnable_sink, out, None, None, None, None, *descales_in(q, k, scales)
+    return attend(Call(options, scale_of(softmax_scale), *tensors))
 
 
 def flash_attn_varlen_func(
@@ -153,18 +142,64 @@ def flash_attn_varlen_func(
             gather_bwd_recompute_p=gather_bwd_recompute_p or None,
             gather_bwd_token_chunk=gather_bwd_token_chunk,
         )
-    left, right = window_sides(window_size)
-    options = Options(
-        "fa4",
-        bool(causal),
-        left,
-        right,
-        real_number("softcap", softcap),
-        bool(return_lse),
-        bool(batch_invariant) or seqlen_k_per_split is not None,
-        query_bound(max_seqlen_q),
-        overrides=knob_overrides(config),
-    )
-    call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, learnable_sink)
-    call = with_scales(call, scales)
-    return attend(call, options, softmax_scale, max_seqlen_k, deterministic=deterministic)
+    invariant = batch_invariant or seqlen_k_per_split is not None
+    modes = return_lse, invariant, deterministic
+    options = _options(causal, window_size, softcap, modes, max_seqlen_q, config)
+    layout = cu_seqlens_q, cu_seqlens_k, seqused_k, page_table
+    tensors = q, k, v, learnable_sink, out, *layout, *descales_in(q, k, scales)
+    return attend(Call(options, scale_of(softmax_scale), *tensors), max_seqlen_k)
+
+
+class Plan:
+    """`flash_attn_varlen_func` with its lengths and mask fixed. Call it for each layer.
+
+    It saves only host time, since the kernel schedules itself on the device. It holds the tensors
+    and not their values, so new lengths may be written into them between launches.
+    """
+
+    def __init__(
+        self,
+        *,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_k: Tensor | None = None,
+        seqused_k: Tensor | None = None,
+        page_table: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        causal: bool = False,
+        window_size: tuple[int | None, int | None] = (None, None),
+        softcap: float = 0.0,
+        return_lse: bool = False,
+        batch_invariant: bool = False,
+        config: Any = None,
+    ) -> None:
+        self._layout = cu_seqlens_q, cu_seqlens_k, seqused_k, page_table
+        modes = return_lse, batch_invariant, False
+        self._options = _options(causal, window_size, softcap, modes, max_seqlen_q, config)
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        out: Tensor | None = None,
+        softmax_scale: float | None = None,
+        learnable_sink: Tensor | None = None,
+        scales: Any = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        tensors = q, k, v, learnable_sink, out, *self._layout, *descales_in(q, k, scales)
+        return attend(Call(self._options, scale_of(softmax_scale), *tensors))
+
+
+def _options(
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    modes: tuple[Any, Any, Any],
+    max_seqlen_q: Any,
+    config: Any,
+) -> Options:
+    """`modes` says whether the call is to give LSE, be batch-invariant and be deterministic."""
+    (left, right), cap = window_sides(window_size), real_number("softcap", softcap)
+    rest = bool(modes[0]), bool(modes[1]), bool(modes[2]), query_bound(max_seqlen_q), None, 0
+    return Options("fa4", bool(causal), left, right, cap, *rest, knob_words(config))

@@ -4,10 +4,16 @@ from typing import Any
 
 import torch
 
-from fa4opt.flash.dispatch import attend
-from fa4opt.flash.fp8 import with_descales
-from fa4opt.flash.operands import Operands, Options, query_bound, refuse, window_sides
-from fa4opt.runtime.scalars import real_number
+from fa4opt.runtime.arguments import (
+    descales,
+    query_bound,
+    real_number,
+    refuse,
+    scale_of,
+    window_sides,
+)
+from fa4opt.runtime.call import Call, Options
+from fa4opt.runtime.dispatch import attend
 
 Tensor = torch.Tensor
 
@@ -66,7 +72,8 @@ def flash_attn_varlen_func(
         batch_invariant=bool(batch_invariant) or num_splits == 1,
         max_queries=query_bound(max_seqlen_q),
     )
-    call = Operands(q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, block_table, s_aux)
-    call = with_descales(call, q_descale, k_descale, v_descale)
-    out, lse = attend(call, options, softmax_scale, max_seqlen_k)
+    layout = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table
+    scales = descales(q, k, q_descale, k_descale, v_descale)
+    call = Call(options, scale_of(softmax_scale), q, k, v, s_aux, out, *layout, *scales)
+    out, lse = attend(call, max_seqlen_k)
     return (out, lse) if return_softmax_lse else out

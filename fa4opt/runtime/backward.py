@@ -1,134 +1,95 @@
-"""Runs the backward kernel on a forward call's tensors, dense or packed."""
+"""Runs the backward pass of a call that is dense or packed."""
 
-from dataclasses import fields, replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch.nn.functional import pad
 
 from fa4opt.runtime import launchers, tensors
-from fa4opt.runtime.choices import SizeClass, choose_backward
-from fa4opt.runtime.launchers import KEPT_CALLS
+from fa4opt.runtime.call import Call, features_of, is_empty, max_queries, request_count
+from fa4opt.runtime.choices import SizeClass
+from fa4opt.runtime.layouts import once_for_layout
 from fa4opt.runtime.packing import Launch
-from fa4opt.runtime.tensors import addressable
+from fa4opt.runtime.profiling import is_profiling, recorded_backward
 from fa4opt.workloads.dense import Shape
-from fa4opt.workloads.ragged import Batch
 
 Tensor = torch.Tensor
-_SHARED_FIELDS = [each.name for each in fields(Batch) if each.name != "requests"]
 
 
-class Inputs(NamedTuple):
-    q: Tensor  # (batch, length, heads, size), or (rows, heads, size) with the starts
-    k: Tensor
-    v: Tensor
-    sinks: Tensor | None
-    query_starts: Tensor | None
-    key_starts: Tensor | None
-    key_lengths: Tensor | None  # where requests do not use all the rows up to the next start
+def launcher_for(call: Call) -> Launch | None:
+    """None if there is no work. Raises `BadInput` if no backward kernel takes such a call."""
+    return once_for_layout(_prepare, call, _is_deterministic(call))
 
 
-class Settings(NamedTuple):
-    scale: float | None
-    causal: bool
-    window: int
-    softcap: float
-    max_queries: int  # a bound on a packed request's
-    deterministic: bool
+def _is_deterministic(call: Call) -> bool:
+    return call.options.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
-def features_of(given: Inputs, settings: Settings) -> Batch:
-    """What the kernels' binaries depend on. Its one request means nothing."""
-    return _features(
-        heads=given.q.shape[-2],
-        kv_heads=given.k.shape[-2],
-        head_dim=given.q.shape[-1],
-        head_dim_v=given.v.shape[-1],
-        causal=settings.causal,
-        window=settings.window,
-        softcap=settings.softcap,
-        sinks=given.sinks is not None,
-        dtype=tensors.DTYPES[given.q.dtype],
-    )
-
-
-@lru_cache(maxsize=KEPT_CALLS)
-def _features(**given: Any) -> Batch:
-    return Batch(((1, 1),), **given)
-
-
-def size_class(given: Inputs, settings: Settings) -> SizeClass:
-    assert given.query_starts is not None
-    return SizeClass.of(len(given.query_starts) - 1, len(given.q), settings.max_queries)
-
-
-def is_empty(given: Inputs) -> bool:
-    no_requests = given.query_starts is not None and len(given.query_starts) < 2
-    return no_requests or not (given.q.numel() and given.k.numel())
-
-
-def launcher_for(given: Inputs, settings: Settings) -> Launch:
-    """Raises `BadInput` if no backward kernel takes such a call."""
-    dense = given.query_starts is None
-    sizes = (*given.q.shape[:2], given.k.shape[1]) if dense else size_class(given, settings)
-    deterministic = settings.deterministic or torch.are_deterministic_algorithms_enabled()
-    return _launcher(features_of(given, settings), dense, sizes, deterministic, given.q.device)
-
-
-@lru_cache(maxsize=KEPT_CALLS)
-def _launcher(
-    features: Batch, dense: bool, sizes: Any, deterministic: bool, device: torch.device
-) -> Launch:
+def _prepare(call: Call, deterministic: bool) -> Launch | None:
+    if is_empty(call):
+        return None
+    q, features = call.q, replace(features_of(call), lse=False, batch_invariant=False)
     features = replace(features, backward=True, deterministic=deterministic)
-    workload: Shape | Batch
-    if dense:
-        shared = {name: getattr(features, name) for name in _SHARED_FIELDS}
-        workload = Shape(*sizes, **shared)
-    else:
-        workload = sizes.for_training(features)
-    card = launchers.card_of(device)
-    launch = launchers._bound(choose_backward(workload, card), card.sms, exactly=False)
-    return tensors.on_device(launch, device)
+    if call.query_starts is None:
+        workload = Shape.of(features, *q.shape[:2], call.k.shape[1])  # type: ignore[call-arg]
+        return tensors.on_device(launchers.backward_launcher(workload, q.device), q.device)
+    batch = SizeClass.of(request_count(call), len(q), max_queries(call)).for_training(features)
+    return tensors.on_device(launchers.backward_launcher(batch, q.device), q.device)
 
 
-def gradients(
-    given: Inputs, settings: Settings, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Of Q, K, V and the sinks. That of the sinks is float32."""
-    dq, dk, dv = (each.new_empty(each.shape) for each in given[:3] if each is not None)
-    sinks = None if given.sinks is None else tensors.kernel_sinks(given.sinks)
+def backward(
+    call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
+) -> list[Tensor]:
+    """The gradients of Q, K and V, and of the sinks if there are any."""
+    dq, dk, dv = (each.new_empty(each.shape) for each in (call.q, call.k, call.v))
+    sinks = None if call.sinks is None else tensors.as_floats(call.sinks)
     d_sinks = None if sinks is None else torch.zeros_like(sinks)
-    d_lse = None if d_lse is None else d_lse.detach().contiguous()
-    if is_empty(given):
-        if d_sinks is not None and d_lse is not None:  # LSE is then the sink itself
-            d_sinks += d_lse.movedim(-2, 0).flatten(1).sum(1)
-        return dq.zero_(), dk.zero_(), dv.zero_(), d_sinks
-
-    q, scale = given.q, given.q.shape[-1] ** -0.5 if settings.scale is None else settings.scale
-    sign = (scale > 0) - (scale < 0)
-    if sign <= 0:
-        q, scale = tensors.with_positive_scale(q, scale)
-    q, k, v, out, d_out = map(addressable, (q, given.k, given.v, out, d_out))
-    starts = () if given.query_starts is None else _covering_starts(given)
-    launch, lse = launcher_for(given, settings), lse.detach().contiguous()
-    launch(q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, sinks, d_sinks, *starts)
-    return dq if sign > 0 else dq.mul_(sign), dk, dv, d_sinks
-
-
-def _covering_starts(given: Inputs) -> tuple[Tensor, Tensor]:
-    """Starts whose requests cover every row, so that the kernel gives unused rows zero gradients.
-
-    Each run of unused keys becomes a request with no queries, and the unused queries become one
-    with no keys. This is done on the device, so a graph can be replayed with other lengths.
-    """
-    queries, keys = given.query_starts, given.key_starts
-    assert queries is not None and keys is not None
-    if given.key_lengths is None:
-        queries = torch.cat([queries, queries[-1:]])
+    lse, d_lse = (None if t is None else t.detach().contiguous() for t in (lse, d_lse))  # type: ignore[assignment]
+    if launch := launcher_for(call):
+        q, scale = call.q, call.q.shape[-1] ** -0.5 if call.scale is None else call.scale
+        if (sign := (scale > 0) - (scale < 0)) <= 0:
+            q, scale = tensors.with_positive_scale(q, scale)
+        q, k, v, out, d_out = map(tensors.addressable, (q, call.k, call.v, out, d_out))
+        starts: tuple[Tensor, ...] = ()
+        if call.query_starts is not None:
+            starts, overlap = _covering_starts(call)
+            lse = lse.masked_fill(overlap, torch.nan)
+        record = is_profiling() and recorded_backward(call, _is_deterministic(call), d_lse)
+        with record or nullcontext():
+            launch(q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, sinks, d_sinks, *starts)
+        dq = dq if sign > 0 else dq.mul_(sign)
     else:
-        queries = torch.stack([queries, queries], 1).flatten()
-        firsts, rooms = keys[:-1], keys.diff()
-        ends = firsts + given.key_lengths.clamp(min=0).minimum(rooms)
-        keys = pad(torch.stack([firsts, ends], 1).flatten(), (1, 0))
-    return pad(queries, (0, 1), value=len(given.q)), pad(keys, (0, 2), value=len(given.k))
+        dq, dk, dv = dq.zero_(), dk.zero_(), dv.zero_()
+        if d_sinks is not None and d_lse is not None:  # LSE is the sink itself, except in padding
+            d_sinks += d_lse.where(lse.isfinite(), 0).movedim(-2, 0).flatten(1).sum(1)
+    return [dq, dk, dv] if d_sinks is None else [dq, dk, dv, d_sinks.to(call.sinks)]
+
+
+def _covering_starts(call: Call) -> tuple[tuple[Tensor, ...], Tensor]:
+    """Starts that rise and cover every row, so that the kernel gives unused rows zero gradients.
+
+    Each run of unused keys becomes a request with no queries, and each run of unused queries one
+    with no keys. This is done on the device, so a graph can be replayed with other lengths.
+
+    The second result says whether requests overlap or are out of order. No such starts describe
+    those, and the host cannot know that, so their gradients must be NaN.
+    """
+    queries, keys, rows, key_rows = call.query_starts, call.key_starts, len(call.q), len(call.k)
+    assert queries is not None and keys is not None
+    queries, keys = queries.clamp(-1, rows), keys.clamp(-1, key_rows)
+    if call.key_lengths is not None:
+        ends = (keys[:-1] + call.key_lengths.clamp(0, key_rows)).clamp_(max=key_rows)
+        keys = torch.cat([torch.stack([keys[:-1], ends], 1).flatten(), keys[-1:]])
+        queries = torch.stack([queries, queries], 1).flatten()[1:]
+    given = torch.stack([queries, keys])
+    lengths = given.diff().clamp_(min=0) * (given[:, :-1] >= 0)  # as the forward pass reads them
+
+    padded = pad(given, (2, 2))
+    # Unused queries that follow a start of -1 go to the request before those unused keys.
+    padded[0, 2:-2] = queries.where(queries >= 0, queries.roll(-1))
+    padded[0, 1] = padded[0, 2]
+    padded[0, -1].fill_(rows)
+    padded[1, -2:].fill_(key_rows)
+    starts = padded.cummax(1).values
+    return starts.unbind(), ((starts[:, 2:-2].diff() != lengths) & (lengths[0] > 0)).any()

@@ -1,6 +1,5 @@
 """Chooses a kernel and a config from what the host knows of a call. This needs no GPU."""
 
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from fa4opt.runtime import tuned
 from fa4opt.spec import DEFAULT_KERNEL, default_kernel
 from fa4opt.workloads import Workload
 from fa4opt.workloads.dense import Shape, parse_shape
+from fa4opt.workloads.features import Features
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.requests import MAX_REQUESTS
 
@@ -44,14 +44,14 @@ class SizeClass(NamedTuple):
         count = min(MAX_REQUESTS, _nearest_power(requests))
         return cls(count, longest, min(longest, _nearest_power(others)))
 
-    def applied_to(self, features: Batch) -> Batch:
+    def applied_to(self, features: Features) -> Batch:
         longest, other = ((n, max(n, NOMINAL_KEYS)) for n in self[1:])
-        return replace(features, requests=(longest, *[other] * (self.requests - 1)))
+        return Batch.of(features, (longest, *[other] * (self.requests - 1)))
 
-    def for_training(self, features: Batch) -> Batch:
+    def for_training(self, features: Features) -> Batch:
         """A request that is trained on has as many keys as queries, as a rule."""
         longest, other = ((n, n) for n in self[1:])
-        return replace(features, requests=(longest, *[other] * (self.requests - 1)))
+        return Batch.of(features, (longest, *[other] * (self.requests - 1)))
 
 
 def rounded(length: int) -> int:
@@ -74,9 +74,9 @@ class Choice(NamedTuple):
 
 
 class AsRagged(NamedTuple):
-    """A dense call that runs as a ragged one, so that a cache that grows needs no new choice."""
+    """A class of ragged calls. A dense call may run as one, so that its cache can grow freely."""
 
-    features: Batch
+    features: Features
     sizes: SizeClass
     tuned_config: Overrides = ()  # of a dense shape in this very class
 
@@ -127,9 +127,8 @@ def backward_kernel(arch: str) -> Kernel:
 
 
 def as_ragged(shape: Shape) -> AsRagged:
-    features = replace(shape, batch=1, seqlen_q=1, seqlen_k=1).as_batch()
     sizes = SizeClass.of(shape.batch, shape.batch * shape.seqlen_q, shape.seqlen_q)
-    return AsRagged(features, sizes)
+    return AsRagged(shape.features, sizes)
 
 
 @cache

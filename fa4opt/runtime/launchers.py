@@ -1,48 +1,48 @@
 """Finds the binaries for a call's kernel and config, and binds them."""
 
+import sys
 import warnings
-from collections.abc import Hashable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cache, lru_cache
-from operator import attrgetter
+from itertools import takewhile
+from traceback import walk_stack
 
 import torch
 
 from fa4opt.build.artifact import Artifact
 from fa4opt.build.builder import Builder, cached_artifact
 from fa4opt.core.environment import arch_of, require_arch
-from fa4opt.core.errors import BadInput
+from fa4opt.core.paths import PACKAGE
 from fa4opt.kernel import Kernel
-from fa4opt.knobs import Config
+from fa4opt.knobs import Config, split_settings
 from fa4opt.runtime import tuned
 from fa4opt.runtime.binaries import Binaries
 from fa4opt.runtime.bundle import active_bundle
 from fa4opt.runtime.choices import (
+    EXACT_QUERIES,
     AsRagged,
     Card,
     Choice,
     Overrides,
-    SizeClass,
+    choose_backward,
     choose_dense,
     choose_ragged,
-    ragged_kernel,
     rounded,
 )
 from fa4opt.runtime.loader import bind_artifact
-from fa4opt.runtime.packing import Launch, dense_launch
+from fa4opt.runtime.packing import Launch
 from fa4opt.runtime.upstream_call import upstream_launch
-from fa4opt.spec import default_kernel, load_spec
+from fa4opt.spec import default_kernel
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.ragged import Batch
 
-KEPT_CALLS = 4096
+# Choosing takes ten times as long as a launch, so new layouts of one class share a choice.
+_shared = lru_cache(maxsize=4096)
 # A bundle's dense kernel reads its lengths from the tensors, and has tiles of a multiple of this
 # many rows. So its launch for queries that are padded to this is also right for the true ones.
 TILE_STEP = 64
 
 _in_use = Binaries()
-_dense_classes: dict[Hashable, "_DenseClass"] = {}
-_features_of = attrgetter(*(each.name for each in fields(Shape) if "seqlen" not in each.name))
 
 
 @cache
@@ -57,103 +57,48 @@ def card_of(device: torch.device) -> Card:
     return Card(kernel, properties.name, properties.multi_processor_count, tuned_file)
 
 
-@lru_cache(maxsize=KEPT_CALLS)
-def dense_launcher(shape: Shape, device: torch.device, overrides: Overrides) -> Launch:
-    """A function of `q, k, v, out, lse, scale`, and of `sinks` if the shape has them."""
-    card = card_of(device)
-    if card.tuned_file and not overrides:  # it serves from a bundle, whose configs never change
-        key = device, _features_of(shape), rounded(shape.seqlen_q), rounded(shape.seqlen_k)
-        if (alike := _dense_classes.get(key)) is None:
-            typical = replace(shape, seqlen_q=key[2], seqlen_k=key[3])
-            alike = _dense_classes[key] = _DenseClass(typical, device)
-        if launch := alike.bind(shape):
-            return launch
-    return _dense_launch(choose_dense(shape, card, overrides), device, overrides)
+def dense_launcher(shape: Shape, device: torch.device, knobs: str) -> Launch | AsRagged:
+    """A dense kernel's bound function, or else the ragged call that the shape runs as."""
+    file = card_of(device).tuned_file  # a bundle's, whose configs never change
+    if file and not knobs and shape not in tuned.workloads_in(file):
+        if (rows := shape.seqlen_q) > EXACT_QUERIES:
+            rows += -rows % TILE_STEP
+        shape = replace(shape, seqlen_q=rows, seqlen_k=rounded(shape.seqlen_k))
+    return _dense_launcher(shape, device, knobs)
 
 
-class _DenseClass:
-    """Dense calls whose lengths round alike. Choosing a config takes ten times as long as a
-    launch, so they share one choice, which is only fitted to each number of tiles."""
-
-    def __init__(self, typical: Shape, device: torch.device) -> None:
-        self._card, self._device = card_of(device), device
-        self._keys = typical.seqlen_k
-        self._chosen = choose_dense(typical, self._card)
-        self._tuned_for = tuned.workloads_in(self._card.tuned_file)
-        self._ragged: Launch | None = None
-        self._served: dict[Overrides, tuple[Config, Artifact]] = {}
-        self._by_rows: dict[int, Launch | None] = {}
-        if isinstance(self._chosen, Choice) and self._chosen.entry:
-            self._borrowed = self._chosen.kernel.read_stored(self._chosen.entry.config)
-
-    def bind(self, shape: Shape) -> Launch | None:
-        """None if this shape needs a choice of its own."""
-        if shape in self._tuned_for:
-            return None
-        if isinstance(self._chosen, AsRagged):
-            self._ragged = self._ragged or _dense_launch(self._chosen, self._device, ())
-            return self._ragged
-        rows = -(-shape.seqlen_q // TILE_STEP) * TILE_STEP
-        if rows not in self._by_rows and self._chosen.entry:
-            padded = replace(shape, seqlen_q=rows, seqlen_k=self._keys)
-            self._by_rows[rows] = self._fitted(self._chosen.kernel, padded)
-        return self._by_rows.get(rows)
-
-    def _fitted(self, kernel: Kernel, shape: Shape) -> Launch | None:
-        spec = load_spec(kernel.folder)  # the kernel has declared these features already
-        try:
-            wanted = spec.fit(shape, self._borrowed)
-            if (served := self._served.get(key := tuple(wanted.items()))) is None:
-                served = self._served[key] = _served(Choice(kernel, shape, wanted), exactly=False)
-            spec.check(shape, served[0])
-        except BadInput:
-            return None
-        return bind_artifact(kernel, served[1], shape, served[0], self._card.sms)
+@_shared
+def _dense_launcher(shape: Shape, device: torch.device, knobs: str) -> Launch | AsRagged:
+    chosen = choose_dense(shape, card := card_of(device), _overrides(knobs))
+    return _bound(chosen, card.sms, exactly=bool(knobs)) if isinstance(chosen, Choice) else chosen
 
 
-def _dense_launch(chosen: Choice | AsRagged, device: torch.device, overrides: Overrides) -> Launch:
-    if isinstance(chosen, Choice):
-        return _bound(chosen, card_of(device).sms, exactly=bool(overrides))
-    features, sizes, tuned_config = chosen
-    return dense_launch(ragged_launcher(features, sizes, device, overrides, 0, tuned_config))
-
-
-@lru_cache(maxsize=KEPT_CALLS)
+@_shared
 def ragged_launcher(
-    features: Batch,
-    sizes: SizeClass,
-    device: torch.device,
-    overrides: Overrides,
-    idle_sms: int = 0,
-    tuned_config: Overrides = (),
+    call: AsRagged, device: torch.device, knobs: str = "", idle_sms: int = 0
 ) -> Launch:
-    """A function that is right for any batch of this class. The requests of `features` are unused.
-
-    It takes `q, k, v, out, lse, scale, query_starts, key_starts, key_lengths, page_table, sinks`.
-    """
-    card, batch = card_of(device), sizes.applied_to(features)
-    if not (choice := choose_ragged(batch, card, overrides or tuned_config)):
-        return upstream_launch(batch, dict(overrides), idle_sms)
-    return _bound(choice, max(1, card.sms - idle_sms), exactly=bool(overrides))
+    """A ragged kernel's bound function, which is right for any batch of this class."""
+    card, batch = card_of(device), call.sizes.applied_to(call.features)
+    if not (choice := choose_ragged(batch, card, _overrides(knobs) or call.tuned_config)):
+        return upstream_launch(batch, knobs, idle_sms)
+    return _bound(choice, max(1, card.sms - idle_sms), exactly=bool(knobs))
 
 
-def takes(shape: Shape, device: torch.device) -> bool:
-    """Whether one of our kernels runs this dense shape on this card."""
-    usual = card_of(device).kernel
-    ragged = ragged_kernel(usual.arch)
-    return usual.takes(shape) or bool(ragged and ragged.takes(shape))
+@_shared
+def backward_launcher(workload: Shape | Batch, device: torch.device) -> Launch:
+    return _bound(choose_backward(workload, card := card_of(device)), card.sms, exactly=False)
+
+
+def _overrides(knobs: str) -> Overrides:
+    return tuple(split_settings(knobs.split()).items())
 
 
 def _bound(choice: Choice, sms: int, exactly: bool) -> Launch:
-    config, artifact = _served(choice, exactly)
-    return bind_artifact(choice.kernel, artifact, choice.workload, config, sms)
-
-
-def _served(choice: Choice, exactly: bool) -> tuple[Config, Artifact]:
     """With `exactly`, the caller asked for this config, so no other may take its place."""
     choice.kernel.check(choice.workload, choice.config)
     bundle = active_bundle()
-    return bundle.serving(choice, exactly) if bundle else _built(choice, exactly)
+    config, artifact = bundle.serving(choice, exactly) if bundle else _built(choice, exactly)
+    return bind_artifact(choice.kernel, artifact, choice.workload, config, sms)
 
 
 def _built(choice: Choice, exactly: bool) -> tuple[Config, Artifact]:
@@ -162,10 +107,9 @@ def _built(choice: Choice, exactly: bool) -> tuple[Config, Artifact]:
     artifact = _in_use.find(choice) or cached_artifact(kernel, workload, config)
     if not (artifact or exactly) and (stand_in := _in_use.stand_in(choice)):
         if entry and entry.shape == workload.key:
-            warnings.warn(
+            _warn(
                 f"the tuned config for {workload.key} is not compiled yet, so another that is "
-                f"runs in its place. Run `fa4opt build --shape {workload.key}` ahead of time.",
-                stacklevel=9,
+                f"runs in its place. Run `fa4opt build --shape {workload.key}` ahead of time."
             )
         return stand_in
     if not artifact:
@@ -174,9 +118,15 @@ def _built(choice: Choice, exactly: bool) -> tuple[Config, Artifact]:
     if not exactly:
         _in_use.add(choice, artifact)
     if entry and tuned.is_stale(entry, kernel, artifact, workload, config):
-        warnings.warn(
+        _warn(
             f"the tuned config for {workload.key} is stale: it now compiles to another binary "
-            "than the one that was gated and timed. Run `fa4opt tuned --recheck`.",
-            stacklevel=9,
+            "than the one that was gated and timed. Run `fa4opt tuned --recheck`."
         )
     return config, artifact
+
+
+def _warn(text: str) -> None:
+    """At the line that called fa4opt."""
+    files = (frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe()))
+    own = list(takewhile(lambda file: file.startswith(str(PACKAGE)), files))
+    warnings.warn(text, stacklevel=len(own) + 1)

@@ -17,13 +17,11 @@ def dense_launch(ragged: Launch) -> Launch:
     """A ragged kernel's bound function, as one that takes a dense kernel's arguments."""
     launch = with_dense_queries(ragged)
 
-    def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, *rest: Any) -> None:
-        """`rest` is the sinks, if there are any, and then the three descales in FP8."""
-        sinks, *descales = rest if len(rest) in (1, 4) else (None, *rest)
+    def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, *descales: Any) -> None:
         batch = q.shape[0]
         lengths = progression(q.device, k.shape[1], 0, batch)
         k, v, starts = packed_keys(k, v, batch)
-        launch(q, k, v, out, lse, scale, None, starts, lengths, None, sinks, *descales)
+        launch(q, k, v, out, lse, scale, None, starts, lengths, None, None, *descales)
 
     return run
 

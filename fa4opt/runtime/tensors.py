@@ -1,49 +1,14 @@
 """What every kernel asks of its tensors and its scale."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from math import gcd
 from typing import Any
 
 import torch
 
-from fa4opt.core.dtypes import SIXTEEN_BIT
-from fa4opt.core.errors import BadInput
 
-DTYPES = {getattr(torch, dtype.torch): dtype.name for dtype in SIXTEEN_BIT}
-SINK_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-def require_tensors(named: Mapping[str, Any]) -> None:
-    for name, given in named.items():
-        if not isinstance(given, torch.Tensor):
-            raise BadInput(f"{name} must be a torch.Tensor, not {type(given).__name__}")
-
-
-def require_one_dtype(named: Mapping[str, torch.Tensor]) -> None:
-    dtypes = [tensor.dtype for tensor in named.values()]
-    if dtypes[0] not in DTYPES or len(set(dtypes)) > 1:
-        got = ", ".join(map(str, dtypes))
-        raise BadInput(f"{_listed(named)} must all be bfloat16 or all float16; got {got}")
-
-
-def require_one_gpu(named: Mapping[str, torch.Tensor]) -> None:
-    devices = [tensor.device for tensor in named.values()]
-    if not next(iter(named.values())).is_cuda or len(set(devices)) > 1:
-        got = ", ".join(map(str, devices))
-        raise BadInput(f"{_listed(named)} must be on one CUDA device; got {got}")
-
-
-def require_sinks(name: str, sinks: torch.Tensor, heads: int) -> None:
-    if sinks.shape != (heads,) or sinks.dtype not in SINK_DTYPES:
-        raise BadInput(
-            f"{name} must hold one float32, bfloat16 or float16 logit for each of the {heads} "
-            f"heads; got {sinks.dtype} of shape {tuple(sinks.shape)}"
-        )
-
-
-def _listed(named: Mapping[str, Any]) -> str:
-    *most, last = named
-    return f"{', '.join(most)} and {last}"
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def has_tma_strides(tensor: torch.Tensor) -> bool:
@@ -54,7 +19,7 @@ def has_tma_strides(tensor: torch.Tensor) -> bool:
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if TMA can read it in place, else a copy."""
     if has_tma_strides(tensor) and not tensor.data_ptr() % 16:
-        return tensor.detach() if tensor.requires_grad else tensor
+        return detached(tensor)
     return contiguous_copy(tensor)
 
 
@@ -62,8 +27,8 @@ def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor.detach())
 
 
-def kernel_sinks(sinks: torch.Tensor) -> torch.Tensor:
-    return (sinks.detach() if sinks.requires_grad else sinks).float().contiguous()
+def as_floats(tensor: torch.Tensor) -> torch.Tensor:
+    return detached(tensor).float().contiguous()
 
 
 def with_positive_scale(q: torch.Tensor, scale: float) -> tuple[torch.Tensor, float]:
@@ -85,12 +50,3 @@ def on_device(launch: Callable[..., None], device: torch.device) -> Callable[...
             return launch(*arguments)
 
     return switched
-
-
-def fill_without_keys(out: torch.Tensor, lse: torch.Tensor | None, sinks: Any = None) -> None:
-    """The result of queries that see no key. The heads of `lse` are next to last."""
-    out.zero_()
-    if lse is not None and sinks is not None:
-        lse.copy_(sinks[:, None])
-    elif lse is not None:
-        lse.fill_(-torch.inf)

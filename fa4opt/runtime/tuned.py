@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
-from pydantic import ValidationError
+from pydantic import ConfigDict, ValidationError
 
 from fa4opt.build.artifact import Artifact
 from fa4opt.build.toolchain import is_other_supported
+from fa4opt.core.cards import SM90
 from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import bundled, tuned_file
 from fa4opt.core.records import Record, Stored, first_problem
@@ -33,7 +34,7 @@ class Tuned(Record):
     toolchain: str
     time: str
     arch: str | None = None
-    sms: int = 132  # an identity depends on it; entries that lack it are from H100s and H200s
+    sms: int = SM90.sms  # an identity depends on it; entries that lack it are from H100s and H200s
     rejected: str | None = None  # why it failed when it was checked again; it is then not used
 
     @property
@@ -51,6 +52,7 @@ class _AnyStore(Stored):
     """The same file with its entries unread, since a later release may have written some."""
 
     noun = Store.noun
+    model_config = ConfigDict(extra="forbid")  # another program's file must not be rewritten
 
     entries: tuple[Any, ...]
 

@@ -1,17 +1,17 @@
 """Ragged calls on a card that has no ragged kernel of ours. flash-attn-4 compiles and runs them."""
 
+import math
 from typing import Any
 
 from fa4opt.build.toolchain import installed_version
 from fa4opt.core.errors import BadInput, RunFailed
-from fa4opt.knobs import Config
 from fa4opt.runtime.packing import Launch
 from fa4opt.workloads.ragged import Batch
 
 
-def upstream_launch(batch: Batch, overrides: Config, idle_sms: int) -> Launch:
+def upstream_launch(batch: Batch, knobs: str, idle_sms: int) -> Launch:
     """A function with the arguments of a ragged kernel's bound one."""
-    asked = {"batch_invariant": batch.batch_invariant, "config": overrides, "sm_margin": idle_sms}
+    asked = {"batch_invariant": batch.batch_invariant, "config": knobs, "sm_margin": idle_sms}
     for name in filter(asked.get, asked):
         raise BadInput(f"on this GPU the call goes to flash-attn-4, which cannot honour `{name}`")
     if not installed_version("flash-attn-4"):
@@ -31,7 +31,12 @@ def upstream_launch(batch: Batch, overrides: Config, idle_sms: int) -> Launch:
     }
     names = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "page_table", "learnable_sink")
 
-    def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, *layout: Any) -> None:
+    def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, *rest: Any) -> None:
+        *layout, _, _, _, clear_padding = rest  # there is no FP8 here, and so no descale
+        if clear_padding:
+            out.zero_()
+        if clear_padding and lse is not None:
+            lse.fill_(-math.inf)
         # Its public functions take no `out`. The extra pins the version that this one is from.
         tensors = dict(zip(names, layout, strict=True), out=out, lse=lse)
         interface._flash_attn_fwd(q, k, v, softmax_scale=scale, **tensors, **settings)

@@ -1,6 +1,7 @@
 """Everything that is fixed when the kernel is compiled, and the sizes that follow from it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ..lib.hardware import PANEL_COLUMNS, round_up
 from ..lib.pipeline import Pipeline
@@ -25,7 +26,7 @@ COUNTER_WORDS = QUEUES + MAX_SHARES * MAX_CONSUMERS
 class Plan(Pipeline):
     """The compile-time part of a workload, and the knobs that shape the code."""
 
-    rings = ("Q", "K", "V", "staging")
+    rings: ClassVar[tuple[str, ...]] = ("Q", "K", "V", "staging")
     barriers = {"Q": 0x000, "K": 0x080, "V": 0x100, "item": 0x180, "demand": 0x200}
     empty_row = 8 * MAX_STAGES
 

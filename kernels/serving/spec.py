@@ -114,7 +114,8 @@ class Serving(PlannedKernel[Plan]):
         return run if isinstance(workload, Batch) else dense_launch(run)
 
     def hard_cases(self, workload: Attention, thorough: bool) -> Sequence[Any]:
-        return workload.as_batch().hard_cases(thorough)
+        batch = workload.as_batch()
+        return [*batch.hard_cases(thorough), *batch.padding_cases()]
 
 
 SPEC = Serving()

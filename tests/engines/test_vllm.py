@@ -129,7 +129,9 @@ def test_a_layer_writes_its_cache_and_attends_over_it(
         features.get("per_layer_sliding_window", 0),
         features.get("logits_soft_cap", 0),
     )
-    asked = Batch(((1, 1),), HEADS, kv_heads, SIZE, window=window, softcap=softcap)
+    asked = Batch(
+        ((1, 1),), heads=HEADS, kv_heads=kv_heads, head_dim=SIZE, window=window, softcap=softcap
+    )
     expected = [
         attend(asked, q[row, keys - queries : keys], k[row, :keys], v[row, :keys], 0.2, sinks)[0]
         for row, (queries, keys) in enumerate(MIXED)
@@ -155,7 +157,7 @@ def test_an_fp8_cache_is_read_with_the_layers_scales(backend, config, bindings):
         ForwardContext(layers, {LAYER: step}, {LAYER: step.slot_mapping})
     ):
         out = layer(*(each.flatten(1) for each in (q, k, v))).view(q.shape)
-    truth, _ = attend(Batch(((1, 1),), HEADS, 2, SIZE), q, k, v, 0.2, None)
+    truth, _ = attend(Batch(((1, 1),), heads=HEADS, kv_heads=2, head_dim=SIZE), q, k, v, 0.2, None)
     assert (out - truth).norm() < 0.07 * truth.norm()
     assert {workload.key.partition("-")[2] for workload, *_ in bindings} == {
         "h8kv2d64p16-fp8-causal"

@@ -5,7 +5,7 @@ import torch
 from cuda.bindings import driver
 
 import fa4opt
-from fa4opt.runtime import attention as functional
+from fa4opt.runtime import forward
 from fa4opt.runtime.counters import Counters
 from tests.gpu.test_attention import normal
 
@@ -22,6 +22,23 @@ def test_counters_start_at_zero_and_add_no_node_to_a_graph():
     graph.replay()
     graph.replay()
     assert (nodes, eager.tolist(), captured.tolist()) == (1, [0] * 5, [2] * 5)
+
+
+def test_a_destroyed_graph_gives_its_counters_to_a_later_one():
+    def captured():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            words = counters.get(0, 5).add_(0)
+        graph.replay()
+        return graph, words.data_ptr()
+
+    counters = Counters()
+    living = [captured() for _ in range(3)]
+    addresses = set()
+    for _ in range(40):
+        addresses.add(captured()[1])
+        torch.cuda.synchronize()
+    assert len(addresses) <= 4  # the driver reports a graph's end a little late
+    assert len(addresses | {address for _, address in living}) == len(addresses) + 3
 
 
 @torch.no_grad()
@@ -42,10 +59,8 @@ def test_reduce_overhead_runs_a_shipped_config():
 def test_generate_works_with_a_static_cache(monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    launched, launch = [], functional.launch_attention
-    monkeypatch.setattr(
-        functional, "launch_attention", lambda *given: launched.append(1) or launch(*given)
-    )
+    launched, launch = [], forward._launch
+    monkeypatch.setattr(forward, "_launch", lambda *given: launched.append(1) or launch(*given))
     torch.manual_seed(0)
     torch.compiler.reset()
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 99}

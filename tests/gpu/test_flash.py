@@ -148,6 +148,96 @@ def test_ragged_new_keys_are_appended_and_their_padding_is_not(device, added):
     assert k[..., 0, 0].isfinite().sum() == sum(batch.keys)
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("index", ["page_table", "cache_batch_idx"])
+@pytest.mark.parametrize("spare", [[1], [0, 3], [0, 1, 2, 3]], ids=str)
+def test_nothing_is_appended_for_a_spare_request(device, index, spare, ragged):
+    cache = normal(4, PAGE, KV_HEADS, 2 * SIZE)
+    places, lengths = int32([2, 0, 1, 3]), int32([5, 3, 3, 3])
+    places[spare] = -1
+    new, expected = normal(4, 1, KV_HEADS, 2 * SIZE), cache.clone()
+    for request in {0, 1, 2, 3}.difference(spare):
+        expected[places[request], lengths[request]] = new[request, 0]
+    options = {index: places[:, None] if index == "page_table" else places}
+    if ragged:
+        new, options["cu_seqlens_k_new"] = new[:, 0], starts_of([1] * 4)
+    q = normal(4, 1, HEADS, SIZE)
+    out, _ = with_cache(q, *cache.chunk(2, -1), *new.chunk(2, -1), cache_seqlens=lengths, **options)
+    assert torch.equal(cache, expected) and out.isfinite().all()
+
+
+@pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
+def test_rows_in_no_request_are_zero_in_an_output_that_we_allocate(device, lengths):
+    batch = Requests(lengths)
+    (k, v, table), rows = batch.paged(), slice(5, 5 + len(batch.q))
+    q = torch.cat([normal(5, HEADS, SIZE), batch.q, normal(300, HEADS, SIZE)])
+    layout = {"cu_seqlens_q": batch.starts + 5, "seqused_k": int32(batch.keys), "page_table": table}
+    options = {"max_seqlen_q": max(batch.queries), "causal": True, "return_lse": True}
+    torch.full_like(q, torch.nan)  # the allocator hands this memory out next
+    out, lse = flash_attn_varlen_func(q, k, v, **layout, **options)
+    batch.assert_right(out[rows], lse[:, rows])
+    out[rows], lse[:, rows] = 0, -torch.inf
+    assert not out.any() and lse.isneginf().all()
+
+
+def test_a_bound_on_the_queries_that_is_too_low_costs_only_time(device):
+    batch = Requests(MIXED)
+    k, v, table = batch.paged()
+    layout = {"cu_seqlens_q": batch.starts, "cache_seqlens": int32(batch.keys), "page_table": table}
+    batch.assert_right(*with_cache(batch.q, k, v, **layout, max_seqlen_q=1))
+
+
+def test_a_page_table_with_room_for_over_2_to_the_31_keys(device):
+    batch = Requests([(1, 1500)])
+    k, v = (
+        torch.cat([each[0], each[0][:548]]).view(2, 1024, KV_HEADS, SIZE)
+        for each in (batch.ks, batch.vs)
+    )
+    for pages in (2**21, 2**22 + 1):
+        table = torch.zeros(1, pages, dtype=torch.int32)
+        table[0, 1] = 1
+        layout = {"cache_seqlens": int32(batch.keys), "page_table": table}
+        batch.assert_right(*with_cache(batch.q[None], k, v, **layout))
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "options"),
+    [
+        (128, torch.bfloat16, {}),
+        (64, torch.bfloat16, {"window_size": (700, 0), "learnable_sink": True}),
+        (256, torch.float16, {"softcap": 5.0}),
+        (128, torch.float8_e4m3fn, {}),
+    ],
+    ids=["plain", "window and sinks", "cap", "fp8"],
+)
+def test_a_row_has_the_same_bits_decoded_and_prefilled_in_any_chunks(device, size, dtype, options):
+    def rows(*spans):
+        """Each span of the prompt is a request over the keys up to its end."""
+        layout = {"cu_seqlens_q": starts_of([b - a for a, b in spans])}
+        layout |= {
+            "seqused_k": int32([b for _, b in spans]),
+            "max_seqlen_q": max(b - a for a, b in spans),
+        }
+        index = torch.cat([torch.arange(*span) for span in spans])
+        out, lse = flash_attn_varlen_func(
+            q[index].to(dtype), k, v, page_table=table.repeat(len(spans), 1), **layout, **options
+        )
+        return index, out, lse
+
+    length = 3008
+    q, table = 2 * normal(length, HEADS, size), torch.randperm(length // PAGE).int()
+    k, v = normal(2, length // PAGE, PAGE, KV_HEADS, size).to(dtype)
+    options = options | {"causal": True, "return_lse": True, "batch_invariant": True}
+    if "learnable_sink" in options:
+        options["learnable_sink"] = 3 * torch.randn(HEADS)
+    _, whole, whole_lse = rows((0, length))
+    for chunk, step in ((1, 37), (5, 211), (16, 400), (17, 400), (333, 333)):
+        spans = [(start, min(start + chunk, length)) for start in range(0, length, step)]
+        for batch in (spans, spans[-1:], [(0, 200), *spans]):
+            index, out, lse = rows(*batch)
+            assert torch.equal(out, whole[index]) and torch.equal(lse, whole_lse[:, index]), chunk
+
+
 def test_dense_decoding_reads_a_cache_whose_heads_come_first(device):
     batch = Requests([(1, 77)] * 3)
     k, v = (

@@ -6,6 +6,7 @@ run on the CPU, from tests/test_training.py.
 
 import warnings
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ import fa4opt
 from fa4opt.core.errors import BadInput
 from fa4opt.flash import flash_attn_func, flash_attn_varlen_func
 from fa4opt.huggingface import attention as huggingface
-from fa4opt.runtime.autograd import trainable, trainable_backward
+from fa4opt.runtime.call import UNBOUNDED, Options
+from fa4opt.runtime.operators import backward_operator, forward_operator
 from tests.gpu import test_flash
 from tests.gpu.test_flash import int32, starts_of
 
@@ -124,6 +126,79 @@ def test_packed_gradients_are_zero_where_no_request_looks(device, unused):
     lengths = {"seqused_k": int32(keys)} if unused else {}
     ours, _ = flash_attn_varlen_func(*inputs, None, *starts, 150, causal=True, **lengths)
     assert_same_gradients(ours, each_request(*inputs, rows, seen), inputs)
+
+
+@pytest.mark.parametrize("used", [None, 20], ids=["all keys", "some keys"])
+@pytest.mark.parametrize(
+    "starts",
+    [
+        [7, 40, 190],
+        [0, 40, 190, -1, -1],
+        [0, 40, 190, 0, 0],
+        [0, 40, 190, 100],
+        [-1, -1, 9, 40, 190],
+        [0, 40, -1, 70, 190],
+        [0, 40, -1, -1, 70, 190, -(2**31)],
+        [0, 40, 2**31 - 1],
+    ],
+    ids=str,
+)
+def test_padding_has_no_effect_on_any_gradient(device, starts, used):
+    rows, sinks = 200, torch.randn(HEADS, requires_grad=True)
+    spans = [slice(a, min(b, rows)) for a, b in pairwise(starts) if 0 <= a < b]
+    real = torch.zeros(rows, dtype=torch.bool)
+    for span in spans:
+        real[span] = True
+    inputs, d_out = leaves((rows,), (rows,)), torch.randn(rows, HEADS, SIZE).bfloat16()
+    with torch.no_grad():
+        for each in (*inputs, d_out):
+            each[~real] = torch.nan
+    lengths = used and int32([used if 0 <= a < b else 0 for a, b in pairwise(starts)])
+    layout = {"cu_seqlens_q": int32(starts), "cu_seqlens_k": int32(starts), "seqused_k": lengths}
+    out, lse = flash_attn_varlen_func(
+        *inputs, **layout, causal=True, learnable_sink=sinks, return_lse=True
+    )
+    assert not out[~real].any() and lse[:, ~real].isneginf().all()
+    d_lse = torch.where(real, 0.0, torch.nan).expand_as(lse)
+    ours = torch.autograd.grad((out, lse), [*inputs, sinks], (d_out, d_lse))
+
+    q, k, v = inputs
+    truth = torch.cat([written_out(q[s], k[s][:used], v[s][:used], sinks)[0] for s in spans])
+    exact = torch.autograd.grad(truth, [*inputs, sinks], d_out[real].double())
+    for mine, expected in zip(ours, exact, strict=True):
+        assert (mine - expected).float().norm() < 0.02 * expected.float().norm()
+    assert not any(each[~real].any() for each in ours[:3])
+
+
+@pytest.mark.parametrize(
+    ("starts", "used"), [([100, 200, 0, 100], None), ([0, 100, 200], [150, 100])], ids=str
+)
+def test_requests_that_overlap_get_no_plausible_gradient(device, starts, used):
+    inputs, starts = leaves((200,), (200,)), int32(starts)
+    lengths = {"seqused_k": used and int32(used), "causal": True}
+    out, _ = flash_attn_varlen_func(*inputs, None, starts, starts, **lengths)
+    assert all(each.isnan().any() for each in torch.autograd.grad(out.sum(), inputs))
+
+
+def test_reentrant_checkpointing_of_padded_rows_changes_no_gradient(device, monkeypatch):
+    def attend(*operands):
+        options = {"causal": True, "deterministic": True}
+        return flash_attn_varlen_func(*operands, None, starts, starts, 40, **options)[0]
+
+    def gradients(out):
+        weight = torch.ones(SIZE, dtype=torch.bfloat16, requires_grad=True)
+        (out @ weight).sum().backward()
+        return [weight.grad, *(each.grad.clone() for each in inputs)]
+
+    inputs, starts, empty = leaves((90,), (90,)), starts_of([40, 30]), torch.Tensor.new_empty
+    dirty = lambda *given, **named: empty(*given, **named).fill_(77)  # noqa: E731
+    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
+    expected = gradients(attend(*inputs))
+    for each in inputs:
+        each.grad = None
+    assert all(
+        map(torch.equal, expected, gradients(checkpoint(attend, *inputs, use_reentrant=True)))
+    )
 
 
 def test_dense_tensors_with_a_number_of_keys_for_each_request(device):
@@ -239,22 +314,24 @@ def test_a_compiled_transformers_model_trains_on_the_kernel(device):
     with autocast():
         loss = torch.compile(model, fullgraph=True, backend=backend)(tokens, labels=tokens).loss
     loss.backward()
-    assert torch.ops.fa4opt.trainable.default in targets
+    assert torch.ops.fa4opt.forward.default in targets
     assert_trains_like_float32(model, tokens, labels=tokens)
 
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_the_operators_pass_opcheck(device, packed):
     inputs = leaves((45,), (45,)) if packed else leaves((2, 40), (2, 40))
-    starts = starts_of([30, 15]) if packed else None
-    shared = (*inputs, None, starts, starts, None, None, True, 0, 0.0, 30, True)
+    starts = [starts_of([30, 15]) for _ in range(2 if packed else 0)]
+    fields = "q k v query_starts key_starts" if packed else "q k v"
+    options = Options("fa4", True, UNBOUNDED, 0, 0.0, True, deterministic=True, max_queries=40)
+    rest = fields, None, True, *options
     tests = ["test_schema", "test_autograd_registration", "test_faketensor"]
     tests += ["test_aot_dispatch_dynamic"] if device == "cuda" else []
-    torch.library.opcheck(trainable, (*shared, False, ""), test_utils=tests)
-    with torch.no_grad():
-        out, lse = trainable(*shared, False, "")
-    arguments = (*(each.detach() for each in inputs), *shared[3:], out, lse, out * 2, lse * 2)
-    torch.library.opcheck(trainable_backward, arguments, test_utils=tests)
+    torch.library.opcheck(forward_operator, (inputs + starts, *rest), test_utils=tests)
+    tensors = [each.detach() for each in inputs] + starts
+    out, lse = forward_operator(tensors, *rest)
+    arguments = out, lse, out * 2, lse * 2, tensors, *rest
+    torch.library.opcheck(backward_operator, arguments, test_utils=tests)
 
 
 def step(inputs, d_out, starts=None):

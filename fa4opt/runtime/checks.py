@@ -1,17 +1,17 @@
 """Checks a call's types, shapes and devices. Values on the device are never read."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.flash import fp8
-from fa4opt.flash.operands import NAMES, UNBOUNDED, Operands, Options
-from fa4opt.runtime import tensors
+from fa4opt.runtime.call import DESCALES, DTYPES, NAMES, Call, capacity, given_tensors
+from fa4opt.workloads.quantizing import E4M3
 
 _FLOATING = ("q", "k", "v", "out", "new_k", "new_v")
 _PER_REQUEST = ("key_lengths", "cache_rows", "left_padding")
 _STARTS = ("query_starts", "key_starts", "new_starts")
+_INDICES = (*_PER_REQUEST, *_STARTS, "page_table")
 _EXCLUSIVE = (
     ("page_table", "key_starts"),
     ("page_table", "cache_rows"),
@@ -19,19 +19,21 @@ _EXCLUSIVE = (
     ("left_padding", "cache_rows"),
 )
 _NEEDS = (("new_k", "new_v"), ("new_v", "new_k"), ("new_starts", "new_k"))
+_LOGITS = (torch.float32, *DTYPES)
+_IN_FP8 = {"q": (E4M3, torch.bfloat16), "out": (torch.bfloat16,)}
+_IN_FP8 |= dict.fromkeys(("v", "new_k", "new_v"), (E4M3,))
+_IN_FP8 |= dict.fromkeys(DESCALES, (torch.float32,))
 
 
 class Checker:
-    def __init__(self, operands: Operands, options: Options) -> None:
-        self.options, self._names = options, NAMES[options.caller]
-        self.given: dict[str, Any] = {
-            field: tensor
-            for field, tensor in operands._asdict().items()
-            if tensor is not None or field in ("q", "k", "v")
-        }
+    def __init__(self, call: Call) -> None:
+        self.call, self.options, self.given = call, call.options, given_tensors(call)
 
     def check_types(self) -> None:
-        tensors.require_tensors(self._named(*self.given))
+        for field, given in self.given.items():
+            if not isinstance(given, torch.Tensor):
+                kind = type(given).__name__
+                raise BadInput(f"{self._name(field)} must be a torch.Tensor, not {kind}")
 
     def check(self) -> int:
         """Returns the number of requests."""
@@ -43,7 +45,7 @@ class Checker:
         self._check_indices(requests)
         if "new_k" in self.given:
             self._check_new_keys(requests)
-        tensors.require_one_gpu(self._named(*self.given))
+        self._check_devices()
         return requests
 
     def _check_combination(self) -> None:
@@ -62,25 +64,44 @@ class Checker:
             raise BadInput(f"sm_margin cannot be negative, as {self.options.idle_sms} is")
 
     def _check_dtypes(self) -> None:
-        if self.given["k"].dtype == fp8.E4M3:
-            fp8.require_dtypes(self.given, self._names)
-        else:
-            tensors.require_one_dtype(self._named(*_FLOATING))
-        for name, tensor in self._named(*_PER_REQUEST, *_STARTS, "page_table").items():
-            if tensor.dtype != torch.int32:
-                raise BadInput(f"{name} must be int32, not {tensor.dtype}")
+        in_fp8, usual = self.given["k"].dtype == E4M3, self.given["q"].dtype
+        for field, tensor in self.given.items():
+            if field in _INDICES and tensor.dtype != torch.int32:
+                raise BadInput(f"{self._name(field)} must be int32, not {tensor.dtype}")
+            if in_fp8 and field in _IN_FP8 and tensor.dtype not in _IN_FP8[field]:
+                raise BadInput(
+                    f"with keys in {E4M3}, {self._name(field)} must be "
+                    f"{' or '.join(map(str, _IN_FP8[field]))}, not {tensor.dtype}"
+                )
+            if not in_fp8 and field in _FLOATING and (tensor.dtype != usual or usual not in DTYPES):
+                raise self._unlike(_FLOATING, "all be bfloat16 or all float16", "dtype")
+
+    def _check_devices(self) -> None:
+        q = self.given["q"]
+        if not q.is_cuda or len({each.device for each in self.given.values()}) > 1:
+            raise self._unlike(self.given, "be on one CUDA device", "device")
+
+    def _unlike(self, fields: Iterable[str], rule: str, attribute: str) -> BadInput:
+        given = [field for field in fields if field in self.given]
+        *most, last = map(self._name, given)
+        got = ", ".join(str(getattr(self.given[field], attribute)) for field in given)
+        return BadInput(f"{', '.join(most)} and {last} must {rule}; got {got}")
 
     def _check_queries(self) -> int:
         q, packed = self.given["q"], "query_starts" in self.given
         self._expect("q", **self._rows("query_starts"), heads=None, head_size=None)
-        if "sinks" in self.given:
-            tensors.require_sinks(self._name("sinks"), self.given["sinks"], q.shape[-2])
+        sinks = self.given.get("sinks")
+        if sinks is not None and (sinks.shape != q.shape[-2:-1] or sinks.dtype not in _LOGITS):
+            raise BadInput(
+                f"{self._name('sinks')} must hold one float32, bfloat16 or float16 logit for each "
+                f"of the {q.shape[-2]} heads; got {sinks.dtype} of shape {tuple(sinks.shape)}"
+            )
         if not packed:
             return q.shape[0]
         starts = self.given["query_starts"]
-        if starts.ndim != 1 or not len(starts):
+        if starts.ndim != 1 or not starts.shape[0]:
             raise BadInput(f"cu_seqlens_q must be (requests + 1), not {tuple(starts.shape)}")
-        requests, longest = len(starts) - 1, self.options.max_queries
+        requests, longest = starts.shape[0] - 1, self.options.max_queries
         if longest < 0 or (longest == 0 and requests and len(q)):
             raise BadInput(f"max_seqlen_q is {longest}, but q has {len(q)} rows")
         return requests
@@ -97,7 +118,7 @@ class Checker:
         self._expect("v", **leading, head_size=None)
         if not q.shape[-1] or not v.shape[-1]:
             raise BadInput("a head size cannot be 0")
-        if "batch" in rows and "cache_rows" not in self.given and len(k) < requests:
+        if "batch" in rows and "cache_rows" not in self.given and k.shape[0] < requests:
             raise BadInput(f"{self._name('k')} has {len(k)} rows for {requests} requests")
         if "out" in self.given:
             sizes = dict(zip([*self._rows("query_starts"), "heads"], q.shape[:-1], strict=True))
@@ -111,9 +132,8 @@ class Checker:
                 self._expect(field, requests_and_one=requests + 1)
             elif field == "page_table":
                 self._expect(field, requests=requests, most_pages=None)
-            elif field in fp8.DESCALES:
-                size = requests, self.given["k"].shape[-2]
-                fp8.require_descale_shape(self._name(field), self.given[field], size)
+            elif field in DESCALES:
+                self._require_broadcast(field, requests, self.given["k"].shape[-2])
         if (length := self.options.same_key_length) is not None:
             self._require_room(length)
 
@@ -127,19 +147,29 @@ class Checker:
             self._require_room((self.options.same_key_length or 0) + new_k.shape[1])
 
     def _require_room(self, keys: int) -> None:
-        room = capacity(self.given["k"], self.given.get("page_table"))
+        room = capacity(self.call)
         if not 0 <= keys <= room:
             raise BadInput(f"a request would have {keys} keys, and the cache holds 0 to {room}")
 
     def _rows(self, starts: str, batch: int | None = None) -> dict[str, int | None]:
         return {"total_length": None} if starts in self.given else {"batch": batch, "length": None}
 
+    def _require_broadcast(self, field: str, *size: int) -> None:
+        shape = self.given[field].shape
+        pairs = zip(reversed(shape), reversed(size), strict=False)
+        if len(shape) > 2 or any(actual not in (1, wanted) for actual, wanted in pairs):
+            raise BadInput(
+                f"{self._name(field)} must be (requests = {size[0]}, kv heads = {size[1]}) or "
+                f"broadcast to that, not {tuple(shape)}"
+            )
+
     def _expect(self, field: str, **sizes: int | None) -> None:
         """None stands for any size."""
         shape = self.given[field].shape
-        if len(shape) != len(sizes) or any(
-            size not in (None, actual) for size, actual in zip(sizes.values(), shape, strict=True)
-        ):
+        fits = len(shape) == len(sizes)
+        for size, actual in zip(sizes.values(), shape, strict=False):
+            fits = fits and (size is None or size == actual)
+        if not fits:
             form = ", ".join(
                 label.replace("_", " ") + ("" if size is None else f" = {size}")
                 for label, size in sizes.items()
@@ -147,27 +177,4 @@ class Checker:
             raise BadInput(f"{self._name(field)} must be ({form}), not {tuple(shape)}")
 
     def _name(self, field: str) -> str:
-        return self._names.get(field, field)
-
-    def _named(self, *fields: str) -> dict[str, Any]:
-        return {self._name(field): self.given[field] for field in fields if field in self.given}
-
-
-def capacity(k: torch.Tensor, page_table: torch.Tensor | None) -> int:
-    """The most keys that a request can have."""
-    return k.shape[-3] * (1 if page_table is None else page_table.shape[1])
-
-
-def mask_of(options: Options, max_queries: int) -> tuple[bool, int]:
-    """Whether the mask is causal, and its window with the query's own key counted, or 0."""
-    window = 0 if options.left >= UNBOUNDED else options.left + 1
-    if options.causal or options.right == 0:
-        return True, window
-    if options.right >= max_queries - 1 and not window:  # even the first query sees the last key
-        return False, 0
-    if max_queries <= 1:  # no key comes after a lone query's own
-        return True, window
-    raise BadInput(
-        "fa4opt.flash does not support a `window_size` that reaches past the query's own key. "
-        "Pass causal=True, or 0 as its right side."
-    )
+        return NAMES[self.options.caller].get(field, field)

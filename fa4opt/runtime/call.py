@@ -1,0 +1,150 @@
+"""The one record of a call, to which every public function translates its arguments."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fa4opt.core.dtypes import SIXTEEN_BIT
+from fa4opt.core.errors import BadInput
+from fa4opt.workloads.features import Features
+from fa4opt.workloads.quantizing import E4M3
+
+Tensor = torch.Tensor
+UNBOUNDED = 2**30
+DTYPES = {getattr(torch, dtype.torch): dtype.name for dtype in SIXTEEN_BIT}
+
+
+class Options(NamedTuple):
+    """Plain values, which an operator can take and a cache can be keyed by."""
+
+    caller: str  # a key of `NAMES`
+    causal: bool
+    left: int  # a query sees this many keys before its own, and `right` after it
+    right: int
+    softcap: float
+    lse: bool
+    batch_invariant: bool = False
+    deterministic: bool = False
+    max_queries: int = UNBOUNDED
+    same_key_length: int | None = None  # in place of `key_lengths`
+    idle_sms: int = 0
+    knobs: str = ""  # `knob=value` words, which override the tuned config
+
+
+class Call(NamedTuple):
+    options: Options
+    scale: float | None
+
+    q: Tensor  # (batch, length, heads, size), or (rows, heads, size) with `query_starts`
+    k: Tensor  # like q, with `key_starts`; or (pages, page size, heads, size) with `page_table`
+    v: Tensor
+    sinks: Tensor | None = None
+    out: Tensor | None = None
+    query_starts: Tensor | None = None
+    key_starts: Tensor | None = None
+    key_lengths: Tensor | None = None  # not counting the new keys
+    page_table: Tensor | None = None
+    q_descale: Tensor | None = None  # these three are given only for tensors in e4m3
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    cache_rows: Tensor | None = None  # each request's index into the batch of k and v
+    left_padding: Tensor | None = None  # unused keys at each request's start
+    new_k: Tensor | None = None
+    new_v: Tensor | None = None
+    new_starts: Tensor | None = None
+
+
+TENSOR_FIELDS = Call._fields[2:]
+DIFFERENTIABLE = ("q", "k", "v", "sinks")  # they come first among the tensors
+DESCALES = ("q_descale", "k_descale", "v_descale")
+
+_STARTS = {"query_starts": "cu_seqlens_q", "key_starts": "cu_seqlens_k"}
+# What each interface calls the tensors, so that errors speak the caller's language.
+NAMES: dict[str, dict[str, str]] = {
+    "attention": {},
+    "fa4": _STARTS
+    | {"key_lengths": "seqused_k", "sinks": "learnable_sink"}
+    | {f"{name}_descale": f"scales.{name}" for name in "qkv"},
+    "vllm": _STARTS | {"key_lengths": "seqused_k", "page_table": "block_table", "sinks": "s_aux"},
+    "fa3": _STARTS
+    | {"k": "k_cache", "v": "v_cache", "key_lengths": "cache_seqlens"}
+    | {"cache_rows": "cache_batch_idx", "left_padding": "cache_leftpad"}
+    | {"new_k": "k", "new_v": "v", "new_starts": "cu_seqlens_k_new"},
+}
+
+
+def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
+    return call[2:]
+
+
+def given_tensors(call: Call) -> dict[str, Any]:
+    pairs = zip(TENSOR_FIELDS, tensors_of(call), strict=True)
+    return {field: each for field, each in pairs if each is not None or field in ("q", "k", "v")}
+
+
+def request_count(call: Call) -> int:
+    return call.q.shape[0] if call.query_starts is None else call.query_starts.shape[0] - 1
+
+
+def max_queries(call: Call) -> int:
+    """A bound on one request's."""
+    shape = call.q.shape
+    return shape[1] if call.query_starts is None else min(call.options.max_queries, shape[0])
+
+
+def capacity(call: Call) -> int:
+    """The most keys that a request can have."""
+    return call.k.shape[-3] * (1 if call.page_table is None else call.page_table.shape[1])
+
+
+def is_empty(call: Call) -> bool:
+    return not (request_count(call) and call.q.numel() and call.k.numel() and capacity(call))
+
+
+def result_sizes(q: Tensor, v: Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the output and of the log-sum-exp."""
+    *batch, length, heads, _ = q.shape
+    return (*batch, length, heads, v.shape[-1]), (*batch, heads, length)
+
+
+def output_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == E4M3 else q.dtype
+
+
+def mask_of(call: Call) -> tuple[bool, int]:
+    """Whether the mask is causal, and its window with the query's own key counted, or 0."""
+    options = call.options
+    window = 0 if options.left >= UNBOUNDED else options.left + 1
+    if options.causal or options.right == 0:
+        return True, window
+    if options.right >= max_queries(call) - 1 and not window:  # the first query sees the last key
+        return False, 0
+    if max_queries(call) <= 1:  # no key comes after a lone query's own
+        return True, window
+    raise BadInput(
+        "fa4opt.flash does not support a `window_size` that reaches past the query's own key. "
+        "Pass causal=True, or 0 as its right side."
+    )
+
+
+def features_of(call: Call) -> Features:
+    """Of the forward pass of a call that has been checked."""
+    q, k, options = call.q, call.k, call.options
+    *_, heads, head_dim = q.shape
+    causal, window = mask_of(call)
+    paged = call.page_table is not None or call.cache_rows is not None
+    return Features(
+        heads=heads,
+        kv_heads=k.shape[-2],
+        head_dim=head_dim,
+        head_dim_v=call.v.shape[-1],
+        dtype=DTYPES.get(k.dtype, "fp8"),
+        wide_queries=q.dtype != k.dtype,
+        causal=causal,
+        window=window,
+        page_size=k.shape[1] if paged else 0,
+        sinks=call.sinks is not None,
+        softcap=options.softcap,
+        lse=options.lse,
+        batch_invariant=options.batch_invariant,
+    )

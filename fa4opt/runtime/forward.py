@@ -1,0 +1,167 @@
+"""Runs the forward pass of a call."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fa4opt.runtime import launchers, packing, tensors
+from fa4opt.runtime.append import append
+from fa4opt.runtime.call import (
+    Call,
+    capacity,
+    is_empty,
+    max_queries,
+    output_dtype,
+    request_count,
+    result_sizes,
+)
+from fa4opt.runtime.choices import AsRagged, SizeClass
+from fa4opt.runtime.lasting import progression
+from fa4opt.runtime.layouts import checked_features, once_for_layout
+from fa4opt.runtime.packing import Launch
+from fa4opt.runtime.profiling import is_profiling, recorded_forward
+from fa4opt.runtime.tensors import addressable
+from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.features import Features
+
+Tensor = torch.Tensor
+
+
+class _Prepared(NamedTuple):
+    launch: Launch  # of q, k, v, out, lse, the scale, the keys' lengths and the call
+    in_place: bool  # the kernel can follow every tensor's strides
+    out_size: tuple[int, ...]
+    lse_size: tuple[int, ...]
+    out_dtype: torch.dtype
+    scale: float
+
+
+def forward(call: Call, max_keys: Any = None) -> tuple[Tensor, Tensor | None]:
+    """`max_keys` is the caller's bound on a request's keys, which only a profile needs."""
+    prepared = once_for_layout(_prepare, call)
+    if not is_profiling():
+        return _launch(prepared, call)
+    with recorded_forward(call, max_keys):
+        return _launch(prepared, call)
+
+
+def _launch(prepared: _Prepared, call: Call) -> tuple[Tensor, Tensor | None]:
+    run, in_place, out_size, lse_size, out_dtype, scale = prepared
+    q, k, v, lse = call.q, call.k, call.v, None
+    out = q.new_empty(out_size, dtype=out_dtype) if call.out is None else call.out
+    if call.options.lse:
+        lse = q.new_empty(lse_size, dtype=torch.float32)
+        if call.out is not None and call.query_starts is not None:
+            lse.fill_(-torch.inf)  # the kernel then leaves the padding rows of both alone
+    if call.scale is not None and (scale := call.scale) <= 0:
+        (q, scale), in_place = tensors.with_positive_scale(q, scale), False
+    lengths = call.key_lengths if call.new_k is None else append(call)
+
+    target, queries_at, out_at = out, q.data_ptr(), out.data_ptr()
+    if (
+        not in_place
+        or (queries_at | k.data_ptr() | v.data_ptr() | out_at) % 16
+        or (q.requires_grad or k.requires_grad or v.requires_grad or out.requires_grad)
+    ):
+        q, k, v, target = addressable(q), addressable(k), addressable(v), addressable(out)
+    if queries_at == out_at:  # one part of the kernel may store a row that another has yet to load
+        q = tensors.contiguous_copy(q)
+    run(q, k, v, target, lse, scale, lengths, call)
+    if target is not out and target.data_ptr() != out_at:
+        out.copy_(target)
+    return out, lse
+
+
+def _prepare(call: Call) -> _Prepared:
+    launch = _choose(call, checked_features(call))
+    q, operands = call.q, (call.q, call.k, call.v, call.out)
+    return _Prepared(
+        tensors.on_device(launch, q.device),
+        all(tensors.has_tma_strides(each) for each in operands if each is not None),
+        *result_sizes(q, call.v),
+        output_dtype(q),
+        scale=q.shape[-1] ** -0.5,
+    )
+
+
+def _choose(call: Call, features: Features) -> Launch:
+    q, k, options = call.q, call.k, call.options
+    requests = request_count(call)
+    if is_empty(call):
+        return _fill_without_keys
+    same = q.ndim == k.ndim == 4 and k.shape[0] == requests and not features.page_size
+    same = same and call.key_lengths is call.left_padding is options.same_key_length is None
+    if not same or options.idle_sms:
+        sizes = SizeClass.of(requests, q.shape[:-2].numel(), max_queries(call))
+        found: AsRagged | Launch = AsRagged(features, sizes)
+    else:
+        shape = Shape.of(features, requests, q.shape[1], k.shape[1])
+        found = launchers.dense_launcher(shape, q.device, options.knobs)
+    if not isinstance(found, AsRagged):
+        return _dense(found)
+    bound = launchers.ragged_launcher(found, q.device, options.knobs, options.idle_sms)
+    keys = capacity(call) if options.same_key_length is None else options.same_key_length
+    return _ragged(bound if q.ndim == 3 else packing.with_dense_queries(bound), requests, keys)
+
+
+def _fill_without_keys(
+    q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, _: Any, call: Call
+) -> None:
+    used = torch.ones(out.shape[-3], dtype=torch.bool, device=out.device)
+    if (starts := call.query_starts) is not None:
+        rows = torch.arange(len(out), device=out.device)[:, None]
+        used = ((starts[:-1] >= 0) & (starts[:-1] <= rows) & (rows < starts[1:])).any(1)
+    out.masked_fill_(used[:, None, None] | (call.out is None), 0)
+    if lse is not None:
+        logits = -torch.inf if call.sinks is None else tensors.as_floats(call.sinks)[:, None]
+        lse.copy_(torch.where(used, logits, -torch.inf))
+
+
+def _dense(bound: Launch) -> Launch:
+    def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, _: Any, call: Call) -> None:
+        sinks = () if call.sinks is None else (tensors.as_floats(call.sinks),)
+        bound(q, k, v, out, lse, scale, *sinks)
+
+    return run
+
+
+def _ragged(bound: Launch, requests: int, same_length: int) -> Launch:
+    """Brings each layout of keys to one of the two that the kernel takes: packed, or paged."""
+
+    def run(
+        q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, lengths: Any, call: Call
+    ) -> None:
+        query_starts, starts, table = call.query_starts, call.key_starts, call.page_table
+        if lengths is None and starts is not None:
+            lengths = starts.diff()
+        elif lengths is None:
+            lengths = progression(q.device, same_length, 0, requests)
+        if call.cache_rows is not None:
+            table = call.cache_rows.contiguous().view(requests, 1)  # one page a request
+        elif table is None and starts is None:
+            k, v, starts = packing.packed_keys(k, v, requests)
+            if call.left_padding is not None:
+                starts = starts + torch.nn.functional.pad(call.left_padding, (0, 1))
+                lengths = (lengths - call.left_padding).clamp_(min=0)
+        elif table is not None and table.stride(1) != 1:
+            table = tensors.contiguous_copy(table)
+        bound(
+            *(q, k, v, out, lse, scale),
+            None if query_starts is None else query_starts.contiguous(),
+            None if starts is None else starts.contiguous(),
+            lengths.contiguous(),
+            table,
+            None if call.sinks is None else tensors.as_floats(call.sinks),
+            *_descales(call, requests),
+            call.out is None and query_starts is not None,  # whether to clear the padding rows
+        )
+
+    return run
+
+
+def _descales(call: Call, requests: int) -> tuple[Tensor | None, ...]:
+    given = call.q_descale, call.k_descale, call.v_descale
+    if call.q_descale is call.k_descale is call.v_descale is None:
+        return given
+    size = requests, call.k.shape[-2]
+    return tuple(each if each is None else tensors.detached(each).expand(size) for each in given)

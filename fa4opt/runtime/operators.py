@@ -1,0 +1,153 @@
+"""An operator for each pass, which autograd and `torch.compile` leave whole.
+
+Going through one costs about 20 µs, so eager calls do that only where something watches for them.
+An operator takes a call as the names of its tensors, its scale, its options and those tensors.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fa4opt.core.errors import BadInput
+from fa4opt.runtime import backward as backward_pass
+from fa4opt.runtime.call import (
+    DIFFERENTIABLE,
+    Call,
+    Options,
+    given_tensors,
+    output_dtype,
+    result_sizes,
+)
+from fa4opt.runtime.forward import forward
+
+Tensor = torch.Tensor
+_KINDS = {str: "str", bool: "bool", int: "SymInt", float: "float", int | None: "SymInt?"}
+_OPTIONS = ", ".join(f"{_KINDS[kind]} {name}" for name, kind in Options.__annotations__.items())
+_CALL = f"Tensor[] tensors, str fields, float? scale, bool trains, {_OPTIONS}"
+
+
+def _call_of(tensors: Sequence[Tensor], fields: str, scale: Any, _: bool, *options: Any) -> Call:
+    return Call(Options(*options), scale, **dict(zip(fields.split(), tensors, strict=True)))
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The output, and LSE or an empty tensor."""
+    call, trains = _call_of(*arguments), arguments[3]
+    out, lse = forward(call)
+    if trains:
+        backward_pass.launcher_for(call)  # what has no backward pass is refused here already
+    return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _forward_into(written: Sequence[Tensor], read: Sequence[Tensor], *others: Any) -> Tensor:
+    """The same for a call that writes into its `out`, and perhaps into its cache."""
+    return _forward([*written, *read], *others)[1]
+
+
+def _backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, *arguments: Any) -> Any:
+    return backward_pass.backward(_call_of(*arguments), out, lse, d_out, d_lse)
+
+
+def _operator(name: str, function: Any, schema: str, *mutates: str) -> Any:
+    return torch.library.custom_op(f"fa4opt::{name}", function, mutates_args=mutates, schema=schema)
+
+
+forward_operator = _operator("forward", _forward, f"({_CALL}) -> (Tensor, Tensor)")
+_writing_form = _operator(
+    "forward_into", _forward_into, f"(Tensor(a!)[] written, {_CALL}) -> Tensor", "written"
+)
+_RESULTS = "Tensor result, Tensor log_sums, Tensor d_out, Tensor? d_lse"
+backward_operator = _operator("backward", _backward, f"({_RESULTS}, {_CALL}) -> Tensor[]")
+
+
+@forward_operator.register_fake
+def _results(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = _call_of(*arguments)
+    out_size, lse_size = result_sizes(call.q, call.v)
+    lse = call.q.new_empty(lse_size if call.options.lse else (0,), dtype=torch.float32)
+    return call.q.new_empty(out_size, dtype=output_dtype(call.q)), lse
+
+
+@_writing_form.register_fake
+def _written_results(written: Sequence[Tensor], read: Sequence[Tensor], *others: Any) -> Tensor:
+    return _results([*written, *read], *others)[1]
+
+
+@backward_operator.register_fake
+def _gradient_sizes(out: Any, lse: Any, d_out: Any, d_lse: Any, *arguments: Any) -> list[Tensor]:
+    given = given_tensors(_call_of(*arguments))
+    return [given[name].new_empty(given[name].shape) for name in DIFFERENTIABLE if name in given]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    tensors, *ctx.others = inputs
+    ctx.save_for_backward(*output, *tensors)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
+    """One for each of the call's tensors."""
+    out, lse, *tensors = ctx.saved_tensors
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    # Only the operator can refuse a second derivative.
+    direct = _is_unwatched(d_out, out) and not torch.is_grad_enabled()
+    run: Any = _backward if direct else backward_operator
+    gradients = run(out, lse, d_out, d_lse, tensors, *ctx.others)
+    return [*gradients, *[None] * (len(tensors) - len(gradients))]
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    return _gradients(ctx, d_out, d_lse), *[None] * len(ctx.others)
+
+
+def _refuse_second_derivatives(*_: Any) -> None:
+    raise BadInput("fa4opt does not support second derivatives of attention (a double backward)")
+
+
+forward_operator.register_autograd(_differentiate, setup_context=_save)
+backward_operator.register_autograd(_refuse_second_derivatives)
+
+
+class _Direct(torch.autograd.Function):
+    """The two passes, with no dispatcher in between."""
+
+    @staticmethod
+    def forward(ctx: Any, others: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        output = _forward(tensors, *others)
+        _save(ctx, (tensors, *others), output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+        return None, *_gradients(ctx, d_out, d_lse)
+
+
+def apply(call: Call, trains: bool) -> tuple[Tensor, Tensor]:
+    """Run a call that is being compiled, or that needs gradients."""
+    given = given_tensors(call)
+    settings = call.scale, trains, *call.options
+    if call.out is not None or call.new_k is not None:
+        if call.out is None:
+            given["out"] = call.q.new_zeros(
+                result_sizes(call.q, call.v)[0], dtype=output_dtype(call.q)
+            )
+        # The compiler treats the cache as written only by a call that writes it.
+        names = ["out"] if call.new_k is None else ["out", "k", "v"]
+        written = [given.pop(name) for name in names]
+        fields = " ".join([*names, *given])
+        return written[0], _writing_form(written, list(given.values()), fields, *settings)
+    fields, tensors = " ".join(list(given)), list(given.values())
+    if _is_unwatched(call.q, call.k, call.v):
+        return _Direct.apply((fields, *settings), *tensors)
+    return forward_operator(tensors, fields, *settings)
+
+
+def _is_unwatched(*operands: Tensor) -> bool:
+    """Compilers, dispatch modes, transforms and tensor subclasses all need operators."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or any(type(each) is not Tensor for each in operands)
+    )

@@ -1,1 +1,0 @@
-from fa4opt.workloads.quantizing import Descales as Descales
