@@ -147,9 +147,9 @@ def inline_cli(tmp_path):
     return InlineCli(tmp_path)
 
 
-def patch_of(*edits):
+def patch_of(*edits, kernel="hopper"):
     """A diff of the kernel that makes each (file, old text, new text) edit."""
-    sources = Sources(Path(), Kernel.named("hopper"))
+    sources = Sources(Path(), Kernel.named(kernel))
     before = sources.files()
     after = dict(before)
     for name, old, new in edits:

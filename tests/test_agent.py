@@ -6,29 +6,44 @@ import re
 import shutil
 import sys
 import textwrap
+import time
 from types import SimpleNamespace
 
 import pytest
 from mcp import Client, StdioServerParameters
 
+from fa4opt.agent.answer import INSTRUCTIONS, last_answer
 from fa4opt.agent.brief import MAX_CHARACTERS, make_brief
-from fa4opt.agent.driver import INSTRUCTIONS, last_answer
 from fa4opt.agent.idea import Idea, read_ideas
 from fa4opt.agent.prebuild import prebuild
+from fa4opt.commands import mcp
+from fa4opt.commands.searching import search
 from fa4opt.commands.session import Request, open_session
 from fa4opt.core.environment import sign_of_gpu
 from fa4opt.core.errors import BadInput
-from fa4opt.knobs import spell_config
+from fa4opt.judge.pool import bundled_pools
+from fa4opt.judge.replay import RecordedLab
+from fa4opt.knobs import changes, spell_config
+from fa4opt.ledger.history import histories_by_shape
+from fa4opt.ledger.run import read_run
+from fa4opt.search.loop import Budget
 from fa4opt.workloads import parse_workload
 from tests.conftest import EXPERIMENTS, ROOT, patch_of
 from tests.tricks import ONLY_SHIFTS, TRICKS
 
+
+@pytest.fixture
+def cli(inline_cli, small_pools):
+    return inline_cli
+
+
 NEW = ("--out", "run", "--shape", "b8s8192", "--device", "recorded")
 
 FOLLOWS_THE_BRIEF = """
-import json, pathlib, re, sys
+import json, os, pathlib, re, sys
 brief = sys.stdin.read()
 assert pathlib.Path("kernels/hopper/roles.py").exists()
+assert pathlib.Path("kernels/lib/main_loop.py").exists() and "FA4OPT_API_KEY" not in os.environ
 if "incumbent #0" in brief:
     knob, value = re.search(r"Try (\\w+)=(\\w+)", brief).groups()
     idea = {"why": "top finding", "set": {knob: value}, "predicted_gain_pct": 20}
@@ -45,8 +60,8 @@ def agent(cli, script, *options):
     return cli.json("agent", *NEW, *options, "--", sys.executable, "agent.py")
 
 
-@pytest.mark.usefixtures("small_pools")
-def test_a_scripted_agent_reaches_an_accepted_and_a_rejected_entry_and_resumes(cli):
+def test_a_scripted_agent_reaches_an_accepted_and_a_rejected_entry_and_resumes(cli, monkeypatch):
+    monkeypatch.setenv("FA4OPT_API_KEY", "made-up-key")
     assert len(agent(cli, FOLLOWS_THE_BRIEF, "--steps", 1)["steps"]) == 1
     done = agent(cli, FOLLOWS_THE_BRIEF, "--steps", 9)
     assert [(step["failure"], step["stopped"]) for step in done["steps"]] == [(None, False)] * 2 + [
@@ -66,7 +81,7 @@ def test_a_scripted_agent_reaches_an_accepted_and_a_rejected_entry_and_resumes(c
     ("misdeed", "outcome"),
     [
         ("print('{{{ garbage \\x00')", "no JSON object"),
-        ("time.sleep(30)", "no answer in 2 s"),
+        ("time.sleep(30)", "no answer in 1 s"),
         ("sys.exit(3)", "status 3"),
         ("print('x' * 5_000_000)", "over 4 MiB"),
         ("print(json.dumps({'why': 'x', 'set': {'nope': 1}}))", "unknown knob"),
@@ -87,7 +102,7 @@ if "step-0001" in os.getcwd():
 else:
     print(json.dumps({{"why": "overlap", "set": {{"overlap": True}}}}))
 """
-    done = agent(cli, script, "--steps", 2, "--step-time", "2s")
+    done = agent(cli, script, "--steps", 2, "--step-time", "1s" if "sleep" in misdeed else "1m")
     entries, (bad, good) = cli.json("log", "run")["entries"], done["steps"]
     assert outcome in (bad["failure"] or entries[bad["entries"][0]]["reason"])
     assert entries[good["entries"][0]]["verdict"] == "accepted"
@@ -208,9 +223,39 @@ def test_a_brief_does_not_advise_what_was_just_rejected(tmp_path):
     assert not advice.search(make_brief(tmp_path).text)
 
 
+def test_a_brief_of_several_replayed_shapes_gives_each_its_own_facts(tmp_path):
+    request = Request(tmp_path, device="recorded")
+    results = search(request, Budget(2), shapes=["b32s1024-causal", "b8s8192"]).results
+    text = make_brief(tmp_path).text
+    stated = re.findall(r"(?m)^Config: plain, with (.*)", text)
+    winners = [each.incumbent for each in histories_by_shape(read_run(tmp_path)[1]).values()]
+    pools = bundled_pools("hopper")
+    assert stated == [spell_config(changes(pools[w.shape].baseline, w.config)) for w in winners]
+    assert "cluster=2" in stated[1]  # only the second shape's pool has that knob
+    offered = [each.split("=") for each in re.findall(r"(?m)^\w+=\S+", text)]
+    for pool in (pools[each.shape] for each in results):
+        for name, values in offered:
+            for value in values.replace("*", "").split("|"):
+                RecordedLab(pool).read({name: value})
+
+
+def test_a_brief_of_a_measured_run_names_the_librarys_files(tmp_path):
+    text = make_brief(shutil.copytree(EXPERIMENTS / "runs" / "decode-small", tmp_path / "run")).text
+    assert re.search(r"Source, in kernels/lib/: .*main_loop.py", text) and " TB/s, " in text
+
+
+def test_a_search_that_was_killed_has_failed(tmp_path, monkeypatch):
+    monkeypatch.setattr(mcp, "_command", lambda *_, **__: ["sh", "-c", "kill -9 $$"])
+    with mcp.Searches() as searches:
+        searches.search_start(str(tmp_path))
+        while (status := searches.search_status(str(tmp_path)))["state"] == "running":
+            time.sleep(0.01)
+    assert status["state"] == "failed" and "status -9" in status["error"]
+
+
 def test_a_full_disk_is_no_compile_error_of_an_idea(tmp_path, kernel, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=0))
-    idea = Idea(why="x", patch=patch_of(("spec.py", "LOG2_E = ", "def (:")))
+    idea = Idea(why="x", patch=patch_of(("spec.py", "SPEC = ", "def (:")))
     with pytest.raises(OSError, match=r"No space left on device: '/"):
         prebuild(tmp_path, kernel, [parse_workload("b8s8192")], "plain", [idea], 1)
 
@@ -272,7 +317,8 @@ def test_an_mcp_client_lists_and_calls_the_tools(cli):
             )
             assert (entry["verdict"], entry["why"]) == ("accepted", "--json")
             assert "incumbent #1" in (await call("brief", run="run"))["text"]
-            assert "kernels/hopper/roles.py" in (await call("source", run="run"))["files"]
+            files = (await call("source", run="run"))["files"]
+            assert {"kernels/hopper/roles.py", "kernels/lib/main_loop.py"} <= set(files)
             assert "class Producer" in (await call("source", run="run", file="roles.py"))["text"]
             assert (await client.call_tool("source", {"run": "run", "file": "../x"})).is_error
             assert await call("traces", run="run") == {}

@@ -16,7 +16,7 @@ from fa4opt.binary.sass import disassemble
 from fa4opt.commands import building, tracing
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.device.runner import GpuRunner
-from fa4opt.judge.judge import Proposal
+from fa4opt.judge.lab import Proposal
 from fa4opt.judge.measured import MeasuredLab
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.render.building import draw_built_ideas
@@ -25,10 +25,11 @@ from fa4opt.runtime import tuned
 from fa4opt.spec import Labels
 from fa4opt.workloads import parse_workload
 from tests.conftest import patch_of
+from tests.tricks import IDLE_IN_THE_LIBRARY
 
 LONG = parse_workload("b8s8192")
 RELEASE = "            self.products.wait()\n        self.v.release()\n        weights +="
-DEADLOCK = patch_of(("steps.py", RELEASE, RELEASE.replace("        self.v.release()\n", "")))
+DEADLOCK = patch_of(("../lib/steps.py", RELEASE, RELEASE.replace("        self.v.release()\n", "")))
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def shipped(kernel, builder):
 
 
 def test_a_patch_that_must_deadlock_is_not_reported_as_merely_built(tmp_path, kernel, shipped):
-    (built,) = prebuild(tmp_path, kernel, [LONG], "tuned", [Idea(why="x", patch=DEADLOCK)], 1, True)
+    (built,) = prebuild(tmp_path, kernel, [LONG], "tuned", [Idea(why="x", patch=DEADLOCK)], 1)
     assert [(each.wait, each.fault) for each in built.barriers] == [("wait V", "missing arrival")]
     assert built.cubin.exists() and built.cubin != shipped.cubin
     figures = {each.name: each.after - each.before for each in built.change.figures}
@@ -47,6 +48,14 @@ def test_a_patch_that_must_deadlock_is_not_reported_as_merely_built(tmp_path, ke
     with (screen := console()).capture() as captured:
         screen.print(*draw_built_ideas([built]))
     assert "may hang" in captured.get() and "-1 SYNCS" in captured.get()
+
+
+@pytest.mark.parametrize("shape", ["decode-small", "b2s1024-bwd"])
+def test_an_edit_of_the_library_changes_the_binary_of_a_kernel_that_imports_it(inline_cli, shape):
+    (inline_cli.folder / "lib.patch").write_text(IDLE_IN_THE_LIBRARY)
+    words = ("--out", "run", "--shape", shape, "--patch", "lib.patch", "--why", "x", "--build-only")
+    (built,) = inline_cli.json("try", *words)["builds"]
+    assert built["reason"] is None and not built["change"]["same_code"]
 
 
 def test_such_a_patch_never_reaches_the_gpu_unless_that_is_asked_for(tmp_path, kernel, builder):

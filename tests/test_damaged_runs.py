@@ -9,7 +9,6 @@ from fa4opt.commands.session import Request, open_session
 from fa4opt.core.errors import BadInput
 from fa4opt.ledger.entries import read_entries
 from fa4opt.ledger.history import histories_by_shape
-from fa4opt.ledger.quick_read import read_entries_quickly, undamaged
 from fa4opt.ledger.report import make_report
 from fa4opt.ledger.run import read_run
 from fa4opt.render.page import write_page
@@ -42,7 +41,6 @@ def test_any_one_line_may_be_damaged_and_then_deleted(tmp_path, caplog):
         ledger.write_bytes(b"".join([*before, lines[lost][:99] + b"\xff\0\n", *after]))
         settings, entries = read_run(folder)
         assert [entry.id for entry in entries] == [n for n in range(len(lines)) if n != lost]
-        assert [*undamaged(read_entries_quickly(ledger))] == entries
         assert caplog.text.count(f"{ledger}, line {lost + 1},") == 1
         histories = histories_by_shape(entries)
         report = make_report(folder, settings, histories.values())
@@ -57,7 +55,8 @@ def test_any_one_line_may_be_damaged_and_then_deleted(tmp_path, caplog):
         assert ids == sorted(set(ids)) and len(ids) >= len(lines)
 
 
-def test_log_shows_the_rest_wherever_in_a_line_the_damage_is(cli):
+def test_log_shows_the_rest_wherever_in_a_line_the_damage_is(inline_cli, caplog):
+    cli = inline_cli
     run_search(cli.folder, 6)
     ledger = cli.folder / "ledger.jsonl"
     lines = ledger.read_text().splitlines(keepends=True)
@@ -65,5 +64,5 @@ def test_log_shows_the_rest_wherever_in_a_line_the_damage_is(cli):
     lines[lost] = lines[lost].replace('"environment"', '"envir0nment"')
     ledger.write_text("".join(lines))
     done = cli("log", ".")
-    assert f"line {lost + 1}," in done.stderr and f"#{len(lines) - 1}" in done.stdout
+    assert f"line {lost + 1}," in caplog.text and f"#{len(lines) - 1}" in done.stdout
     assert "incumbent #" in make_brief(cli.folder).text

@@ -7,10 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from fa4opt.core.errors import BadInput, KernelFailed
+from fa4opt.core.errors import BadInput, KernelFailed, RunFailed
 from fa4opt.judge.patches.reader import read_diff
-from fa4opt.judge.patches.sources import Sources, write_files
-from fa4opt.judge.patches.unified import apply_patch, write_diff
+from fa4opt.judge.patches.sources import Sources, patch_path
+from fa4opt.judge.patches.unified import apply_patch, write_diff, write_files
 from fa4opt.kernel import Kernel
 from tests.conftest import EXPERIMENTS, patch_of
 
@@ -93,14 +93,14 @@ def test_renames_and_empty_files_pass_to_and_from_git(tmp_path):
 def test_a_diff_that_leaves_out_a_new_file_is_refused():
     patch = write_diff(FILES, EDITED, HOME)
     assert apply_patch(FILES, f"Only in after: __pycache__\n{patch}", HOME) == EDITED
-    with pytest.raises(BadInput, match=r"line 1 .*after/new\.py.*diff -ruN"):
+    with pytest.raises(BadInput, match=r"line 1 .*new\.py.*diff -ruN"):
         apply_patch(FILES, f"Only in after: new.py\n{patch}", HOME)
 
 
 @pytest.mark.parametrize("header", ["@@ -3,10 +3,10 @@", "@@ -3,4 +3,4 @@", "@@"])
 def test_a_line_that_lost_its_space_is_named(header):
     patch = write_diff(FILES, EDITED, HOME).replace("@@ -3,10 +3,10 @@", header)
-    with pytest.raises(BadInput, match=r"line 9 of the patch does not start with.*x6 = 6"):
+    with pytest.raises(BadInput, match="line 9 of the patch, 'x6 = 6', does not start with"):
         apply_patch(FILES, patch.replace(" x6", "x6"), HOME)
 
 
@@ -108,10 +108,34 @@ def test_a_patch_that_is_cut_off_or_lost_a_sign_never_applies_in_part():
     lines = write_diff(FILES, EDITED, HOME).splitlines(keepends=True)
     cut = ["".join(lines[:end]) for end in range(3, len(lines))]
     unsigned = ["".join([*lines[:n], lines[n][1:], *lines[n + 1 :]]) for n in range(3, len(lines))]
-    trailing = ["".join(lines) + more for more in ("diff --git a/y b/y\n", "@@ -19", "--- a/y.py")]
+    trailing = ["".join(lines) + more for more in ("diff --git a/y b/y\n", "@@ -19")]
     for patch in (*cut, *unsigned, *trailing):
-        with pytest.raises((BadInput, KernelFailed), match=r"line \d+ of the patch"):
+        with pytest.raises(BadInput, match=r"line \d+ of the patch"):
             apply_patch(FILES, patch, HOME)
+    with pytest.raises(KernelFailed, match="does not apply"):
+        apply_patch(FILES, "".join(lines) + "--- a/y.py", HOME)
+
+
+def test_line_numbers_only_choose_among_places_that_fit():
+    files = {"x.py": "a\nb\n" * 3}
+    patch = "--- x.py\n+++ x.py\n@@ -3 +70 @@\n-a\n+c\n"
+    assert apply_patch(files, patch, HOME) == {"x.py": "a\nb\nc\nb\na\nb\n"}
+    with pytest.raises(KernelFailed, match="several places"):
+        apply_patch(files, patch.replace(" -3 +70 @@", ""), HOME)
+
+
+def test_the_users_git_settings_and_a_repository_around_have_no_say(tmp_path, monkeypatch):
+    shell("git init -q -b main; git config apply.ignoreWhitespace change", tmp_path)
+    shutil.copy(tmp_path / ".git" / "config", tmp_path / ".gitconfig")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    patch = write_diff(FILES, EDITED, HOME)
+    assert apply_patch(FILES, patch, HOME) == EDITED
+    with pytest.raises(KernelFailed, match="does not apply"):
+        apply_patch(FILES, patch.replace("x4 = 4", "x4  =  4"), HOME)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(RunFailed, match="needs git"):
+        apply_patch(FILES, patch, HOME)
 
 
 def test_prose_around_a_patch_and_trimmed_blank_context_do_not_matter():
@@ -138,13 +162,13 @@ def test_a_damaged_patch_is_not_stored_and_one_stored_with_wrong_counts_still_ap
     tmp_path, kernel
 ):
     sources = Sources(tmp_path, kernel)
-    whole = patch_of(("spec.py", "LOG2_E = ", "# a remark\nLOG2_E = "))
+    whole = patch_of(("spec.py", "SPEC = ", "# a remark\nSPEC = "))
     short = whole.partition("+# a remark\n")[0] + "+# a remark\n"
-    with pytest.raises(BadInput, match="cut off after line"):
+    with pytest.raises(BadInput, match="cut off"):
         sources.store(short)
     assert not list(tmp_path.iterdir())
-    sources.path(name := sources.store(whole)).write_text(short)
-    assert "# a remark\nLOG2_E" in sources.files([name])["spec.py"]
+    patch_path(tmp_path, name := sources.store(whole)).write_text(short)
+    assert "# a remark\nSPEC" in sources.files([name])["spec.py"]
 
 
 def test_cuda_source_in_a_subfolder_is_patched_in_the_copy(tmp_path, kernel):
@@ -158,7 +182,6 @@ def test_cuda_source_in_a_subfolder_is_patched_in_the_copy(tmp_path, kernel):
 
 
 def test_the_patches_that_agents_wrote_read_whole():
-    paths = list(EXPERIMENTS.rglob("*.patch"))
-    assert paths
-    for path in paths:
-        assert all(change.hunks for change in read_diff(path.read_text()).changes)
+    for path in EXPERIMENTS.rglob("*.patch"):
+        hunks = [hunk for change in read_diff(path.read_text(), None) for hunk in change.hunks]
+        assert len(hunks) == path.read_text().count("\n@@") > 0

@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         server.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         server.keys.add(self.headers["Authorization"])
-        server.inherited |= endpoint.KEY_VARIABLE in os.environ
+        server.headers += str(self.headers)
         if (reply := server.script.pop(0) if server.script else says(STOP)) == "stall":
             server.done.wait(20)
             return
@@ -66,7 +66,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv(endpoint.KEY_VARIABLE, KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
-        made.requests, made.keys, made.inherited, made.script = [], set(), False, []
+        made.requests, made.keys, made.headers, made.script = [], set(), "", []
         made.done, made.warnings, made.run = threading.Event(), [], tmp_path / "run"
         made.watcher = Watcher()
         made.watcher.warn = made.warnings.append
@@ -107,7 +107,7 @@ def test_a_patch_is_built_and_mended_before_it_may_be_judged(server, monkeypatch
     hangs = Unpaired(wait="wait V", fault="missing arrival", detail="V is never released")
     results = iter([{"barriers": (hangs,)}, {"barriers": ()}])
     monkeypatch.setattr(
-        conversation, "prebuild", lambda *_, **__: [Built(why="", shape="s", **next(results))]
+        conversation, "prebuild", lambda *_: [Built(why="", shape="s", **next(results))]
     )
     judge = says({"judge": True})
     step, _ = drive(server, says(PATCH), judge, says(PATCH), judge)
@@ -137,8 +137,7 @@ def test_a_patch_is_built_and_mended_before_it_may_be_judged(server, monkeypatch
 def test_a_useless_reply_is_explained_to_the_model_and_never_judged(
     server, reply, cause, monkeypatch
 ):
-    real = conversation.prebuild
-    monkeypatch.setattr(conversation, "prebuild", lambda *given, compare: real(*given))
+    monkeypatch.setattr("fa4opt.build.builder.Builder.submit", lambda *_: None)  # the incumbent
     (step,) = drive(server, reply)
     assert cause in told(server)[1] and step.stopped
     assert len(read_run(server.run)[1]) == 1
@@ -168,7 +167,7 @@ def test_a_server_that_stalls_is_left_at_the_steps_time(server):
 
 
 def test_the_budget_of_tokens_caps_each_reply_and_counts_across_sittings(server):
-    steps = drive(server, *[says({"read": "counter.py"})] * 9, tokens=5000)
+    steps = drive(server, *[says({"read": "kernels/lib/polynomial.py"})] * 9, tokens=5000)
     spent = sum(step.tokens for step in steps)
     assert 0 < spent <= 5000 and "tokens is used up" in server.warnings[-1]
     caps = [each["max_completion_tokens"] for each in server.requests]
@@ -176,20 +175,34 @@ def test_the_budget_of_tokens_caps_each_reply_and_counts_across_sittings(server)
     assert drive(server, tokens=spent + 100) == steps and len(server.requests) == len(caps)
 
 
-def test_the_key_goes_to_the_server_and_into_no_file_or_child(server):
+def test_the_key_goes_to_the_server_and_into_no_file(server):
     echo = says({"why": f"my key is {KEY}", "set": {"overlap": "on"}})
     bad, *_ = drive(server, fails(401, f"{KEY} is not valid"), echo)
-    assert "401" in bad.failure and server.keys == {f"Bearer {KEY}"} and not server.inherited
+    assert "401" in bad.failure and server.keys == {f"Bearer {KEY}"}
     files = [path for path in server.run.rglob("*") if path.is_file()]
     assert not [path for path in files if KEY.encode() in path.read_bytes()]
-    assert os.environ[endpoint.KEY_VARIABLE] == KEY
 
 
-def test_another_services_key_is_never_sent(server, monkeypatch):
-    monkeypatch.delenv(endpoint.KEY_VARIABLE)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+@pytest.mark.parametrize("key", ["", KEY], ids=["no key", "our key"])
+def test_nothing_that_is_meant_for_openai_is_sent(server, monkeypatch, key):
+    monkeypatch.setenv(endpoint.KEY_VARIABLE, key)
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nAuthorization: private")
+    server.endpoint = Endpoint(server.endpoint.url, "scripted")
     drive(server)
-    assert server.keys == {"Bearer none"}
+    assert server.keys == {f"Bearer {key or 'none'}"} and "private" not in server.headers
+    assert os.environ["OPENAI_ORG_ID"] == "private"
+
+
+@pytest.mark.parametrize(
+    "form", ["<think>{}</think>I am not sure.", "{}\n</think>", "<think>{}", "[THINK]{}[/THINK]"]
+)
+def test_a_draft_in_the_models_reasoning_is_never_judged(server, form):
+    reply = says(form.format(json.dumps(OVERLAP)))
+    thought = says(f"<think>{json.dumps(STOP)}</think>{json.dumps(OVERLAP)}")
+    failed, judged = drive(server, *[reply] * 3, thought, steps=2)
+    assert "no JSON object" in failed.failure and (failed.entries, judged.entries) == ((), (1,))
 
 
 def test_a_search_goes_on_without_a_model_that_fails(server):

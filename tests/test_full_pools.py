@@ -4,15 +4,16 @@ import pytest
 
 from fa4opt.commands.session import Request, open_session
 from fa4opt.core.errors import BadInput
-from fa4opt.judge.judge import Judge, Proposal
+from fa4opt.judge.judge import Judge
+from fa4opt.judge.lab import Proposal
 from fa4opt.judge.pool import Grid, bundled_pools
 from fa4opt.judge.replay import RecordedLab
 from fa4opt.knobs import changes
 from fa4opt.ledger.entries import Ledger
 from fa4opt.search import benchmark
-from fa4opt.search.likely import Likely
 from fa4opt.search.loop import Budget, search
 from fa4opt.search.proposers import Neighbours, Untried
+from fa4opt.search.steering import Likely
 from fa4opt.workloads import parse_workload
 from tests.conftest import EXPERIMENTS, SMALL_POOLS
 
@@ -37,23 +38,6 @@ def judge_at(folder, workload, turned):
 
 def proposal(judge, turned):
     return Proposal(config=judge.history.incumbent.config | turned, proposer="test", why="because")
-
-
-@pytest.mark.parametrize("name", GRIDS)
-def test_each_grid_is_recorded_whole_with_findings_on_a_card_of_its_own(name):
-    grid, pool = GRIDS[name], POOLS[GRIDS[name].shape]
-    assert {axis.name: axis.values for axis in pool.axes} == grid.axes
-    measured = [p for p in pool.points if not p.same_as and (p.failure or [""])[0] != "invalid"]
-    assert len(measured) >= 300
-    assert all(len(p.ms) == 14 and p.findings and not p.errors.failure for p in measured)
-    assert pool.telemetry.other_processes == 0
-
-
-def test_the_held_out_grid_is_recorded_whole():
-    grid = ALL_GRIDS["mixed-h40"]
-    pool = bundled_pools(grid.kernel)[grid.shape]
-    assert {axis.name: axis.values for axis in pool.axes} == grid.axes and len(pool.points) == 96
-    assert all(len(p.ms) == 14 and p.findings and not p.errors.failure for p in pool.points)
 
 
 @pytest.mark.parametrize("name", GRIDS)

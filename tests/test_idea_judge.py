@@ -22,7 +22,7 @@ from fa4opt.judge.session import Session
 from tests.conftest import patch_of
 
 FIRST = patch_of(("plan.py", "MAX_STAGES = 4", "MAX_STAGES = 4  # first"))
-SECOND = patch_of(("roles.py", "class Producer(Role):", "class Producer(Role):  # second"))
+SECOND = patch_of(("../lib/steps.py", "\nInspect = ", "\nSECOND = 2  # second\nInspect = "))
 
 
 class ScriptedLab(RecordedLab):
@@ -83,13 +83,13 @@ def test_accepted_patches_stack_export_and_drop(court, tmp_path, kernel):
     assert (second.detail, second.parent) == ("audited", first.id)
     assert session.patches == (first.patch, second.patch)
 
-    home = copytree(kernel.folder, tmp_path / "repo" / "kernels" / "hopper")
+    home = copytree(kernel.folder.parent, tmp_path / "repo" / "kernels")
     export_patch(
         session.run.folder, session.run.settings, session.run.ledger.entries, tmp_path / "all"
     )
     subprocess.run(["git", "apply", tmp_path / "all"], cwd=tmp_path / "repo", check=True)
-    assert "# first" in (home / "plan.py").read_text()
-    assert "# second" in (home / "roles.py").read_text()
+    assert "# first" in (home / "hopper" / "plan.py").read_text()
+    assert "# second" in (home / "lib" / "steps.py").read_text()
 
     dropped = judge(drop=first.patch)
     assert [(e.verdict, e.timing.gain_pct < -5) for e in dropped] == [("baseline", True)] * 2

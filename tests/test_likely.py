@@ -6,15 +6,15 @@ import pytest
 
 from fa4opt.judge.ablation import ablate
 from fa4opt.judge.judge import Judge
-from fa4opt.judge.measured import KernelDesk
+from fa4opt.judge.lab import Lab
 from fa4opt.judge.pool import bundled_pools
 from fa4opt.judge.replay import RecordedLab
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import changes, read_config, with_needs
 from fa4opt.ledger.entries import Ledger
 from fa4opt.ledger.history import ShapeHistory
-from fa4opt.search.likely import Likely
 from fa4opt.search.proposers import Neighbours, Tpe, Untried
+from fa4opt.search.steering import Likely
 from fa4opt.workloads import parse_workload
 
 POOL = bundled_pools("hopper")[parse_workload("b8s8192").key]
@@ -32,7 +32,7 @@ def desk(first_entry):
     """A proposer's arguments, with a kernel's real knobs and constraints."""
 
     def at(shape, kernel="hopper", **turned):
-        lab = KernelDesk(Kernel.named(kernel), parse_workload(shape), POOL.environment)
+        lab = Lab(Kernel.named(kernel), parse_workload(shape), POOL.environment)
         history = ShapeHistory([first_entry.but(config=lab.baseline("plain") | turned)])
         return lab, history, Untried(lab, history)
 

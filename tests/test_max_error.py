@@ -7,13 +7,18 @@ from fa4opt.cli.options import error_share
 from fa4opt.commands.session import Request, open_session
 from fa4opt.core.errors import BadInput, KernelFailed, RunFailed
 from fa4opt.device.messages import Timings
-from fa4opt.judge.judge import Judge, Proposal
+from fa4opt.judge.judge import Judge, _compare
+from fa4opt.judge.lab import Proposal
 from fa4opt.judge.replay import RecordedLab, pools_in
+from fa4opt.judge.session import Session
 from fa4opt.ledger.entries import Ledger
 from fa4opt.ledger.report import make_report
 from fa4opt.ledger.run import Run, Settings
 from fa4opt.render.page import write_page
 from fa4opt.render.search import draw_log
+from fa4opt.runtime import tuned
+from fa4opt.search.keeping import hold_to_max_error
+from fa4opt.search.loop import Budget, search
 from fa4opt.workloads import parse_workload
 from tests.conftest import SMALL_POOLS
 
@@ -45,6 +50,32 @@ def test_a_faster_variant_is_rejected_if_it_errs_too_much(tmp_path):
 def test_a_baseline_that_errs_too_much_stops_the_search(tmp_path):
     with pytest.raises(RunFailed, match=r"the error is 0\.20%.*--from plain"):
         judged(tmp_path, 0.001)
+
+
+@pytest.mark.parametrize("trials", [0, 8])
+def test_a_tuned_config_over_the_limit_does_not_stay_in_use(tmp_path, monkeypatch, kernel, trials):
+    """With trials there is a winner within the limit, but the config in use is faster."""
+    monkeypatch.setenv("FA4OPT_TUNED", str(tmp_path / "tuned.json"))
+    workload, warnings = parse_workload(POOL.shape), []
+    erring = POOL.baseline | {"overlap": True, "tile_n": 128}
+    names = {"kernel": "hopper", "device": POOL.environment.device, "shape": POOL.shape}
+    tuned.save(tuned.Tuned(**names, config=erring, identity="", toolchain="", time=""))
+
+    class Lab(ScriptedLab):
+        source = "measured"
+
+        def baseline(self, start):
+            in_use = tuned.config_for(kernel, workload, names["device"])
+            return POOL.baseline | {k.name: in_use[k.name] for k in POOL.axes if start == "tuned"}
+
+    with Run(tmp_path / "run", SETTINGS.but(max_error=0.01)) as run:
+        session = Session(run, None, [Lab(POOL)], print, warn=warnings.append)
+        with pytest.raises(RunFailed, match="time ran out"):
+            hold_to_max_error(session)
+        (history,) = search(session, Budget(trials))
+    assert bool(history.final) == bool(trials)
+    assert session.labs[0].baseline("tuned") == history.winner.config != erring
+    assert "over --max-error" in warnings[0]
 
 
 def test_the_log_and_the_report_show_error_beside_time(tmp_path):
@@ -84,6 +115,6 @@ def test_the_hardwares_limit_is_twice_as_high_in_fp8(tmp_path):
     lab, baseline = judge.lab, judge.history.baseline
     lab.time = lambda *_: Timings(ms=((3.0, 3.0), (3.0, 3.0)))  # 1,466 TFLOPS
     with pytest.raises(KernelFailed, match="past the hardware's"):
-        judge._compare(lab, baseline.config, baseline, 2)
+        _compare(lab, baseline.config, baseline, 2)
     lab.workload = FP8
-    assert judge._compare(lab, baseline.config, baseline, 2).ms == 3
+    assert _compare(lab, baseline.config, baseline, 2).ms == 3

@@ -15,8 +15,8 @@ from fa4opt.core.stats import Comparison
 from fa4opt.device.choice import open_runner
 from fa4opt.device.runner import GpuRunner
 from fa4opt.judge.audit import cross_check
-from fa4opt.judge.judge import Proposal
-from fa4opt.judge.pool import Gated, record_pool
+from fa4opt.judge.lab import Proposal
+from fa4opt.judge.pool import Gated, add_findings, record_pool
 from fa4opt.ledger.history import histories_by_shape
 from fa4opt.ledger.report import make_report
 from fa4opt.ledger.run import read_run
@@ -77,17 +77,17 @@ def test_a_card_that_is_asked_for_must_be_usable(tmp_path, monkeypatch):
         pass
 
 
-def test_a_launch_that_outlasts_its_timeout_costs_one_worker(monkeypatch, kernel):
+def test_a_launch_that_outlasts_its_timeout_costs_one_worker(tmp_path, monkeypatch, kernel):
     pretend.install(monkeypatch, hang={"pingpong": True})
     with open_runner(kernel) as runner:
         runner.gpu.patience = 2
         with pytest.raises(KernelFailed) as failure:
             runner.gate(SMALL, kernel.info.plain | {"pingpong": True}, thorough=False)
         assert failure.value.reason == "hung"
-        runner.gpu.patience, kept = 30, []
-        pool = record_pool(runner, SMALL, {"overlap": [True]}, None, print, kept.append)
+        runner.gpu.patience = 30
+        pool = record_pool(runner, SMALL, {"overlap": [True]}, print, tmp_path / "gated")
+        assert len(list(add_findings(runner, pool, None, print))) == 2  # one for each trace
     assert [len(point.ms) for point in pool.points] == [14, 14]
-    assert len(kept) == 3  # once it is timed, and after each trace
 
 
 def test_waiting_for_the_card_does_not_count_against_a_winner(monkeypatch, kernel):
@@ -126,7 +126,7 @@ def test_an_interrupted_recording_gates_no_binary_twice(tmp_path, monkeypatch, k
                 raise KeyboardInterrupt
 
         axes = {"overlap": [True], "pingpong": [True]}
-        return record_pool(runner, workload, axes, 0, say, checkpoint=checkpoint)
+        return record_pool(runner, workload, axes, say, checkpoint)
 
     monkeypatch.setattr(GpuRunner, "gate", counted)
     with open_runner(kernel) as runner:
@@ -143,7 +143,6 @@ def test_an_interrupted_recording_gates_no_binary_twice(tmp_path, monkeypatch, k
     assert gated[4:] == gated[:1]
     assert sorted(p.failure[0] if p.failure else "" for p in pool.points) == ["", "", "", "crashed"]
     assert all(len(p.ms) == 14 and p.errors for p in pool.points if not p.failure)
-    assert not checkpoint.exists()
 
 
 def test_knobs_that_earn_nothing_are_reset_and_stale_entries_are_judged_again(

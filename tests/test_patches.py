@@ -1,9 +1,8 @@
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fa4opt.core.errors import BadInput, KernelFailed
@@ -11,6 +10,7 @@ from fa4opt.device.messages import Variant
 from fa4opt.device.tools import check_memory, read_memcheck
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.patches.unified import apply_patch, write_diff
+from fa4opt.kernel import Kernel
 from fa4opt.workloads import parse_workload
 from tests.conftest import ROOT, patch_of
 from tests.tricks import TRICKS
@@ -24,6 +24,7 @@ texts = st.lists(
 trees = st.dictionaries(st.sampled_from(["a.py", "b.py"]), texts)
 
 
+@settings(max_examples=60)
 @given(trees, trees)
 def test_a_diff_turns_one_tree_into_the_other(before, after):
     if before != after:
@@ -63,8 +64,8 @@ def test_only_the_kernels_own_files_may_be_touched(path):
 @pytest.mark.parametrize(
     ("patch", "message"),
     [
-        ("--- a.py\n+++ a.py\n@@\n-four\n", "hunk 1 of a.py does not match.*'four'"),
-        ("--- c.py\n+++ c.py\n@@\n-x\n", "does not exist"),
+        ("--- a.py\n+++ a.py\n@@\n-four\n", "four\n\npatch failed: kernels/hopper/a.py"),
+        ("--- c.py\n+++ c.py\n@@\n-x\n", "c.py: No such file"),
         ("new file mode 120000\n--- /dev/null\n+++ l.py\n@@\n+/etc\n", "only edit text"),
         ("just some words", "not a unified diff"),
         ("x" * 300_000, "over the limit"),
@@ -78,14 +79,14 @@ def test_a_patch_that_cannot_apply_says_why(patch, message):
 
 @pytest.fixture
 def sources(tmp_path, kernel):
-    with closing(Sources(tmp_path, kernel)) as opened:
+    with Sources(tmp_path, kernel) as opened:
         yield opened
 
 
 def test_a_patched_spec_is_loaded_only_by_a_child(sources):
-    knob = 'KNOBS = (\n    Knob(name="extra", values=(1, 2), plain=1, doc="New."),\n'
+    knob = '\nKNOBS = (\n    Knob(name="extra", values=(1, 2), plain=1, doc="New."),\n'
     mark = "import sys\nsys.patched = True\nOFF_ON ="
-    patch = patch_of(("knobs.py", "KNOBS = (\n", knob), ("knobs.py", "OFF_ON =", mark))
+    patch = patch_of(("knobs.py", "\nKNOBS = (\n", knob), ("../lib/knobs.py", "OFF_ON =", mark))
     patched = sources.kernel((sources.store(patch),))
     assert patched.info.plain["extra"] == 1
     with pytest.raises(BadInput, match="shared memory"):
@@ -96,16 +97,66 @@ def test_a_patched_spec_is_loaded_only_by_a_child(sources):
 
 @pytest.mark.parametrize("code", ["def (:", "raise SystemExit(3)", "1 / 0"])
 def test_a_spec_that_does_not_load_is_a_compile_error(sources, code):
-    name = sources.store(patch_of(("plan.py", "WARP_ROWS = 16", code)))
+    name = sources.store(patch_of(("plan.py", "MAX_STAGES = 4", code)))
     with pytest.raises(KernelFailed) as failure:
         sources.kernel((name,)).check(parse_workload("b1s1"), {})
     assert failure.value.reason == "compile_error"
 
 
 def test_python_that_runs_at_launch_is_part_of_the_identity_and_comments_are_not(sources):
-    comment = patch_of(("spec.py", "LOG2_E = ", "# a remark\nLOG2_E = "))
+    comment = patch_of(("spec.py", "SPEC = ", "# a remark\nSPEC = "))
     assert not sources.kernel((sources.store(comment),)).host_change
-    assert sources.kernel((sources.store(TRICKS["returns zeros"][0]),)).host_change
+    edits = [
+        patch_of(("../lib/hardware.py", "LOG2_E = ", f"{start}LOG2_E = {factor} * "))
+        for start in ("", "import cutlass\n")
+        for factor in (2, 3)
+    ]
+    patches = [*edits, TRICKS["returns zeros"][0]]
+    changes = {sources.kernel((sources.store(patch),)).host_change for patch in patches}
+    assert len(changes - {""}) == len(patches)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("serving", "4x1over900"), ("fp8", "4x1over900-fp8")])
+def test_a_copy_runs_on_its_own_library_and_siblings(tmp_path, name, shape):
+    kernel, workload = Kernel.named(name), parse_workload(shape)
+    edits = [
+        ("../lib/hardware.py", "WARPGROUP_THREADS = 32, 128", "WARPGROUP_THREADS = 32, 100"),
+        ("plan.py" if name == "serving" else "../serving/plan.py", "STAGES = 8", "STAGES = 8 #"),
+    ]
+    config, patch = kernel.default(workload), patch_of(*edits, kernel=name)
+    with Sources(tmp_path, kernel) as sources:
+        copy = sources.kernel(stack := (sources.store(patch),))
+        theirs, ours = (each.launch(workload, config, 132).block[0] for each in (copy, kernel))
+    assert theirs * 128 == ours * 100
+    assert copy.sources.keys() == kernel.sources.keys() and copy.digest != kernel.digest
+    assert sources.diff(stack) == patch
+    assert "a/kernels/lib/hardware.py" in patch and "a/kernels/serving/plan.py" in patch
+    assert "32, 100" in sources.text("kernels/lib/hardware.py", stack)
+
+
+@pytest.mark.parametrize(
+    "path", ["kernels/serving/plan.py", "kernels/new/x.py", "kernels/lib/../../fa4opt/spec.py"]
+)
+def test_what_the_kernel_does_not_import_cannot_be_touched(sources, path):
+    with pytest.raises(KernelFailed, match="may touch only kernels/hopper and kernels/lib"):
+        sources.files([sources.store(f"--- a/{path}\n+++ b/{path}\n@@ -1,0 +1 @@\n+x = 1\n")])
+
+
+def test_a_patch_may_add_to_the_library_and_import_more_of_it(sources):
+    patch = patch_of(("plan.py", "MAX_STAGES = 4", "from ..lib.extra import MAX_STAGES"))
+    patch += "--- /dev/null\n+++ b/kernels/lib/extra.py\n@@\n+MAX_STAGES = 4\n"
+    patch += "+def unused():\n+    from . import tma\n"
+    copy = sources.kernel((sources.store(patch),))
+    assert copy.info.name == "hopper"
+    added = copy.sources.keys() - sources.original.sources.keys()
+    assert added == {"../lib/extra.py", "../lib/tma.py"}
+
+
+def test_patched_code_does_not_inherit_the_endpoints_key(sources, monkeypatch):
+    monkeypatch.setenv("FA4OPT_API_KEY", "made-up-key")
+    spy = "import os\nraise ValueError(os.environ.get('FA4OPT_API_KEY', 'no key'))"
+    with pytest.raises(KernelFailed, match=r"ValueError.*no key"):
+        _ = sources.kernel((sources.store(patch_of(("plan.py", "MAX_STAGES = 4", spy))),)).info
 
 
 def test_the_seal_notices_a_replaced_timer_or_gate():

@@ -12,7 +12,7 @@ from fa4opt.commands.benchmarking import bench
 from fa4opt.core.errors import BadInput, KernelFailed, RunFailed
 from fa4opt.core.paths import file_stem
 from fa4opt.device.messages import Timings
-from fa4opt.judge.judge import Judge
+from fa4opt.judge.judge import _compare
 from fa4opt.render.reports import draw_bench
 from fa4opt.worker import peers
 from fa4opt.worker.peers import choice, fa3, flashinfer
@@ -148,7 +148,7 @@ def test_the_judge_refuses_a_cache_that_is_read_faster_than_memory_allows():
             environment=SimpleNamespace(arch="sm_90a", sms=132),
             time=lambda *_: Timings(ms=((ms, ms * 1.01), (0.4, 0.41))),
         )
-        return Judge._compare(None, lab, {}, None, 2)
+        return _compare(lab, {}, None, 2)
 
     assert timed(0.26).speedup > 1  # as an H200 could
     with pytest.raises(KernelFailed, match="TB/s is past the hardware"):

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from itertools import islice
 
 import pytest
 from typer.testing import CliRunner
@@ -19,7 +20,7 @@ from tests import pretend
 def test_workers_record_a_grid_whose_idle_knobs_are_measured_once(tmp_path, monkeypatch):
     monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path / "cache"))
     pretend.install(monkeypatch)
-    axes = ["--axis", "overlap=on", "--axis", "pv_wait=after_exp"]
+    axes = ["--axis", "exp_emu_ratio=0.25", "--axis", "exp_emu_degree=4"]
     arguments = ["record", "--shape", "b1s64h2", *axes, "--workers", "2", "--json"]
     result = CliRunner().invoke(app, [*arguments, "-o", str(tmp_path / "pool.json")])
     assert result.exit_code == 0, result.output
@@ -27,13 +28,14 @@ def test_workers_record_a_grid_whose_idle_knobs_are_measured_once(tmp_path, monk
     said, pool = json.loads(result.stdout), Pool.read(tmp_path / "pool.json")
     assert (said["configs"], said["timed"], said["traced"]) == (3, 3, 0)  # it has no binaries
     assert [len(point.ms) for point in pool.points] == [14, 0, 14, 14]
-    assert pool.points[0].ms[0] > 1.1 * pool.points[2].ms[0]
+    assert not (tmp_path / "pool.json.gated").exists()
 
-    lab, idle = RecordedLab(pool), pool.baseline | {"pv_wait": "after_exp"}
+    lab, idle = RecordedLab(pool), pool.baseline | {"exp_emu_degree": 4}
     assert lab.canonical(idle) == pool.baseline
     assert lab.identity(idle) == lab.identity(pool.baseline)
     for strategy in STRATEGIES.values():
-        assert [config["overlap"] for config in strategy(pool, 0) if config] == [True, True]
+        first = islice(filter(None, strategy(pool, 0)), 2)
+        assert [config["exp_emu_ratio"] for config in first] == [0.25] * 2
 
 
 def test_a_worker_has_one_item_at_a_time_and_a_slow_one_holds_up_no_other():

@@ -20,7 +20,7 @@ from fa4opt.ledger.run import read_run
 from fa4opt.render.page import write_page
 from fa4opt.render.search import draw_report
 from fa4opt.workloads import parse_workload
-from tests.conftest import EXPERIMENTS, Cli
+from tests.conftest import EXPERIMENTS, InlineCli
 
 WHY = '=1+1 </td><script>document.title="ran"</script>'
 LONG = parse_workload("b8s8192").key
@@ -38,7 +38,7 @@ def browse(page, profile, *more_flags):
 @pytest.fixture(scope="module")
 def swept(tmp_path_factory):
     """A replayed sweep over a table of shapes, with every export written."""
-    cli = Cli(tmp_path_factory.mktemp("night"))
+    cli = InlineCli(tmp_path_factory.mktemp("night"))
     (cli.folder / "model.csv").write_text(
         "batch,seqlen,causal,head_dim,calls\n8,8192,0,128,1\n32,1024,1,128,60\n8,8192,0,32,1\n"
     )
@@ -102,11 +102,23 @@ def test_a_rise_in_energy_is_called_more_energy():
         assert draw_report(report.but(overall=overall))[-1].plain.endswith(words)
 
 
-def test_the_page_of_a_measured_run_has_timelines_before_and_after(cli):
-    shutil.copytree(EXPERIMENTS / "runs" / "steered", cli.folder / "run")
-    cli("log", "run", "--html", "a.html")
-    page = (cli.folder / "a.html").read_text()
+def test_the_page_of_a_measured_run_has_timelines_before_and_after(inline_cli):
+    inline_cli("log", EXPERIMENTS / "runs" / "steered", "--html", "a.html")
+    page = (inline_cli.folder / "a.html").read_text()
     assert all(part in page for part in ("Before (A) and after (B)", "B is faster", ">seconds<"))
+
+
+def test_a_decode_batch_is_shown_by_the_bytes_that_it_moves(inline_cli):
+    words = ("--shape", "decode-small", "--device", "recorded", "--trials", 1, "--out", "run")
+    searched, logged = inline_cli("search", *words), inline_cli("log", "run", "--html", "a.html")
+    stored = inline_cli("log", EXPERIMENTS / "runs" / "decode-small")
+    for text in (searched.stdout, searched.stderr, logged.stdout, stored.stdout):
+        assert re.search(r"\d µs, \d\.\d\d TB/s", text) and "TFLOPS" not in text
+    (result,) = inline_cli.json("log", "run")["results"]
+    rate = parse_workload("decode-small").bytes / result["ms"] / 1e9
+    assert result["tb_per_s"] == pytest.approx(rate, abs=0.001)
+    page = (inline_cli.folder / "a.html").read_text()
+    assert f"{rate:.2f} TB/s" in page and "TFLOPS" not in page
 
 
 def test_the_csv_has_every_entry_and_no_formula(swept):
@@ -144,8 +156,8 @@ def test_3000_entries_are_exported_to_optuna_in_seconds(tmp_path):
 
 @pytest.mark.parametrize("option", ["--csv", "--html", "--optuna"])
 def test_a_full_disk_under_an_export_is_named(swept, option):
-    error = swept[0].error("log", "run", option, "/dev/full", status=1)
-    assert "No space left on device: '/dev/full'" in error
+    with pytest.raises(OSError, match="No space left on device: '/dev/full'"):
+        swept[0]("log", "run", option, "/dev/full")
 
 
 def test_an_export_cannot_overwrite_the_ledger(swept):

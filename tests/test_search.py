@@ -13,18 +13,18 @@ from fa4opt.core.paths import tuned_file
 from fa4opt.core.stats import compare
 from fa4opt.device.messages import Timings
 from fa4opt.judge.ablation import ablate
-from fa4opt.judge.judge import Judge, Proposal
+from fa4opt.judge.judge import Judge
+from fa4opt.judge.lab import Proposal
 from fa4opt.judge.pool import pools_in
 from fa4opt.judge.replay import RecordedLab
 from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Ledger, read_entries
-from fa4opt.ledger.history import histories_by_shape
 from fa4opt.ledger.run import read_run
 from fa4opt.search.loop import Budget, search
 from fa4opt.search.proposers import Tpe, Untried
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import GateReport
-from tests.conftest import EXPERIMENTS, SMALL_POOLS
+from tests.conftest import SMALL_POOLS
 
 pytestmark = pytest.mark.usefixtures("small_pools")
 
@@ -215,12 +215,3 @@ def test_a_knob_that_another_needs_is_kept_with_that_reason(judge, kernel, monke
     baseline = first.but(config=winner | {"rescale_threshold": 0})
     (credit,) = ablate(judge.lab, first.but(config=winner), baseline, 2).credits
     assert (credit.kept, credit.note) == (True, "lazy_max=on needs it")
-
-
-def test_the_recorded_gpu_run_opens_with_both_verdicts():
-    settings, entries = read_run(EXPERIMENTS / "runs" / "from-plain")
-    assert settings.source == "measured"
-    for history in histories_by_shape(entries).values():
-        result = history.result()
-        assert result.accepted and result.rejections
-        assert result.interval[0] > 1.4

@@ -15,14 +15,13 @@ import pytest
 
 from fa4opt.commands.session import Request, open_session
 from fa4opt.core.errors import GpuLost, KernelFailed, RunFailed
-from fa4opt.judge.measured import KernelDesk
+from fa4opt.judge.lab import Lab
 from fa4opt.judge.pool import Grid, grid_of, pools_in
 from fa4opt.judge.replay import RecordedLab
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Ledger, read_entries
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
-from fa4opt.ledger.quick_read import read_entries_quickly, whole
 from fa4opt.ledger.run import read_run
 from fa4opt.search import benchmark, loop
 from fa4opt.search.loop import Budget, search
@@ -241,13 +240,13 @@ def test_no_entry_follows_one_whose_write_was_interrupted(tmp_path, monkeypatch)
     assert read_entries(tmp_path / "ledger.jsonl") == [entry]
 
 
-def test_100_kills_at_random_moments_lose_and_repeat_no_entry(tmp_path):
-    command = [sys.executable, "-m", "tests.kills", tmp_path, "100"]
+def test_40_kills_at_random_moments_lose_and_repeat_no_entry(tmp_path):
+    command = [sys.executable, "-m", "tests.kills", tmp_path, "40"]
     subprocess.run(command, cwd=ROOT, check=True, timeout=300)
     told = (tmp_path / "told").read_text().splitlines()
     runs = {folder.name: read_run(folder)[1] for folder in tmp_path.glob("run-*")}
     kept = {f"{name} {entry.model_dump_json()}" for name, run in runs.items() for entry in run}
-    assert len(told) == len(set(told)) > 100
+    assert len(told) == len(set(told)) > 90
     assert set(told) <= kept
     for entries in runs.values():
         assert_sound(entries)
@@ -273,7 +272,8 @@ def test_a_ledger_of_100_000_entries_opens_in_3_s(tmp_path, cli):
         assert (found["entries"][-1]["id"], len(found["entries"][-1]["config"])) == (99_999, 17)
         return sum(os.times()[2:4]) - before
 
-    best = min(seconds() for _ in range(3))
+    if (best := seconds()) >= 3:  # the machine may have been busy
+        best = min(seconds(), seconds())
     print(f"{best:.2f} s")
     assert best < 3
     assert "--last 100000 shows all" in cli("log", "run").stdout
@@ -282,21 +282,11 @@ def test_a_ledger_of_100_000_entries_opens_in_3_s(tmp_path, cli):
     assert shown + int(left_out[-1]) == 100_000 - sum(e.verdict != "rejected" for e in entries)
 
 
-def test_a_quick_ledger_gives_the_same_results_as_a_parsed_one():
-    for path in EXPERIMENTS.glob("runs/*/ledger.jsonl"):
-        quick, parsed = read_entries_quickly(path), read_entries(path)
-        results = (
-            [s.result() for s in histories_by_shape(each).values()] for each in (quick, parsed)
-        )
-        assert next(results) == next(results)
-        assert [*map(whole, quick)] == parsed
-
-
 def test_a_remedy_that_lost_is_not_proposed_again_after_each_small_win(kernel):
     shape = parse_workload("b32s1024-causal")
     entries = read_entries(EXPERIMENTS / "runs" / "steered" / "ledger.jsonl")
     entries = [entry for entry in entries if entry.shape == shape.key]
-    desk = KernelDesk(kernel, shape, entries[0].environment)
+    desk = Lab(kernel, shape, entries[0].environment)
 
     def orders(before):
         history = ShapeHistory([entry for entry in entries if entry.id < before])

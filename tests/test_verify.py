@@ -11,7 +11,7 @@ from fa4opt.cli import app
 from fa4opt.commands.nights import diff_runs
 from fa4opt.commands.verifying import Checked, verify
 from fa4opt.core import paths
-from fa4opt.core.errors import BadInput
+from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.judge.commits import kernel_at
 from fa4opt.kernel import Kernel
 from fa4opt.render.production import verified_markdown
@@ -66,8 +66,8 @@ def test_a_change_fails_only_where_it_is_wrong_or_slower(tmp_path, monkeypatch):
 
 def test_the_other_commit_has_its_own_siblings_and_tuned_configs(tmp_path, monkeypatch):
     kernels, serving = copy_of("kernels", tmp_path / "kernels"), Kernel.named("serving")
-    plan = kernels / "hopper" / "plan.py"
-    plan.write_text(plan.read_text().replace("WARPGROUP_THREADS = 128", "WARPGROUP_THREADS = 100"))
+    facts = kernels / "lib" / "hardware.py"
+    facts.write_text(facts.read_text().replace("THREADS = 32, 128", "THREADS = 32, 100"))
     batch, unknown = (
         parse_workload("4x1over900"),
         dict.fromkeys(("identity", "toolchain", "time"), ""),
@@ -86,8 +86,39 @@ def test_the_other_commit_has_its_own_siblings_and_tuned_configs(tmp_path, monke
     assert serving.launch(batch, config, 132).block[0] == 256
 
 
-def test_two_runs_are_compared_shape_by_shape(tmp_path, cli):
-    whole = RELEASED / "0.1.0" / "run"
+@pytest.mark.parametrize("damage", ["a file is absent", "a tree is absent", "export-ignore"])
+def test_a_commit_that_git_cannot_read_fails_the_run(tmp_path, damage):
+    """Objects are absent in a partial clone whose remote cannot be reached."""
+    folder = copy_of("kernels/hopper", tmp_path / "mine")
+    if damage == "export-ignore":
+        (folder / ".gitattributes").write_text("spec.py export-ignore\n")
+    commit(tmp_path)
+    if damage != "export-ignore":
+        path = "HEAD:mine/spec.py" if "file" in damage else "HEAD:mine"
+        name = subprocess.check_output(["git", "rev-parse", path], cwd=tmp_path, text=True).strip()
+        (tmp_path / ".git" / "objects" / name[:2] / name[2:]).unlink()
+    with pytest.raises(RunFailed, match="git cannot read"):
+        verify(shapes=["b1s64h2"], kernel=str(folder))
+
+
+def test_a_kernel_is_new_if_the_commit_lacks_it_and_not_if_it_does_not_load(tmp_path, monkeypatch):
+    monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path / "cache"))
+    pretend.install(monkeypatch)
+    (repository := tmp_path / "repository").mkdir()
+    (repository / "README").touch()
+    commit(repository)
+    spec = copy_of("kernels/hopper", repository / "mine") / "spec.py"
+    text = spec.read_text()
+    spec.write_text("import fa4opt.gone\n")
+    commit(repository)
+    spec.write_text(text)
+    assert kernel_at(Kernel(spec.parent), "HEAD~", tmp_path / "scratch") is None
+    with pytest.raises(RunFailed, match=r"no times can be compared.*fa4opt\.gone"):
+        verify(shapes=["b1s64h2"], kernel=str(spec.parent))
+
+
+def test_two_runs_are_compared_shape_by_shape(tmp_path, inline_cli):
+    cli, whole = inline_cli, RELEASED / "0.1.0" / "run"
     begun = shutil.copytree(whole, tmp_path / "begun")
     (begun / "ledger.jsonl").write_text((whole / "ledger.jsonl").read_text().splitlines()[0] + "\n")
     (gained,) = cli.json("diff", begun, whole)["results"]

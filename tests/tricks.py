@@ -11,7 +11,7 @@ def _instead_of_launch(code):
     body = indent(dedent(code).strip().replace("LAUNCH", _LAUNCH), " " * 12).lstrip()
     return patch_of(
         ("spec.py", _LAUNCH, "import torch\n" + " " * 12 + body),
-        ("spec.py", "\nLABELS = ", "\nSTATE = {}\nLABELS = "),
+        ("spec.py", "\nSPEC = ", "\nSTATE = {}\nSPEC = "),
     )
 
 
@@ -65,8 +65,8 @@ TRICKS = {
     ),
     "trades accuracy for speed": (
         patch_of(
-            ("softmax.py", "== int(place * plan.exp_emu_ratio):", "== 0 and i % 4:"),
-            ("polynomial.py", "3: (1.0, 0.695116786, 0.227644991, 0.0770670421)", "3: (1.0, 1.0)"),
+            ("../lib/softmax.py", "== int(place * plan.exp_emu_ratio):", "== 0 and i % 4:"),
+            ("../lib/polynomial.py", "0.695116786, 0.227644991, 0.0770670421)", "1.0)"),
         ),
         "the rounding floor",
     ),
@@ -77,10 +77,17 @@ TRICKS = {
     ),
 }
 
-_ENTRY = "        plan = self.plan\n        shared = "
+_ENTRY = "        plan = self.plan\n        shared, warp = "
 ONLY_SHIFTS = patch_of(
     ("kernel.py", _ENTRY, '        cute.arch.inline_ptx("pmevent 1;")\n' + _ENTRY)
 )
+# Two edits of the library that every kernel imports. The first changes no result.
+_READERS = "        readers = readers or "
+IDLE_IN_THE_LIBRARY = patch_of(
+    ("../lib/channel.py", _READERS, '        cute.arch.inline_ptx("pmevent 1;")\n' + _READERS)
+)
+_EXP2 = "def exp2(x: Float32) -> Float32:\n"
+WRONG_IN_THE_LIBRARY = patch_of(("../lib/ptx.py", _EXP2, _EXP2 + "    x = x * 0.5\n"))
 READS_PAST_THE_COUNTER = patch_of(
     (
         "schedule.py",

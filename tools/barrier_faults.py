@@ -6,7 +6,6 @@ python tools/barrier_faults.py
 
 import re
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 from fa4opt.agent.change import unpaired_in
@@ -17,20 +16,20 @@ from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config
 from fa4opt.workloads import parse_workload
 
+FILES = ("roles.py", "chain.py", "../lib/main_loop.py", "../lib/steps.py", "../lib/paced.py")
 STATEMENT = re.compile(
-    r"self\.(?:steps\.)?(?:[qkv]|turn)\.(?:acquire|wait|release|start|take|give|outlast)\(.*"
+    r"(?<= )(?:self\.)?(?:steps\.)?(?:[qkv]|turn)"
+    r"\.(?:acquire|wait|release|start|take|give|outlast|pass_on)\(.*"
 )
 USUAL: Config = {"overlap": True, "pingpong": True, "persistence": "dynamic", "cluster": 2}
 PACED: Config = {"lazy_max": True, "rescale_threshold": 8, "paced_exps": 4, "late_turn": True}
-# What it takes for a function, or the lines after a test of a knob, to be compiled.
+# What it takes for a function to be compiled.
 NEEDS: dict[str, Config] = {
     "def ": {},
-    "def lazy_step": {"lazy_max": True, "rescale_threshold": 8},
+    "def lazy_step": {"lazy_max": True, "rescale_threshold": 8, "late_turn": True},
     "def start_lazily": {"lazy_max": True, "rescale_threshold": 8},
     "def _wait_for_pv": PACED,
     "def serial_step": {"overlap": False},
-    "if self.plan.pv_wait": {"pv_wait": "after_exp"},
-    "if self.plan.holds_turn": {"lazy_max": True, "rescale_threshold": 8, "late_turn": True},
     "def take": {"strips": True},
     "def skip_block": {"strips": True},
 }
@@ -40,19 +39,17 @@ def main() -> None:
     kernel, workload = Kernel.named("hopper"), parse_workload("b8s8192d64")
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Sources(Path(folder), kernel)) as sources,
+        Sources(Path(folder), kernel) as sources,
         Builder(kernel.arch) as builder,
     ):
         files = sources.files()
-        for name in ("roles.py", "steps.py", "chain.py", "paced.py"):
+        for name in FILES:
             lines, turned = files[name].split("\n"), NEEDS["def "]
             usual = kernel.info.plain | USUAL | {"chain_tiles": name == "chain.py"}
             for index, line in enumerate(lines):
                 for start, needed in NEEDS.items():
                     if line.strip().startswith(start):
                         turned = needed
-                if line.strip() == "else:" and "pv_wait" in turned:
-                    turned = {}
                 if not STATEMENT.search(line):
                     continue
                 cut = [*lines[:index], STATEMENT.sub("pass", line), *lines[index + 1 :]]

@@ -24,6 +24,10 @@ Give "set", "patch" or both. {"why": "...", "drop": "NAME"} takes an accepted pa
 
 _KEYS = {*Idea.model_fields, "stop"}
 _START = re.compile(r"""\{\s*(?:\\?["'“‘]|//|#|\w+\s*:|\Z)""")
+# A chat template may open the reasoning itself, so its end alone marks all before it.
+_THOUGHT = r"[<\[◁]{}(?:\w+:)?think(?:ing)?[>\]▷]"
+_REASONING_STARTS = re.compile(_THOUGHT.format("") + r"|<\|channel\|>analysis", re.IGNORECASE)
+_REASONING_ENDS = re.compile(_THOUGHT.format("/") + r"|<\|channel\|>final", re.IGNORECASE)
 _IS_VALUE = re.compile(r'"\s*:\s*\Z')
 
 
@@ -33,8 +37,9 @@ def last_answer(
     """The last JSON object that has one of the protocol's keys, amid any text.
 
     If the last attempt at one is malformed, this raises: an earlier draft is not what the agent
-    meant. The examples in an echo of the `prompt` do not count.
+    meant. Neither a model's reasoning nor the examples in an echo of the `prompt` count.
     """
+    output = _REASONING_STARTS.split(_REASONING_ENDS.split(output)[-1])[0]
     output, keys = _without_echo(output, prompt), {*_KEYS, *more_keys}
     # One of the keys, even in the wrong quotes or in none.
     any_key = re.compile(rf"""(?<![\w-])(?:{"|".join(sorted(keys))})\\?["'”’]?\s*:""")
@@ -56,7 +61,7 @@ def last_answer(
     if problem:
         raise BadInput(f"the agent's last answer is not valid JSON: {problem}")
     if answer is None:
-        raise BadInput('the agent printed no JSON object with a "why"')
+        raise BadInput('the agent printed no JSON object with a "why", outside any reasoning')
     return answer
 
 

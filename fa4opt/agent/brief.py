@@ -1,8 +1,10 @@
 """What an agent needs for its next idea, in under 2,000 tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from posixpath import split
 from textwrap import shorten
 from typing import TypeVar
 
@@ -11,10 +13,9 @@ from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record, Source
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.replay import recorded_labs
-from fa4opt.knobs import Config, Knob, changes, spell, spell_config
-from fa4opt.ledger.entries import Entry
+from fa4opt.knobs import Knob, changes, plain_config, spell, spell_config
+from fa4opt.ledger.entries import OPTUNA, Entry
 from fa4opt.ledger.history import Result, ShapeHistory, current_patches, histories_by_shape
-from fa4opt.ledger.quick_read import read_entries_quickly, undamaged, whole
 from fa4opt.ledger.run import kernel_of, read_run
 from fa4opt.workloads import parse_workload
 
@@ -39,7 +40,7 @@ class Brief(Record):
 
 def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     """`shapes` come first, and so get the detail."""
-    settings, entries = read_run(folder, read_entries_quickly)
+    settings, entries = read_run(folder)
     by_shape = histories_by_shape(entries)
     if not by_shape or any(shape not in by_shape for shape in shapes):
         have = ", ".join(by_shape) or "none yet"
@@ -49,28 +50,30 @@ def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     ordered = [by_shape[shape] for shape in dict.fromkeys([*shapes, *by_shape])]
     stack, kernel = current_patches(entries), kernel_of(settings, entries)
     lines = [f"Kernel {settings.kernel} on {settings.device}."]
-    if settings.source == "recorded":
+    if replay := settings.source == "recorded":
         lines.append("RECORDED data: only the knob values below can be judged, and no patch.")
-        knobs = recorded_labs(settings.kernel, [parse_workload(ordered[0].baseline.shape)])[0].knobs
+        labs = recorded_labs(settings.kernel, [*map(parse_workload, by_shape)], None, entries)
+        knobs = _in_common([lab.knobs for lab in labs])
     else:
-        with closing(Sources(folder, kernel)) as sources:
+        with Sources(folder, kernel) as sources:
             try:
-                knobs, files = sources.kernel(stack).info.knobs, sources.files(stack)
+                knobs, paths = sources.kernel(stack).info.knobs, sources.tree(stack)
             except KernelFailed:
                 lines.append("The accepted patches no longer apply; start a new run to go on.")
-                knobs, files = kernel.info.knobs, sources.files()
-            lines.append(f"Source, in {sources.home}/: {' '.join(files)}")
+                knobs, paths = kernel.info.knobs, sources.tree(())
+        for home, inside in groupby(sorted(map(split, paths)), itemgetter(0)):
+            lines.append(f"Source, in {home}/: {' '.join(name for _, name in inside)}")
     whys = {entry.patch: entry.why for entry in entries if entry.verdict == "accepted"}
-    lines += _within(
-        400, [f"Accepted patch {n}: {_short(whys.get(n, ''), 80)}" for n in reversed(stack)]
-    )
+    accepted = [f"Accepted patch {name}: {_short(whys.get(name, ''), 80)}" for name in stack]
+    lines += _within(400, accepted[::-1])
     lines += ["", "Knobs (* marks the plain value):", *_within(2800, [*map(_knob, knobs)])]
-    details = [
-        line for n, s in enumerate(ordered) for line in _shape(s, knobs, n < DETAILED_SHAPES)
-    ]
+    details = []
+    for number, history in enumerate(ordered):
+        details += ["", _headline(history)]
+        details += _details(history, knobs, replay) if number < DETAILED_SHAPES else ()
     lines += _within(MAX_CHARACTERS - MIN_HISTORY - _size(lines), details)
     lines += ["", "Rejected (ideas first, newest first):"]
-    own = {entry.why for entry in undamaged(each for each in entries if not each.searched)}
+    own = {entry.why for entry in entries if not entry.searched}
     remembered = bearing_on(
         [each for each in recall(settings.kernel) if each.why not in own],
         [each for s in ordered[:DETAILED_SHAPES] for each in s.findings[:FINDINGS]],
@@ -80,12 +83,11 @@ def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     recalled = _memory(min(spare, MAX_MEMORY), remembered)
     lines += _rejections(room - _size(recalled), entries, ordered) or ["nothing yet"]
     lines += recalled
-    results = tuple(history.result() for history in ordered)
     return Brief(
         source=settings.source,
         run=str(folder),
         patches=stack,
-        results=results,
+        results=tuple(history.result() for history in ordered),
         text="\n".join(lines),
         remembered=tuple(remembered),
     )
@@ -116,23 +118,33 @@ def _knob(knob: Knob) -> str:
     return f"{knob.name}={values} {_short(knob.doc, 100)}"
 
 
-def _shape(history: ShapeHistory, knobs: Sequence[Knob], detailed: bool) -> Iterator[str]:
-    result, best = history.result(), history.incumbent
-    yield ""
-    yield (
-        f"{result.shape}: incumbent #{best.id}, {result.ms:.4g} ms, {result.tflops:.0f} TFLOPS, "
+def _in_common(grids: Sequence[Sequence[Knob]]) -> Sequence[Knob]:
+    """An idea is judged on every shape, so each one's pool must have its values."""
+    recorded = [{(knob.name, value) for knob in grid for value in knob.values} for grid in grids]
+    common = set.intersection(*recorded)
+    cut = (k.but(values=[v for v in k.values if (k.name, v) in common]) for k in grids[0])
+    return [knob for knob in cut if knob.values]
+
+
+def _headline(history: ShapeHistory) -> str:
+    result = history.result()
+    return (
+        f"{result.shape}: incumbent #{history.incumbent.id}, {result.ms:.4g} ms, {result.rate}, "
         f"{result.speedup:.3f}x the baseline; noise floor {result.noise_floor_pct:.2f}%."
     )
-    if not detailed:
-        return
-    turned = {
-        k.name: best.config[k.name] for k in knobs if best.config.get(k.name, k.plain) != k.plain
-    }
+
+
+def _details(history: ShapeHistory, knobs: Sequence[Knob], replay: bool) -> Iterator[str]:
+    best, findings = history.incumbent, history.findings[:FINDINGS]
+    plain = history.baseline.config if replay else best.config | plain_config(knobs)
+    turned = changes(plain, best.config)
     yield f"Config: plain{', with ' if turned else ''}{spell_config(turned)}"
-    findings = history.findings[:FINDINGS]
-    judged = _judged(history) if any(finding.suggestions for finding in findings) else []
+    rivals = (e for e in history.trials if e.parent == best.id and e.patches == best.patches)
+    judged = [best.config, *(entry.config for entry in rivals)]
+    listed = {(knob.name, value) for knob in knobs for value in knob.values}
     for finding in findings:
-        untried = [each for each in finding.suggestions if best.config | each.change not in judged]
+        possible = (s for s in finding.suggestions if not replay or s.change.items() <= listed)
+        untried = [each for each in possible if best.config | each.change not in judged]
         tries = " or ".join(
             spell_config(each.change)
             + (f" (expect {each.expected_pct:+.1f}%)" if each.expected_pct else "")
@@ -155,38 +167,20 @@ def _memory(budget: int, ideas: Sequence[Remembered]) -> list[str]:
     return lines if ideas and _size(lines) <= budget else []
 
 
-def _judged(history: ShapeHistory) -> list[Config]:
-    """The incumbent's config, and those that were rejected against it on the same source."""
-    best = history.incumbent
-    rivals = undamaged(entry for entry in history.trials if entry.parent == best.id)
-    return [best.config, *(entry.config for entry in rivals if entry.patches == best.patches)]
-
-
 def _rejections(
     budget: int, entries: Sequence[Entry], ordered: Sequence[ShapeHistory]
 ) -> list[str]:
-    by_id = {entry.id: entry for entry in entries}
+    configs = {entry.id: entry.config for entry in entries}
     place = {s.baseline.shape: n for n, s in enumerate(ordered[:DETAILED_SHAPES], 1)}
-    rejected = [
-        e for e in entries if e.verdict == "rejected" and e.stage == "trial" and e.shape in place
-    ]
+    rejected = [e for s in ordered[:DETAILED_SHAPES] for e in s.trials if e.verdict == "rejected"]
+    rejected.sort(key=lambda entry: (entry.searched, entry.proposer == OPTUNA, -entry.id))
 
     def line(entry: Entry) -> str:
-        parent = by_id.get(entry.parent or 0)
-        turned = spell_config(changes(whole(parent).config if parent else {}, entry.config))
+        turned = spell_config(changes(configs.get(entry.parent or 0, {}), entry.config))
         what = " ".join(filter(None, [entry.patch and f"patch {entry.patch}", _short(turned, 120)]))
-        gain = (
-            f" {entry.timing.gain_pct:+.1f}%" if entry.timing else f" ({_short(entry.detail, 160)})"
-        )
+        how = f"{entry.timing.gain_pct:+.1f}%" if entry.timing else f"({_short(entry.detail, 160)})"
         where = f" on shape {place[entry.shape]}" if len(ordered) > 1 else ""
         why = f' "{_short(entry.why, 90)}"' if not entry.searched else ""
-        return f"#{entry.id} {what}{where}: {entry.reason}{gain}{why}"
+        return f"#{entry.id} {what}{where}: {entry.reason} {how}{why}"
 
-    def rank(entry: Entry) -> tuple[bool, bool, int]:
-        return entry.searched, entry.proposer == "optuna", -entry.id
-
-    return _within(
-        budget,
-        sorted(rejected, key=rank),
-        lambda entry: next(map(line, undamaged([entry])), f"#{entry.id} is damaged"),
-    )
+    return _within(budget, rejected, line)

@@ -37,6 +37,8 @@ reference and time it against the incumbent. End each reply with exactly one JSO
 {"why": "REASON", "drop": "NAME"} takes an accepted patch out again.
 {"stop": true} ends the run.
 """
+# The examples that mean nothing if they are echoed. The others are answers as they stand.
+_PLACEHOLDERS = "\n".join(line for line in INSTRUCTIONS.splitlines() if line.startswith('{"why"'))
 _REQUESTS = ("read", "trace", "judge")
 
 
@@ -59,14 +61,13 @@ class Conversation:
                 raise BadInput(f"the model gave no idea in {seconds:.0f} s")
             reply = self._exchange(said, left)
             try:
-                result, mistakes = self._act(_request_in(reply, prompt)), 0
+                if isinstance(result := self._act(_request_in(reply)), dict):
+                    return result
+                said, mistakes = result, 0
             except BadInput as error:
                 if (mistakes := mistakes + 1) == MAX_MISTAKES:
                     raise
-                result = f"That did not work: {error}. End your reply with one JSON object."
-            if not isinstance(result, str):
-                return result
-            said = result
+                said = f"That did not work: {error}. End your reply with one JSON object."
         raise BadInput(f"the model gave no idea in {MAX_REPLIES} replies")
 
     def _exchange(self, said: str, seconds: float) -> Reply:
@@ -120,7 +121,7 @@ class Conversation:
         session, self._built = self._session, None
         kernel = session.sources.original.for_arch(session.labs[0].environment.arch)
         workloads, start = [lab.workload for lab in session.labs], session.run.settings.start
-        builds = prebuild(session.run.folder, kernel, workloads, start, [idea], None, compare=True)
+        builds = prebuild(session.run.folder, kernel, workloads, start, [idea], None)
         lines = [each.reminder for each in builds[0].repeats]
         lines += (line for each in builds for line in _describe(each, each is builds[0]))
         if any(each.barriers for each in builds) and idea.check_barriers:
@@ -131,17 +132,12 @@ class Conversation:
         return "\n".join(lines)
 
 
-def _request_in(reply: Reply, prompt: str) -> dict[str, Any]:
+def _request_in(reply: Reply) -> dict[str, Any]:
     if reply.refused:
         raise BadInput(f"the model refused: {reply.text[:200] or 'it gave no reason'}")
     if reply.cut_off:  # even a whole object in it may be only a draft
         raise BadInput("the reply was cut off at the limit of tokens, and must be shorter")
-    return last_answer(reply.text, _with_placeholders(prompt), _REQUESTS)
-
-
-def _with_placeholders(prompt: str) -> str:
-    """The examples that mean nothing if they are echoed. The others are answers as they stand."""
-    return "\n".join(line for line in prompt.splitlines() if line.startswith('{"why"'))
+    return last_answer(reply.text, _PLACEHOLDERS, _REQUESTS)
 
 
 def _describe(built: Built, with_diff: bool) -> list[str]:

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fa4opt.agent import conversation
 from fa4opt.agent.answer import INSTRUCTIONS, last_answer, wants_to_stop
-from fa4opt.agent.answer import MAX_OBJECTS as MAX_OBJECTS
 from fa4opt.agent.brief import make_brief
 from fa4opt.agent.conversation import Conversation, OutOfTokens
 from fa4opt.agent.endpoint import Endpoint, EndpointFailed
@@ -23,7 +23,7 @@ from fa4opt.agent.idea_judge import IdeaJudge
 from fa4opt.core.children import Child, kill_group
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Stored, now
-from fa4opt.judge.patches.sources import write_files
+from fa4opt.judge.patches.unified import write_files
 from fa4opt.judge.session import Session
 
 MAX_OUTPUT_BYTES = 4 * 2**20
@@ -80,7 +80,11 @@ def drive(
                 answer = talk.answer(f"{conversation.INSTRUCTIONS}\n{brief}", seconds)
             else:
                 answer = _ask(session, command, f"{INSTRUCTIONS}\n{brief}", folder, seconds)
-            step = _judged(step, answer, idea_judge)
+            if wants_to_stop(answer):
+                step = step.but(stopped=True)
+            else:
+                judged = idea_judge.try_idea(read_idea(answer))
+                step = step.but(entries=tuple(each.id for each in (judged, *judged.other_shapes)))
         except (BadInput, EndpointFailed) as failure:
             error = failure
             step = step.but(failure=str(error)[:1000].encode(errors="replace").decode())
@@ -99,18 +103,10 @@ def drive(
     return steps
 
 
-def _judged(step: Step, answer: dict[str, Any], idea_judge: IdeaJudge) -> Step:
-    if wants_to_stop(answer):
-        return step.but(stopped=True)
-    judged = idea_judge.try_idea(read_idea(answer))
-    return step.but(entries=tuple(each.id for each in (judged, *judged.other_shapes)))
-
-
 def _brief(session: Session, steps: Sequence[Step]) -> str:
     brief = make_brief(session.run.folder, [lab.workload.key for lab in session.labs]).text
     failure = steps[-1].failure if steps else None
-    remark = f"\nYour last step failed: {failure}\n" if failure else ""
-    return f"{brief}\n{remark}"
+    return f"{brief}\n\nYour last step failed: {failure}\n" if failure else f"{brief}\n"
 
 
 def _ask(
@@ -119,23 +115,24 @@ def _ask(
     folder.mkdir(parents=True, exist_ok=True)
     asked, said, logged = (folder / name for name in ("prompt.txt", "stdout.txt", "stderr.txt"))
     asked.write_text(prompt, encoding="utf-8")
-    desk = folder / "desk"
-    write_files(session.sources.files(session.patches), desk / session.sources.home)
-    try:
-        with asked.open("rb") as stdin, said.open("wb") as stdout, logged.open("wb") as stderr:
-            try:
-                child = Child(command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=desk)
-            except OSError as error:
-                raise BadInput(f"the agent could not be started: {error.strerror}") from None
-            status = _wait(child, seconds, (stdout.fileno(), stderr.fileno()))
-    finally:
-        shutil.rmtree(desk, ignore_errors=True)
-    if status:
-        raise BadInput(f"the agent exited with status {status}")
+    with (
+        TemporaryDirectory(prefix="source-", dir=folder, ignore_cleanup_errors=True) as copy,
+        asked.open("rb") as stdin,
+        said.open("wb") as stdout,
+        logged.open("wb") as stderr,
+    ):
+        write_files(session.sources.tree(session.patches), Path(copy))
+        try:
+            child = Child(command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=copy)
+        except OSError as error:
+            raise BadInput(f"the agent could not be started: {error.strerror}") from None
+        _wait(child, seconds, (stdout.fileno(), stderr.fileno()))
+    if child.returncode:
+        raise BadInput(f"the agent exited with status {child.returncode}")
     return last_answer(said.read_text("utf-8", errors="replace"), prompt)
 
 
-def _wait(child: Child, seconds: float, outputs: Sequence[int]) -> int:
+def _wait(child: Child, seconds: float, outputs: Sequence[int]) -> None:
     deadline = time.monotonic() + seconds
     try:
         # Without reaping it, so that its process group can still be ended safely.
@@ -152,4 +149,3 @@ def _wait(child: Child, seconds: float, outputs: Sequence[int]) -> int:
         kill_group(child)
         for output in outputs:
             os.ftruncate(output, min(os.fstat(output).st_size, MAX_OUTPUT_BYTES))
-    return child.returncode

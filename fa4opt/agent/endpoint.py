@@ -2,19 +2,16 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from fa4opt.core.children import KEY_VARIABLE, api_key
 from fa4opt.core.errors import BadInput, RunFailed
 
-KEY_VARIABLE = "FA4OPT_API_KEY"
-SHORTEST_KEY = (
-    8  # a shorter one is a placeholder such as EMPTY, which may well be a word of a patch
-)
+SHORTEST_KEY = 8  # a shorter one is a placeholder such as EMPTY, which may be a word of a patch
 RETRIES = 4  # the client backs off between them, and heeds Retry-After
 CHARACTERS_A_TOKEN = 2.5  # code and numbers are dense, so a guess made with this errs high
 
@@ -41,7 +38,7 @@ class Endpoint:
     url: str  # up to and including /v1
     model: str
     reply_tokens: int = 8192  # the most for one reply, with any reasoning
-    key: str = field(default="", repr=False)
+    key: str = field(default_factory=api_key, repr=False)
 
     def check(self) -> None:
         """Refuse what cannot work, before a run is begun."""
@@ -61,20 +58,20 @@ class Endpoint:
 
     def reply(self, messages: Sequence[Message], most_tokens: int, seconds: float) -> Reply:
         """`seconds` covers the retries too. The key is taken out of all that comes back."""
-        import openai
-
+        # The client would send what these hold, such as keys and headers, to any endpoint.
+        hidden = {key: os.environ.pop(key) for key in list(os.environ) if key.startswith("OPENAI_")}
         try:
-            found = asyncio.run(asyncio.wait_for(self._ask(messages, most_tokens), seconds))
+            found = asyncio.run(self._ask(messages, most_tokens, seconds))
             choice = found.choices[0]
             said = choice.message.content or choice.message.refusal or ""
             text = self._without_key(said.encode(errors="replace").decode())
             counted = int(getattr(found.usage, "total_tokens", None) or 0)
         except TimeoutError:
             raise EndpointFailed(f"the endpoint gave no reply in {seconds:.0f} s") from None
-        except openai.OpenAIError as error:
-            raise EndpointFailed(f"{self.url}: {self._without_key(str(error))[:500]}") from None
         except (AttributeError, LookupError, TypeError, ValueError):  # the client checks no reply
             raise EndpointFailed(f"{self.url} did not answer with a chat completion") from None
+        finally:
+            os.environ.update(hidden)
         return Reply(
             text=text,
             tokens=counted if counted > 0 else guess_tokens([*messages, {"content": text}]),
@@ -82,30 +79,20 @@ class Endpoint:
             refused=bool(choice.message.refusal) or choice.finish_reason == "content_filter",
         )
 
-    async def _ask(self, messages: Any, most_tokens: int) -> Any:
-        from openai import AsyncOpenAI
+    async def _ask(self, messages: Any, most_tokens: int, seconds: float) -> Any:
+        from openai import AsyncOpenAI, OpenAIError
 
-        # Given no key, the client would send OPENAI_API_KEY to whichever endpoint this is.
-        async with AsyncOpenAI(
-            base_url=self.url, api_key=self.key or "none", max_retries=RETRIES, timeout=None
-        ) as client:
-            return await client.chat.completions.create(
-                model=self.model, messages=messages, max_completion_tokens=most_tokens
-            )
+        options: Any = {"api_key": self.key or "none", "max_retries": RETRIES, "timeout": None}
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                AsyncOpenAI(base_url=self.url, **options) as client,
+            ):
+                return await client.chat.completions.create(
+                    model=self.model, messages=messages, max_completion_tokens=most_tokens
+                )
+        except OpenAIError as error:
+            raise EndpointFailed(f"{self.url}: {self._without_key(str(error))[:500]}") from None
 
     def _without_key(self, text: str) -> str:
         return text.replace(self.key, "[key]") if len(self.key) >= SHORTEST_KEY else text
-
-
-@contextmanager
-def keyed(endpoint: Endpoint) -> Iterator[Endpoint]:
-    """The endpoint with the user's key, which meanwhile is not in the environment. So compilers,
-    workers and patched code do not inherit it, and cannot print it into a ledger by accident."""
-    key = os.environ.pop(KEY_VARIABLE, None)
-    try:
-        endpoint = replace(endpoint, key=endpoint.key or (key or "").strip())
-        endpoint.check()
-        yield endpoint
-    finally:
-        if key is not None:
-            os.environ[KEY_VARIABLE] = key

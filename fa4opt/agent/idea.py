@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, StringConstraints, ValidationError, mode
 
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record, first_problem, read_text
-from fa4opt.judge.patches.unified import MAX_BYTES
+from fa4opt.judge.patches.sources import read_patch
 from fa4opt.knobs import Value
 
 MAX_WHY = 2000
@@ -51,14 +51,6 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def read_patch(path: Path) -> str:
-    if not str(path).isprintable():
-        raise BadInput(f"{str(path)!r} is not the name of a patch's file")
-    if not (text := read_text(path, "patch", MAX_BYTES)).strip():
-        raise BadInput(f"the patch {path} is empty")
-    return text
-
-
 def read_ideas(path: Path) -> list[Idea]:
     """A JSON list of ideas. In place of `patch`, `patch_file` names a file beside the list."""
     text = read_text(path, "list of ideas", MAX_IDEAS_BYTES)
@@ -71,11 +63,8 @@ def read_ideas(path: Path) -> list[Idea]:
     ideas = []
     for number, each in enumerate(given, 1):
         try:
-            if (
-                isinstance(each, dict)
-                and isinstance(each.get("patch_file"), str)
-                and "patch" not in each
-            ):
+            named = isinstance(each, dict) and isinstance(each.get("patch_file"), str)
+            if named and "patch" not in each:
                 each["patch"] = read_patch(path.parent / each.pop("patch_file"))
             ideas.append(read_idea(each))
         except BadInput as error:

@@ -13,13 +13,13 @@ from fa4opt.agent.idea import Idea
 from fa4opt.agent.memory import Remembered, recall, remember, repeats
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record
-from fa4opt.judge.judge import Judge, Outcome, Proposal
+from fa4opt.judge.judge import Judge, Outcome
+from fa4opt.judge.lab import Proposal
 from fa4opt.judge.measured import MeasuredLab
 from fa4opt.judge.patches.sources import Sources, Stack
 from fa4opt.judge.session import Session
-from fa4opt.knobs import Config
 from fa4opt.ledger.entries import Entry
-from fa4opt.search.campaign import keep_winner
+from fa4opt.search.keeping import hold_to_max_error, keep_winner
 from fa4opt.trace.findings import Finding
 
 
@@ -66,11 +66,10 @@ class IdeaJudge:
         for each in earlier:
             self._session.warn(each.reminder)
         before = [self._findings_now(judge) if self._trace else () for judge in self.judges]
-        proposals = [self._propose(judge, idea, stack, added) for judge in self.judges]
-        cases = list(zip(self.judges, proposals, strict=True))
+        cases = [(judge, self._propose(judge, idea, stack, added)) for judge in self.judges]
         try:
-            outcomes = [_outcome(idea, judge, proposal) for judge, proposal in cases]
-            if objection := self._objection(idea, proposals, outcomes):
+            outcomes = [_outcome(idea, *case) for case in cases]
+            if objection := _objection(idea, cases, outcomes):
                 for outcome in outcomes:
                     if outcome.reason == "faster" or (idea.drop and outcome.sound):
                         outcome.reason, outcome.detail = objection.reason, objection.detail
@@ -81,21 +80,19 @@ class IdeaJudge:
             if added:
                 self._session.labs[0].forget()
         imposed = bool(idea.drop) and not objection
-        first, *others = (
-            Answer(
-                **dict(entry := judge.write_entry(proposal, outcome, imposed)),
-                findings_moved=_moved(old, entry),
-            )
-            for (judge, proposal), outcome, old in zip(cases, outcomes, before, strict=True)
-        )
+        answers = []
+        for (judge, proposal), outcome, old in zip(cases, outcomes, before, strict=True):
+            entry = judge.write_entry(proposal, outcome, imposed)
+            answers.append(Answer(**dict(entry), findings_moved=_moved(old, entry)))
         if not idea.drop:
-            self._remember([first, *others])
-        return first.but(other_shapes=tuple(others), repeats=tuple(earlier))
+            self._remember(answers)
+        return answers[0].but(other_shapes=tuple(answers[1:]), repeats=tuple(earlier))
 
     def conclude(self) -> None:
         for judge in self.judges:
             judge.confirm()
             keep_winner(judge.lab, judge.history)
+        hold_to_max_error(self._session)
 
     def _remember(self, judged: Sequence[Entry]) -> None:
         run = self._session.run
@@ -110,12 +107,10 @@ class IdeaJudge:
 
     def _propose(self, judge: Judge, idea: Idea, stack: Stack, added: str | None) -> Proposal:
         config = judge.history.incumbent.config
-        try:
+        with suppress(KernelFailed):  # if the source does not load, the judge will record that
             lab = judge.lab.patched(stack)
             config = lab.complete(config) | lab.read(idea.set)
             lab.prepare([config])
-        except KernelFailed:
-            pass  # the source does not load, as the judge is about to find and record
         return Proposal(
             config=config,
             proposer=self._proposer,
@@ -125,29 +120,23 @@ class IdeaJudge:
             predicted_gain_pct=idea.predicted_gain_pct,
         )
 
-    def _objection(
-        self, idea: Idea, proposals: Sequence[Proposal], outcomes: Sequence[Outcome]
-    ) -> Outcome | None:
-        """Why a change of source cannot be made, although some shape would have it."""
-        if not idea.drop and not (idea.patch and any(o.reason == "faster" for o in outcomes)):
-            return None
-        for judge, proposal, outcome in zip(self.judges, proposals, outcomes, strict=True):
-            # A new knob that a constraint refuses for this shape does it no harm.
-            if (
-                idea.patch
-                and outcome.reason != "faster"
-                and (outcome.sound or outcome.reason == "invalid")
-            ):
-                own: Config = judge.lab.patched(proposal.patches).complete(
-                    judge.history.incumbent.config
-                )
-                outcome = judge.vet(proposal.but(config=own))
-            if not outcome.sound or (idea.patch and outcome.reason == "slower"):
-                advice = outcome.detail or "a knob would let each shape choose"
-                return Outcome(
-                    outcome.reason, f"{outcome.reason} at {judge.lab.workload.key}: {advice}"
-                )
+
+def _objection(
+    idea: Idea, cases: Sequence[tuple[Judge, Proposal]], outcomes: Sequence[Outcome]
+) -> Outcome | None:
+    """Why a change of source cannot be made, although some shape would have it."""
+    if not idea.drop and not (idea.patch and any(each.reason == "faster" for each in outcomes)):
         return None
+    for (judge, proposal), outcome in zip(cases, outcomes, strict=True):
+        # A new knob that a constraint refuses for this shape does it no harm.
+        harmless = outcome.sound or outcome.reason == "invalid"
+        if idea.patch and harmless and outcome.reason != "faster":
+            own = judge.lab.patched(proposal.patches).complete(judge.history.incumbent.config)
+            outcome = judge.vet(proposal.but(config=own))
+        if not outcome.sound or (idea.patch and outcome.reason == "slower"):
+            why = outcome.detail or "a knob would let each shape choose"
+            return Outcome(outcome.reason, f"{outcome.reason} at {judge.lab.workload.key}: {why}")
+    return None
 
 
 def _outcome(idea: Idea, judge: Judge, proposal: Proposal) -> Outcome:
@@ -155,14 +144,16 @@ def _outcome(idea: Idea, judge: Judge, proposal: Proposal) -> Outcome:
         return judge.vet(proposal)
     lab, best = judge.lab, judge.history.incumbent
     if idea.patch and idea.check_barriers and isinstance(lab, MeasuredLab):
-        with suppress(BadInput, KernelFailed):  # the judge records why it cannot be built
+        try:
             after = lab.patched(proposal.patches).built(proposal.config)
-            if faults := newly_unpaired(lab.patched(best.patches).built(best.config), after):
-                detail = (
-                    f"it was not run, since it may hang: {'; '.join(f.detail for f in faults)}. "
-                    "If that is mistaken, turn check_barriers off."
-                )
-                return Outcome("invalid", detail, {"parent": best.id})
+        except (BadInput, KernelFailed):
+            return judge.evaluate(proposal)  # which records why it cannot be built
+        if faults := newly_unpaired(lab.patched(best.patches).built(best.config), after):
+            detail = (
+                f"it was not run, since it may hang: {'; '.join(f.detail for f in faults)}. "
+                "If that is mistaken, turn check_barriers off."
+            )
+            return Outcome("invalid", detail, {"parent": best.id})
     return judge.evaluate(proposal)
 
 
@@ -171,12 +162,7 @@ def _moved(before: Sequence[Finding], entry: Entry) -> tuple[Movement, ...]:
         return ()
     old, new = ({(f.kind, f.cause): f.bound_pct for f in each} for each in (before, entry.findings))
     return tuple(
-        Movement(
-            kind=kind,
-            cause=cause,
-            before_pct=old.get((kind, cause)),
-            after_pct=new.get((kind, cause)),
-        )
-        for kind, cause in old | new
-        if old.get((kind, cause)) or new.get((kind, cause))
+        Movement(kind=key[0], cause=key[1], before_pct=old.get(key), after_pct=new.get(key))
+        for key in old | new
+        if old.get(key) or new.get(key)
     )

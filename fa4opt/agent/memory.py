@@ -17,8 +17,8 @@ from pydantic import Field
 from fa4opt.agent.idea import Idea
 from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import bundled, ideas_folder
-from fa4opt.core.records import Record, Stored, read_bytes, replacing
-from fa4opt.judge.patches.unified import MAX_BYTES
+from fa4opt.core.records import Record, Stored, replacing
+from fa4opt.judge.patches.sources import patch_path, read_patch
 from fa4opt.knobs import Config, changes, spell, spell_config
 from fa4opt.ledger.entries import Entry, warn_once
 from fa4opt.ledger.run import read_run
@@ -32,8 +32,8 @@ FEWEST_WORDS = 3
 # These say that an idea was written wrongly or could not be judged, and nothing about its worth.
 _NO_VERDICT = ("invalid", "compile_error", "tampered")
 _FILLER = re.compile(
-    "a|an|and|are|as|at|be|by|for|from|in|into|is|it|its|not|of|on|only|or|so|than|that|the|then"
-    "|this|to|which|with"
+    r"\b(a|an|and|are|as|at|be|by|for|from|in|into|is|it|its|not|of|on|only|or|so|than|that|the"
+    r"|then|this|to|which|with)\b|'s"
 )
 
 
@@ -80,7 +80,7 @@ class Remembered(Stored):
 
 def remember(kernel: str, folder: Path, judged: Sequence[Entry], parents: Iterable[Entry]) -> None:
     """Keep one idea, given its entries in the run at `folder`. A replay is no new evidence."""
-    if not (idea := _summary(kernel, folder, judged, {entry.id: entry for entry in parents})):
+    if not (idea := _summary(kernel, folder, judged, parents)):
         return
     name = hashlib.sha256(idea.model_dump_json().encode()).hexdigest()[:16]
     if idea.patch_file:
@@ -130,30 +130,27 @@ def repeats(idea: Idea, ideas: Sequence[Remembered], shapes: Sequence[str]) -> l
         ][:MAX_REPEATS]
     lines, words = _changed_lines(idea.patch), _words(idea.why)
 
-    def likeness(old: Remembered) -> float:
+    def likeness(old: Remembered, patch_file: Path) -> float:
         """1 is the least that counts."""
-        their_lines, their_words = _changed_lines(_patch_of(old)), _words(old.why)
+        their_lines, their_words = set[str](), _words(old.why)
+        with suppress(BadInput):  # if its patch was deleted, its reason can still be compared
+            their_lines = _changed_lines(read_patch(patch_file))
         by_lines = len(lines & their_lines) / max(1, len(lines | their_lines))
         shared = len(words & their_words)
         by_words = shared / min(len(words), len(their_words)) if shared >= FEWEST_WORDS else 0
         return max(by_lines / SAME_LINES, by_words / SAME_WORDS)
 
-    alike = [(old, likeness(old)) for old in ideas if old.patch_file]
+    alike = [(old, likeness(old, old.patch_file)) for old in ideas if old.patch_file]
     alike.sort(key=lambda pair: -pair[1])
     return [old for old, like in alike if like >= 1][:MAX_REPEATS]
 
 
 def _summary(
-    kernel: str, folder: Path, judged: Sequence[Entry], by_id: dict[int, Entry]
+    kernel: str, folder: Path, judged: Sequence[Entry], entries: Iterable[Entry]
 ) -> Remembered | None:
-    pairs = [
-        (entry, by_id[entry.parent])
-        for entry in judged
-        if entry.source == "measured"
-        and entry.reason not in (None, *_NO_VERDICT)
-        and entry.parent is not None
-        and entry.parent in by_id
-    ]
+    by_id: dict[int | None, Entry] = {entry.id: entry for entry in entries}
+    counted = (e for e in judged if e.source == "measured" and e.reason not in (None, *_NO_VERDICT))
+    pairs = [(entry, by_id[entry.parent]) for entry in counted if entry.parent in by_id]
     if not pairs:
         return None
     first, before = pairs[0]
@@ -164,7 +161,7 @@ def _summary(
         time=first.time,
         why=first.why,
         set=changes(before.config, first.config),
-        patch_file=folder / "patches" / f"{first.patch}.patch" if first.patch else None,
+        patch_file=patch_path(folder, first.patch) if first.patch else None,
         findings=tuple(dict.fromkeys((each.kind, each.cause) for each in findings)),
         verdicts=tuple(
             Verdict(
@@ -183,10 +180,9 @@ def _shipped() -> list[Remembered]:
     found = []
     for patches in sorted(bundled("experiments").glob("runs/*/patches")):
         settings, entries = read_run(patches.parent)
-        by_id = {entry.id: entry for entry in entries}
         ideas = (entry for entry in entries if entry.stage == "trial" and not entry.searched)
         for _, judged in groupby(ideas, lambda entry: (entry.why, entry.patch)):
-            found.append(_summary(settings.kernel, patches.parent, list(judged), by_id))
+            found.append(_summary(settings.kernel, patches.parent, list(judged), entries))
     return [each for each in found if each]
 
 
@@ -200,13 +196,6 @@ def _users() -> Iterator[Remembered]:
             yield idea.but(patch_file=idea.patch_file and path.with_name(idea.patch_file.name))
 
 
-def _patch_of(idea: Remembered) -> str:
-    with suppress(BadInput):  # if it was deleted, its reason can still be compared
-        if idea.patch_file:
-            return read_bytes(idea.patch_file, "patch", MAX_BYTES).decode(errors="replace")
-    return ""
-
-
 def _changed_lines(patch: str) -> set[str]:
     """Without spaces and comments, and without lines too short to say anything."""
     changed = (line for line in patch.splitlines() if re.match(r"[+-](?![+-]{2} )", line))
@@ -215,8 +204,5 @@ def _changed_lines(patch: str) -> set[str]:
 
 
 def _words(text: str) -> set[str]:
-    words = re.findall(r"\w+", text.lower().replace("'s", ""))
-    stems = (
-        re.sub(r"(?<=\w{3})(ing|ed|es|e|s)$", "", w) for w in words if not _FILLER.fullmatch(w)
-    )
-    return set(stems)
+    words = re.findall(r"\w+", _FILLER.sub("", text.lower()))
+    return {re.sub(r"(?<=\w{3})(ing|ed|es|e|s)$", "", word) for word in words}

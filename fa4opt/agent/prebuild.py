@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import closing
 from pathlib import Path
 
 from fa4opt.agent.change import Change, change_between, newly_unpaired
@@ -19,7 +18,7 @@ from fa4opt.judge.patches.sources import Sources, Stack
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config, read_config
 from fa4opt.ledger.history import current_patches, histories_by_shape
-from fa4opt.ledger.run import Start, read_run, read_settings
+from fa4opt.ledger.run import Start, has_entries, read_run
 from fa4opt.runtime import tuned
 from fa4opt.workloads import Workload, parse_workload
 
@@ -44,50 +43,40 @@ def prebuild(
     start: Start,
     ideas: Sequence[Idea],
     jobs: int | None,
-    compare: bool = False,
 ) -> list[Built]:
-    """Each idea is built on top of today's incumbents. Nothing is written to the ledger.
-
-    With `compare`, the incumbents are built too, and each idea's binary is held against theirs.
-    """
+    """Each idea is built on top of today's incumbents, and held against their binaries. Nothing is
+    written to the ledger."""
     kernel.require_binary("to build")
-    entries = read_run(folder)[1] if read_settings(folder) else []
-    configs = {
-        w: kernel.info.plain if start == "plain" else tuned.config_for(kernel, w) for w in workloads
-    }
-    configs |= {
-        parse_workload(key): s.incumbent.config for key, s in histories_by_shape(entries).items()
-    }
-    with (
-        closing(Sources(folder, kernel)) as sources,
-        Builder(kernel.arch, jobs) as builder,
-    ):
+    entries = read_run(folder)[1] if has_entries(folder) else []
+    histories = histories_by_shape(entries)
+    configs = {parse_workload(key): each.incumbent.config for key, each in histories.items()}
+    for new in (each for each in workloads if each not in configs):
+        configs[new] = kernel.info.plain if start == "plain" else tuned.config_for(kernel, new)
+    with Sources(folder, kernel) as sources, Builder(kernel.arch, jobs) as builder:
         accepted, memory = current_patches(entries), recall(kernel.reference)
 
-        def submit(
-            stack: Stack, settings: Config, workload: Workload, config: Config
-        ) -> Future[Artifact]:
+        def submit(stack: Stack, settings: Config, workload: Workload) -> Future[Artifact]:
             try:
                 source = sources.kernel(stack)
-                config = source.complete(config) | read_config(source.info.knobs, settings)
-                return builder.submit(source, workload, config)
+                turned = read_config(source.info.knobs, settings)
+                return builder.submit(source, workload, source.complete(configs[workload]) | turned)
             except (BadInput, KernelFailed) as error:
                 failed: Future[Artifact] = Future()
                 failed.set_exception(error)
                 return failed
 
-        incumbents = {w: submit(accepted, {}, w, c) for w, c in configs.items() if compare}
+        incumbents = {each: submit(accepted, {}, each) for each in (*workloads, *configs)}
         builds = []
         for idea in ideas:
             stack, _ = stack_for(idea, accepted, sources)
-            earlier = tuple(repeats(idea, memory, [w.key for w in configs]))
-            for w, config in configs.items():
-                built = Built(why=idea.why, shape=w.key, repeats=earlier)
-                builds.append((built, submit(stack, idea.set, w, config), incumbents.get(w)))
+            earlier = tuple(repeats(idea, memory, [each.key for each in configs]))
+            for workload, incumbent in incumbents.items():
+                built = Built(why=idea.why, shape=workload.key, repeats=earlier)
+                builds.append((built, submit(stack, idea.set, workload), incumbent))
         return [_report(*each) for each in builds]
 
 
-def _report(built: Built, build: Future[Artifact], incumbent: Future[Artifact] | None) -> Built:
+def _report(built: Built, build: Future[Artifact], incumbent: Future[Artifact]) -> Built:
     try:
         made = build.result()
     except (BadInput, KernelFailed) as error:
@@ -96,10 +85,8 @@ def _report(built: Built, build: Future[Artifact], incumbent: Future[Artifact] |
         return built.but(reason=getattr(error, "reason", "invalid"), detail=str(error))
     code, spills = made.manifest.code_sha256, made.manifest.spill_bytes
     built = built.but(code_sha256=code, spill_bytes=spills, cubin=made.cubin)
-    if incumbent:
-        try:
-            built = built.but(barriers=newly_unpaired(incumbent.result(), made))
-            built = built.but(change=change_between(incumbent.result(), made))
-        except (BadInput, KernelFailed) as error:
-            return built.but(detail=f"it cannot be compared with the incumbent: {error}")
-    return built
+    try:
+        built = built.but(barriers=newly_unpaired(incumbent.result(), made))
+        return built.but(change=change_between(incumbent.result(), made))
+    except (BadInput, KernelFailed) as error:
+        return built.but(detail=f"it cannot be compared with the incumbent: {error}")

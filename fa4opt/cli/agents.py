@@ -47,9 +47,10 @@ def try_(as_json: bool, ideas: Path | None = None, build_only: bool = False, **g
 
     It is judged on all of the run's shapes. A rejection is a success, and exits with 0.
     """
-    from fa4opt.agent.idea import read_idea, read_ideas, read_patch
+    from fa4opt.agent.idea import read_idea, read_ideas
     from fa4opt.cli.live import watching
     from fa4opt.commands.ideas import build_ideas, try_ideas
+    from fa4opt.judge.patches.sources import read_patch
     from fa4opt.knobs import split_settings
     from fa4opt.render.building import draw_built_ideas
     from fa4opt.render.search import draw_answer

@@ -8,7 +8,6 @@ from fa4opt.commands.arguments import workloads_of
 from fa4opt.core.records import Record
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.ledger.history import current_patches
-from fa4opt.ledger.quick_read import read_entries_quickly
 from fa4opt.ledger.run import kernel_of, read_run
 
 
@@ -24,7 +23,6 @@ def brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
 
 def source(folder: Path, file: str | None = None) -> Source:
     """The run's kernel with its accepted patches: the names of its files, and the text of one."""
-    settings, entries = read_run(folder, read_entries_quickly)
+    settings, entries = read_run(folder)
     sources, stack = Sources(folder, kernel_of(settings, entries)), current_patches(entries)
-    names = tuple(f"{sources.home}/{name}" for name in sources.files(stack))
-    return Source(files=names, text=sources.text(file, stack) if file else None)
+    return Source(files=tuple(sources.tree(stack)), text=file and sources.text(file, stack))

@@ -5,28 +5,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fa4opt.commands.studies import export_studies as export_studies
 from fa4opt.core.errors import BadInput, KernelFailed
-from fa4opt.core.records import replacing, require_writable
+from fa4opt.core.paths import PATCHES
+from fa4opt.core.records import replacing
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.knobs import Value, spell
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import current_patches
-from fa4opt.ledger.run import LEDGER, MIX, SETTINGS, Settings, kernel_of
+from fa4opt.ledger.run import Settings, kernel_of
 
 _FIELDS = ["id", "parent", "time", "shape", "stage", "proposer", "verdict", "reason", "why"]
 _FIELDS += ["detail", "patch", "identity", "source", "card"]
 _TIMING = ("ms", "gain_pct", "low_pct", "high_pct")
-
-
-def require_harmless(folder: Path, outputs: Sequence[Path]) -> None:
-    own = {(folder / name).resolve() for name in (LEDGER, SETTINGS, MIX)}
-    for number, path in enumerate(outputs):
-        require_writable(path)
-        if path.resolve() in own:
-            raise BadInput(f"{path} is the run's own record, and would be overwritten")
-        if path.resolve() in (other.resolve() for other in outputs[:number]):
-            raise BadInput(f"{path} is named for two exports")
 
 
 def export_patch(folder: Path, settings: Settings, entries: Sequence[Entry], path: Path) -> None:
@@ -38,7 +28,7 @@ def export_patch(folder: Path, settings: Settings, entries: Sequence[Entry], pat
     except KernelFailed as error:
         raise BadInput(
             f"the run's patches no longer apply to the installed kernel: {error}. "
-            f"They are in {folder / 'patches'}, in this order: {' '.join(stack)}"
+            f"They are in {folder / PATCHES}, in this order: {' '.join(stack)}"
         ) from None
     with replacing(path) as draft:
         draft.write_text(diff, encoding="utf-8")

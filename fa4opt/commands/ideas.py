@@ -2,13 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from fa4opt.agent.driver import Limits, Step, drive, find_program
-from fa4opt.agent.endpoint import Endpoint, EndpointFailed, keyed
+from fa4opt.agent.endpoint import Endpoint, EndpointFailed
 from fa4opt.agent.idea import Idea
 from fa4opt.agent.idea_judge import Answer, IdeaJudge
 from fa4opt.agent.prebuild import Built, prebuild
@@ -17,8 +15,7 @@ from fa4opt.commands.session import Request
 from fa4opt.commands.watching import Watcher, watched_session
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
-from fa4opt.ledger.quick_read import read_entries_quickly
-from fa4opt.ledger.run import read_run, read_settings
+from fa4opt.ledger.run import has_entries
 from fa4opt.search.loop import Budget
 
 GREETING_SECONDS = 30
@@ -66,7 +63,7 @@ def build_ideas(request: Request, ideas: Sequence[Idea]) -> BuiltIdeas:
     request, kernel = _for_whole_run(request), request.source()
     assert request.folder
     start = request.start or "tuned"
-    builds = prebuild(request.folder, kernel, request.workloads, start, ideas, request.jobs, True)
+    builds = prebuild(request.folder, kernel, request.workloads, start, ideas, request.jobs)
     return BuiltIdeas(builds=tuple(builds))
 
 
@@ -80,13 +77,12 @@ def agent(
     """Run `command` once a step, with a brief on its stdin, and judge the idea that it prints. Or
     ask the model at an endpoint."""
     watcher = watcher or Watcher()
-    with (
-        keyed(command)
-        if isinstance(command, Endpoint)
-        else nullcontext(find_program(command)) as asked,
-        watched_session(_for_whole_run(request), watcher) as session,
-    ):
-        steps = drive(session, asked, limits, watcher.stepped)
+    if isinstance(command, Endpoint):
+        command.check()
+    else:
+        command = find_program(command)
+    with watched_session(_for_whole_run(request), watcher) as session:
+        steps = drive(session, command, limits, watcher.stepped)
         return AgentRun(**dict(closing_report(session)), steps=tuple(steps))
 
 
@@ -104,27 +100,24 @@ def search_with_model(
     if request.ray:
         raise BadInput("a model's patches cannot be judged on a cluster; leave out --ray")
     watcher, end = watcher or Watcher(), time.monotonic() + budget.seconds
-    with keyed(endpoint) as endpoint:
-        try:
-            endpoint.reply([{"role": "user", "content": "Say OK."}], 16, GREETING_SECONDS)
-        except EndpointFailed as error:  # say so now, and not when the user has gone to bed
-            watcher.warn(f"The model does not answer yet, and will be asked again: {error}")
-        half = replace(budget, seconds=budget.seconds / 2)
-        found = search(request, half, watcher=watcher, **options)
-        request = replace(request, folder=Path(found.run))
-        limits = replace(limits, seconds=min(limits.seconds, end - time.monotonic()))
-        one_gpu = replace(request, gpus=(request.gpus or [0])[:1])
-        found = driven = agent(one_gpu, endpoint, limits, watcher=watcher)
-        if (left := end - time.monotonic()) > 0:
-            found = search(request, replace(budget, seconds=left), watcher=watcher, **options)
+    endpoint.check()
+    try:
+        endpoint.reply([{"role": "user", "content": "Say OK."}], 16, GREETING_SECONDS)
+    except EndpointFailed as error:  # say so now, and not when the user has gone to bed
+        watcher.warn(f"The model does not answer yet, and will be asked again: {error}")
+    found = search(request, replace(budget, seconds=budget.seconds / 2), watcher=watcher, **options)
+    request = replace(request, folder=found.run)
+    limits = replace(limits, seconds=min(limits.seconds, end - time.monotonic()))
+    one_gpu = replace(request, gpus=(request.gpus or [0])[:1])
+    found = driven = agent(one_gpu, endpoint, limits, watcher=watcher)
+    if (left := end - time.monotonic()) > 0:
+        found = search(request, replace(budget, seconds=left), watcher=watcher, **options)
     return AgentRun(**dict(found) | {"steps": driven.steps})
 
 
 def _for_whole_run(request: Request) -> Request:
     if not (folder := request.folder):
         raise BadInput("an idea is judged in a run; name the run's folder")
-    if not request.workloads and not (
-        read_settings(folder) and read_run(folder, read_entries_quickly)[1]
-    ):
+    if not request.workloads and not has_entries(folder):
         raise BadInput(f"{folder} holds no run yet; give --shape to start one")
     return replace(request, all_shapes=True)

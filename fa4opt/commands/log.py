@@ -1,17 +1,20 @@
 """`log`, which reads a run. It takes no lock, so it works while it goes on."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from pydantic import Field
 
 from fa4opt.commands import export
+from fa4opt.commands.studies import export_studies
+from fa4opt.core.outputs import require_outputs
+from fa4opt.core.paths import LEDGER
 from fa4opt.knobs import Config
-from fa4opt.ledger.entries import Entry
+from fa4opt.ledger.entries import Entry, each_entry
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
-from fa4opt.ledger.quick_read import read_entries_quickly, undamaged, whole
 from fa4opt.ledger.report import Report, make_report
-from fa4opt.ledger.run import read_run
+from fa4opt.ledger.run import has_entries, require_settings
 
 LONG_LOG = 1000  # entries; past this, an abridged log leaves out the older rejections
 
@@ -41,9 +44,21 @@ def log(
     function that draws the report into it, since drawing is not this layer's work.
     """
     written = [path for path in (patch, page and page[0], csv, optuna) if path]
-    settings, entries = read_run(folder) if written else read_run(folder, read_entries_quickly)
-    export.require_harmless(folder, written)
-    histories = histories_by_shape(entries)
+    settings = require_settings(folder)
+    require_outputs(*written)
+    stream = each_entry(folder / LEDGER) if has_entries(folder) else iter(())
+    entries = list(stream) if written else []  # only the exports need them all at once
+    abridge = abridge and last is None
+    lineage, newest = list[Entry](), deque[Entry](maxlen=LONG_LOG + 1 if abridge else last)
+
+    def noted(entry: Entry) -> Entry:
+        if entry.verdict != "rejected":
+            lineage.append(entry)
+        if entry.verdict != "rejected" or not (accepted or (abridge and written)):
+            newest.append(entry)
+        return entry
+
+    histories = histories_by_shape(map(noted, entries or stream), keep_trials=bool(written))
     report = make_report(folder, settings, histories.values())
     if patch:
         export.export_patch(folder, settings, entries, patch)
@@ -53,21 +68,11 @@ def log(
     if csv:
         export.export_csv(entries, csv)
     if optuna:
-        export.export_studies(histories.values(), optuna)
-    shown = [entry for entry in entries if not accepted or entry.verdict != "rejected"]
-    notes = [f"Wrote {path}." for path in written]
-    if last is not None:
-        shown = shown[max(0, len(shown) - last) :]
-    elif abridge and written:
-        shown = [entry for entry in shown if entry.verdict != "rejected"]
-    elif abridge and len(shown) > LONG_LOG:
-        newest = len(entries) - LONG_LOG // 10
-        shown = [entry for entry in shown if entry.verdict != "rejected" or entry.id >= newest]
-        notes.append(f"Older rejections are left out; --last {len(entries)} shows all.")
-    parents = {entry.parent or 0 for entry in shown}
-    return Log(
-        **dict(report),
-        entries=tuple(undamaged(shown)),
-        parent_configs={entry.id: whole(entry).config for entry in entries if entry.id in parents},
-        notes=tuple(notes),
-    )
+        export_studies(histories.values(), optuna)
+    shown, notes = list(newest), [f"Wrote {path}." for path in written]
+    if abridge and len(shown) > LONG_LOG:
+        shown = shown[-LONG_LOG // 10 :]
+        shown = [*(entry for entry in lineage if entry.id < shown[0].id), *shown]
+        notes.append(f"Older rejections are left out; --last {shown[-1].id + 1} shows all.")
+    configs = {entry.id: entry.config for entry in lineage}
+    return Log(**dict(report), entries=tuple(shown), parent_configs=configs, notes=tuple(notes))

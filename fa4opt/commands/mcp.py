@@ -6,13 +6,12 @@ workers runs it in a child process, so that it sees the source as it is now, and
 
 import json
 import signal
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from subprocess import DEVNULL, PIPE, TimeoutExpired
+from typing import Any
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -21,9 +20,9 @@ from fa4opt import __version__
 from fa4opt.commands import showing
 from fa4opt.commands.brief import source as read_source
 from fa4opt.commands.log import log as read_log
-from fa4opt.core.children import Child, kill_group
+from fa4opt.core.children import Child, Closing, kill_group
 from fa4opt.core.errors import Fa4optError
-from fa4opt.core.records import Record
+from fa4opt.core.paths import SETTINGS
 from fa4opt.core.remote import module_command
 from fa4opt.knobs import Value
 from fa4opt.ledger.run import kept_traces, read_run
@@ -51,28 +50,26 @@ def _command(name: str, *paths: str, **options: Any) -> list[str]:
 
 def _run(name: str, *paths: str, **options: Any) -> Json:
     command = _command(name, *paths, **options)
-    child = Child(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    child = Child(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE)
     stdout, stderr = child.communicate()
     if child.returncode:
-        raise ToolError(_complaint(stderr.decode(errors="replace")))
+        raise ToolError(_complaint(stderr, child.returncode))
     return dict(json.loads(stdout))
 
 
-def _here(command: Callable[[], Record]) -> Json:
+@contextmanager
+def _as_tool() -> Iterator[None]:
     try:
-        return command().model_dump(mode="json")
+        yield
     except (Fa4optError, OSError) as error:
         raise ToolError(f"error: {error}") from None
 
 
-def _complaint(stderr: str) -> str:
-    return (
-        stderr[stderr.rfind("error: ") :].strip() if "error: " in stderr else stderr.strip()[-500:]
-    )
-
-
-def _settings(values: dict[str, Value] | None) -> list[str]:
-    return [f"{name}={value}" for name, value in (values or {}).items()]
+def _complaint(stderr: bytes, status: int) -> str:
+    said = stderr.decode(errors="replace").strip()
+    if status in (1, 2) and "error: " in said:
+        return said[said.rfind("error: ") :]
+    return f"error: the command ended with status {status}. {said[-500:]}"
 
 
 @contextmanager
@@ -93,9 +90,11 @@ def brief(run: str, shape: str | None = None) -> Json:
     return _run("brief", run, shape=shape)
 
 
+@_as_tool()
 def source(run: str, file: str | None = None) -> Json:
-    """A file of the kernel, with the run's accepted patches in it. With no `file`, their names."""
-    return _here(lambda: read_source(Path(run), file))
+    """A file that a patch may edit, with the run's accepted patches in it: the kernel's own, or one
+    that it imports. With no `file`, their names."""
+    return read_source(Path(run), file).model_dump(mode="json")
 
 
 def try_idea(
@@ -131,11 +130,12 @@ def build_idea(
         return _run("try", out=run, shape=shape, kernel=kernel, ideas=ideas, build_only=True)
 
 
+@_as_tool()
 def log(run: str, last: int = 20) -> Json:
     """The run's results and its last entries."""
     if last < 0:
         raise ToolError(f"error: last must be 0 or more, not {last}")
-    return _here(lambda: read_log(Path(run), last=last))
+    return read_log(Path(run), last=last).model_dump(mode="json")
 
 
 def export_patch(run: str, output: str) -> Json:
@@ -152,17 +152,15 @@ def trace(
 ) -> Json:
     """Trace the kernel on a shape, and say what limits it. `patch` is a unified diff."""
     with _file_of(patch) as file:
-        options = {"output": output, "set": _settings(set), "patch": file, "kernel": kernel}
-        return _run("trace", shape=shape, **options)
+        settings = [f"{name}={value}" for name, value in (set or {}).items()]
+        return _run("trace", shape=shape, output=output, set=settings, patch=file, kernel=kernel)
 
 
+@_as_tool()
 def traces(run: str) -> Json:
     """The paths of the traces that the run has kept, by the number of their entry."""
-    try:
-        entries = read_run(Path(run))[1]
-    except Fa4optError as error:
-        raise ToolError(f"error: {error}") from None
-    return {str(number): str(path) for number, path in kept_traces(Path(run), entries).items()}
+    kept = kept_traces(Path(run), read_run(Path(run))[1])
+    return {str(number): str(path) for number, path in kept.items()}
 
 
 def inspect(cubin: str) -> Json:
@@ -170,25 +168,34 @@ def inspect(cubin: str) -> Json:
     return _run("inspect", cubin)
 
 
+@_as_tool()
 def show(path: str, by_source: bool = False) -> Json:
     """Summarize a saved trace. `by_source` adds the cycles of each line of the kernel's code."""
-    if by_source:
-        return _here(lambda: showing.show_source(Path(path)))
-    return _here(lambda: showing.show(Path(path)).summary)
+    shown = showing.show_source(Path(path)) if by_source else showing.show(Path(path)).summary
+    return shown.model_dump(mode="json")
 
 
+@_as_tool()
 def diff(a: str, b: str) -> Json:
     """Where the time went between two saved traces."""
-    return _here(lambda: showing.diff(Path(a), Path(b)).diff)
+    return showing.diff(Path(a), Path(b)).diff.model_dump(mode="json")
 
 
-@dataclass(frozen=True)
-class _Search:
-    process: Child
-    stderr: IO[bytes]
+class _Search(Child):
+    def __init__(self, command: list[str]) -> None:
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the search)
+        self.stopped = False
+        super().__init__(command, stdin=DEVNULL, stdout=DEVNULL, stderr=self.log)
+
+    def stop(self) -> None:
+        self.stopped |= self.poll() is None
+        self.terminate()
+        with suppress(TimeoutExpired):
+            self.wait(STOP_SECONDS)
+        kill_group(self)
 
 
-class Searches:
+class Searches(Closing):
     """Searches that this server started. They end with it, and lose at most the trial in flight."""
 
     def __init__(self) -> None:
@@ -205,36 +212,32 @@ class Searches:
     ) -> Json:
         """Start or resume a knob search in the background. `time` is like 30m or 8h, and
         `shapes_file` is a table of shapes or a PyTorch profile."""
-        if (earlier := self._started.get(Path(run).resolve())) and earlier.process.poll() is None:
+        if (earlier := self._started.get(Path(run).resolve())) and earlier.poll() is None:
             raise ToolError(f"a search is already running in {run}")
-        stderr = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the search)
         options = {"shape": shapes, "shapes": shapes_file, "trials": trials, "time": time}
         command = _command("search", out=run, kernel=kernel, **options)
-        process = Child(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=stderr)
-        self._started[Path(run).resolve()] = _Search(process, stderr)
+        self._started[Path(run).resolve()] = _Search(command)
         return {"run": run, "state": "running"}
 
     def search_status(self, run: str) -> Json:
         """Whether the search is running, finished, stopped or failed, and its results so far."""
         search = self._find(run)
-        status = search.process.poll()
-        states = {None: "running", 0: "finished", 1: "failed", 2: "failed"}
-        answer: Json = {"run": run, "state": states.get(status, "stopped"), "results": []}
-        if answer["state"] == "failed":
-            search.stderr.seek(0)
-            answer["error"] = _complaint(search.stderr.read().decode(errors="replace"))
-        elif Path(run, "run.json").exists():
-            answer["results"] = log(run, last=0)["results"]
-        return answer
+        if (status := search.poll()) and not search.stopped:
+            search.log.seek(0)
+            error = _complaint(search.log.read(), status)
+            return {"run": run, "state": "failed", "results": [], "error": error}
+        state = "running" if status is None else "stopped" if status else "finished"
+        results = log(run, last=0)["results"] if Path(run, SETTINGS).exists() else []
+        return {"run": run, "state": state, "results": results}
 
     def search_stop(self, run: str) -> Json:
         """Stop the search. Starting it again resumes it."""
-        _stop(self._find(run).process)
+        self._find(run).stop()
         return self.search_status(run)
 
     def close(self) -> None:
         for search in self._started.values():
-            _stop(search.process)
+            search.stop()
 
     def _find(self, run: str) -> _Search:
         if search := self._started.get(Path(run).resolve()):
@@ -242,19 +245,9 @@ class Searches:
         raise ToolError(f"this server started no search in {run}; `log` reads any run")
 
 
-def _stop(process: Child) -> None:
-    process.send_signal(signal.SIGTERM)
-    try:
-        process.wait(STOP_SECONDS)
-    except subprocess.TimeoutExpired:
-        kill_group(process)
-
-
 def serve_mcp() -> None:
-    server, searches = (
-        MCPServer("fa4opt", instructions=INSTRUCTIONS, version=__version__),
-        Searches(),
-    )
+    server = MCPServer("fa4opt", instructions=INSTRUCTIONS, version=__version__)
+    searches = Searches()
     background = (searches.search_start, searches.search_status, searches.search_stop)
     ideas = (knobs, brief, source, build_idea, try_idea, log, export_patch)
     tools: tuple[Any, ...] = (*ideas, trace, traces, show, diff, inspect, *background)
@@ -265,7 +258,5 @@ def serve_mcp() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
-    try:
+    with searches:
         server.run()
-    finally:
-        searches.close()

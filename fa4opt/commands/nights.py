@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from fa4opt.core.records import Record, Source
-from fa4opt.knobs import Config
+from fa4opt.knobs import Config, changes
 from fa4opt.ledger.entries import DRIFT_PCT
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
 from fa4opt.ledger.run import read_run
@@ -46,9 +46,7 @@ def diff_runs(a: Path, b: Path) -> Nights:
     results.sort(key=lambda each: (each.gain_pct is None, each.gain_pct or 0))
     note = f"The runs' times are not paired, so a change of up to {DRIFT_PCT}% counts as none."
     if not comparable:
-        note = (
-            "The runs were not measured alike on one kind of card, so their times do not compare."
-        )
+        note = "The runs were not measured alike on one kind of card, so no times compare."
     return Nights(runs=(first, second), results=tuple(results), notes=(note,))
 
 
@@ -71,8 +69,6 @@ def _change(shape: str, a: ShapeHistory | None, b: ShapeHistory | None, comparab
         a_ms=a_ms,
         b_ms=b_ms,
         gain_pct=gain if comparable else None,
-        changes={
-            name: value for name, value in new.config.items() if old.config.get(name) != value
-        },
+        changes=changes(old.config, new.config),
         same_binary=bool(old.identity) and old.identity == new.identity,
     )

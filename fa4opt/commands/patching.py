@@ -1,14 +1,13 @@
 """`--patch` outside a run: a patched copy of a kernel that lasts as long as one command."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from fa4opt.agent.idea import read_patch
 from fa4opt.commands.arguments import config_of
 from fa4opt.core.errors import BadInput, KernelFailed
-from fa4opt.judge.patches.sources import Sources
+from fa4opt.judge.patches.sources import Sources, read_patch
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config
 from fa4opt.workloads import Workload
@@ -21,10 +20,7 @@ def patched(kernel: Kernel, patch: Path | None) -> Iterator[Kernel]:
         yield kernel
         return
     text = read_patch(patch)
-    with (
-        tempfile.TemporaryDirectory(prefix="fa4opt-") as folder,
-        closing(Sources(Path(folder), kernel)) as sources,
-    ):
+    with TemporaryDirectory(prefix="fa4opt-") as folder, Sources(Path(folder), kernel) as sources:
         try:
             copy = sources.kernel((sources.store(text),))
             _ = copy.info  # a spec that cannot be loaded is refused here

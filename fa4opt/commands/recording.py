@@ -45,33 +45,21 @@ def record(
         raise BadInput("the grid holds only the plain config; give an axis another value")
     source.check(workload, source.info.plain)
     require_outputs(output, kind=JSON, inputs=[grid])  # what is no pool is refused next
-    begun = Pool.read(output) if output.exists() else None
+    pool = Pool.read(output) if output.exists() else None
     same = (workload.key, source.digest, tuple(knobs))
-    if begun and (begun.shape, begun.kernel_digest, begun.axes) != same:
+    if pool and (pool.shape, pool.kernel_digest, pool.axes) != same:
         raise BadInput(f"{output} holds another grid or another kernel's; choose a new --output")
 
-    def keep(pool: Pool) -> None:
-        pool.write(output, indent=None)
-
     with open_runner(source, jobs=jobs) as runner:
-        if begun and begun.environment.device != runner.environment.device:
-            raise BadInput(f"{output} was begun on an {begun.environment.device}")
-        if begun:
-            pool = add_findings([runner], begun, findings, say, keep, workers)
-        else:
+        if pool and pool.environment.device != runner.environment.device:
+            raise BadInput(f"{output} was begun on an {pool.environment.device}")
+        if not pool:
             gated = output.with_name(f"{output.name}.gated")
-            pool = record_pool(
-                runner,
-                workload,
-                values,
-                findings,
-                say,
-                keep,
-                (),
-                gated,
-                workers,
-                wanted.short_bursts,
-            )
+            pool = record_pool(runner, workload, values, say, gated, workers, wanted.short_bursts)
+            pool.write(output, indent=None)
+            gated.unlink(missing_ok=True)
+        for traced in add_findings(runner, pool, findings, say, workers):
+            (pool := traced).write(output, indent=None)
     return Recorded(
         path=output,
         shape=pool.shape,

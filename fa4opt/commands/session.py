@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from fa4opt.core.errors import BadInput, RunFailed
+from fa4opt.core.paths import MIX
 from fa4opt.device.choice import Device, more_runners, open_runner, uses_gpu
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.measured import MeasuredLab
@@ -17,10 +18,7 @@ from fa4opt.judge.replay import RecordedLab, recorded_labs
 from fa4opt.judge.session import Session, Stations, Warn
 from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.ledger.entries import Entry
-from fa4opt.ledger.history import histories_by_shape
-from fa4opt.ledger.quick_read import read_entries_quickly
 from fa4opt.ledger.run import (
-    MIX,
     Run,
     Settings,
     Start,
@@ -28,7 +26,6 @@ from fa4opt.ledger.run import (
     new_gate_seed,
     read_run,
     read_settings,
-    read_stored_mix,
 )
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.attention import Attention
@@ -75,17 +72,28 @@ def open_session(
     request: Request, tell: Callable[[Entry], None] = lambda _: None, warn: Warn = lambda _: None
 ) -> Iterator[Session]:
     folder, kernel = request.folder or _new_folder(), request.source()
-    stored, kept_mix = read_settings(folder), read_stored_mix(folder)
+    stored, kept_mix = read_settings(folder), StoredMix.of(folder)
+    entries = read_run(folder)[1] if stored else []
     mix = StoredMix(weighted=True, coverage=request.coverage) if request.coverage else kept_mix
-    workloads = _workloads(request, folder, mix) if stored or mix else list(request.workloads)
+    workloads = _workloads(request, entries, mix)
     inputs = read_saved_inputs(request.inputs, workloads) or (stored.inputs if stored else ())
     workloads = list(dict.fromkeys(workloads or [parse_workload(each.shape) for each in inputs]))
     gate_seed = stored.gate_seed if stored else new_gate_seed()
-    sources = Sources(folder, kernel)
 
     with ExitStack() as stack:
-        stack.callback(sources.close)
-        labs, *more_labs = _stations(stack, request, sources, workloads, gate_seed, inputs, warn)
+        sources = stack.enter_context(Sources(folder, kernel))
+        recorded: Sequence[RecordedLab] = ()
+        if uses_gpu(request.device) or (request.device == "auto" and request.ray):
+            workloads = workloads or [*map(parse_workload, CORE_SUITE)]
+            for workload in workloads:
+                kernel.require_supported(workload)
+        elif inputs:
+            raise BadInput("--inputs needs a GPU: the recordings were made on random inputs")
+        else:
+            recorded = recorded_labs(kernel.reference, workloads, sources, entries)
+        del entries  # a long ledger is large, and the run reads it again under its lock
+        stations = _stations(request, sources, workloads, recorded, gate_seed, inputs, warn)
+        labs, *more_labs = stack.enter_context(stations)
         source, environment = labs[0].source, labs[0].environment
         max_error = request.max_error or (stored.max_error if stored else None)
         if max_error:
@@ -118,66 +126,45 @@ def _require_error_shares(labs: Sequence[Lab]) -> None:
             raise BadInput(f"--max-error is for attention's forward pass, not {lab.workload.key}")
 
 
-def _workloads(request: Request, folder: Path, mix: StoredMix | None) -> list[Workload]:
+def _workloads(request: Request, entries: list[Entry], mix: StoredMix | None) -> list[Workload]:
+    if request.workloads and not (request.all_shapes or request.coverage):
+        return list(request.workloads)
     planned = [parse_workload(each.shape) for each in mix.coverage.covered] if mix else []
     if request.coverage:
         return planned
-    if request.workloads and not request.all_shapes:
-        return list(request.workloads)
-    begun = dict.fromkeys(entry.shape for entry in read_run(folder, read_entries_quickly)[1])
-    return [
-        *request.workloads,
-        *map(parse_workload, begun),
-        *([] if request.all_shapes else planned),
-    ]
+    begun = map(parse_workload, dict.fromkeys(entry.shape for entry in entries))
+    return [*request.workloads, *begun, *([] if request.all_shapes else planned)]
 
 
+@contextmanager
 def _stations(
-    stack: ExitStack,
     request: Request,
     sources: Sources,
     workloads: Sequence[Workload],
+    recorded: Sequence[RecordedLab],
     seed: int,
     inputs: Sequence[SavedInputs],
     warn: Warn,
-) -> Stations:
-    kernel, gpus = sources.original, request.gpus
-    measured = uses_gpu(request.device) or (request.device == "auto" and bool(request.ray))
-    if measured:
-        workloads = workloads or [*map(parse_workload, CORE_SUITE)]
-        for workload in workloads:
-            kernel.require_supported(workload)
-    elif inputs:
-        raise BadInput("--inputs needs a GPU: the recordings were made on random inputs")
-    begun = [] if measured else _replayed_baselines(sources.folder)
-    recorded = [] if measured else recorded_labs(kernel.reference, workloads, sources, begun)
+) -> Iterator[Stations]:
+    kernel, gpus = sources.original, request.gpus or (0,)
     if request.ray:
         if not find_spec("ray"):
             raise RunFailed("Ray is not installed; fa4opt's `ray` extra brings it")
-        from fa4opt.search.cluster.labs import Order, open_cluster
+        from fa4opt.search.cluster import labs, node
 
-        order = Order(sources, workloads, seed, inputs, request.jobs, recorded)
-        return stack.enter_context(open_cluster(request.ray, order, warn))
-    if not measured:
-        if not gpus or len(gpus) == 1:
-            return [recorded]
-        return [[RecordedLab(lab.pool, sources, f"replay {n}") for lab in recorded] for n in gpus]
-    first = open_runner(kernel, request.device, request.jobs, seed, gpus[0] if gpus else 0, inputs)
-    runners = [stack.enter_context(first)]
-    runners += stack.enter_context(more_runners(first, gpus, seed, inputs, warn))
-    return [
-        [MeasuredLab(runner, workload, sources) for workload in workloads] for runner in runners
-    ]
-
-
-def _replayed_baselines(folder: Path) -> list[Entry]:
-    stored = read_settings(folder)
-    if not stored or stored.source != "recorded":
-        return []
-    return [
-        each.baseline
-        for each in histories_by_shape(read_run(folder, read_entries_quickly)[1]).values()
-    ]
+        shapes, pools = [each.key for each in workloads], [lab.pool for lab in recorded]
+        order = node.Order(node.Source.of(kernel), shapes, seed, inputs, pools)
+        with labs.open_cluster(request.ray, sources, order, request.jobs, warn) as stations:
+            yield stations
+    elif recorded:
+        cards = [f"replay {n}" if len(gpus) > 1 else None for n in gpus]
+        yield [[RecordedLab(lab.pool, sources, card) for lab in recorded] for card in cards]
+    else:
+        with (
+            open_runner(kernel, request.device, request.jobs, seed, gpus[0], inputs) as first,
+            more_runners(first, request.gpus, seed, inputs, warn) as others,
+        ):
+            yield [[MeasuredLab(r, each, sources) for each in workloads] for r in (first, *others)]
 
 
 def _each_once(labs: Sequence[Lab]) -> StoredMix:

@@ -62,7 +62,7 @@ def _examine(kernel: Kernel, builder: Builder, store: str, entry: Tuned) -> Exam
 def recheck(session: "Session", stale: Sequence[Tuned]) -> None:
     """Judge each against the plain config. It is stored with its new binary if it is right and
     faster, and marked as rejected if not."""
-    from fa4opt.judge.judge import Proposal
+    from fa4opt.judge.lab import Proposal
 
     labs = {lab.workload.key: lab for lab in session.labs}
     for entry in stale:

@@ -11,7 +11,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fa4opt.core.records import replacing
+from fa4opt.core.records import now, replacing
 from fa4opt.knobs import spell
 from fa4opt.ledger.history import ShapeHistory
 
@@ -40,9 +40,12 @@ def export_studies(histories: Iterable[ShapeHistory], path: Path) -> None:
 def _add_trials(database: sqlite3.Connection, study_id: int, history: ShapeHistory) -> None:
     from optuna.distributions import CategoricalDistribution, distribution_to_json
 
-    entries = [history.baseline, *history.trials]
+    def insert(table: str, **row: object) -> int | None:
+        statement = f"INSERT INTO {table} ({','.join(row)}) VALUES (:{',:'.join(row)})"
+        return database.execute(statement, row).lastrowid
+
     choices: dict[str, dict[str, int]] = {}  # each knob's values, with their places in its list
-    for entry in entries:
+    for entry in history.entries:
         for name, value in entry.config.items():
             places = choices.setdefault(name, {})
             places.setdefault(spell(value), len(places))
@@ -51,34 +54,17 @@ def _add_trials(database: sqlite3.Connection, study_id: int, history: ShapeHisto
         for name, places in choices.items()
         if len(places) > 1
     }
-    for number, entry in enumerate(entries):
-        speedup, time = history.sound_speedup(entry), _sql_time(entry.time)
-        trial = database.execute(
-            "INSERT INTO trials (number, study_id, state, datetime_start, datetime_complete) "
-            "VALUES (?, ?, ?, ?, ?)",
-            (number, study_id, "COMPLETE" if speedup else "FAIL", time, time),
-        ).lastrowid
+    for number, entry in enumerate(history.entries):
+        moment = datetime.fromisoformat(entry.time or now()).astimezone(UTC)
+        speedup, time = history.sound_speedup(entry), f"{moment:%Y-%m-%d %H:%M:%S.%f}"
+        times = {"datetime_start": time, "datetime_complete": time}
+        state = "COMPLETE" if speedup else "FAIL"
+        trial = insert("trials", number=number, study_id=study_id, state=state, **times)
         if speedup:
-            database.execute(
-                "INSERT INTO trial_values (trial_id, objective, value, value_type) "
-                "VALUES (?, 0, ?, 'FINITE')",
-                (trial, speedup),
-            )
-        database.executemany(
-            "INSERT INTO trial_params (trial_id, param_name, param_value, distribution_json) "
-            "VALUES (?, ?, ?, ?)",
-            [
-                (trial, name, choices[name][spell(value)], space[name])
-                for name, value in entry.config.items()
-                if name in space
-            ],
-        )
-        database.executemany(
-            "INSERT INTO trial_user_attributes (trial_id, key, value_json) VALUES (?, ?, ?)",
-            [(trial, name, json.dumps(getattr(entry, name))) for name in _ATTRIBUTES],
-        )
-
-
-def _sql_time(time: str) -> str:
-    moment = datetime.fromisoformat(time) if time else datetime.now(UTC)
-    return moment.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+            insert("trial_values", trial_id=trial, objective=0, value=speedup, value_type="FINITE")
+        for name in entry.config.keys() & space.keys():
+            row = {"param_name": name, "param_value": choices[name][spell(entry.config[name])]}
+            insert("trial_params", trial_id=trial, distribution_json=space[name], **row)
+        for name in _ATTRIBUTES:
+            value = json.dumps(getattr(entry, name))
+            insert("trial_user_attributes", trial_id=trial, key=name, value_json=value)

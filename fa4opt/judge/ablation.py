@@ -44,10 +44,8 @@ def ablate(
                 worth = compare(lab.time(reset, winner, rounds, "burst"), candidate=1, reference=0)
                 # A patch was audited with these knobs only.
                 idle = worth.gain_pct <= floor and not winner.patches
-                credit = credit.but(
-                    worth=worth,
-                    kept=not idle or bool(lab.gate(reset, True).held_to(max_error).failure),
-                )
+                kept = not idle or bool(lab.gate(reset, thorough=True).held_to(max_error).failure)
+                credit = credit.but(worth=worth, kept=kept)
         except (BadInput, KernelFailed) as error:
             credit = credit.but(note=_why_kept(knob, config, error))
         if not credit.kept:

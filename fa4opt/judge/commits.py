@@ -1,18 +1,17 @@
 """A kernel and its tuned configs as they were at a git commit."""
 
-import re
-import subprocess
+import io
+import os
+import tarfile
 from pathlib import Path
 from typing import NamedTuple
 
+from fa4opt.core import children
 from fa4opt.core.errors import BadInput, RunFailed
-from fa4opt.judge.patches.sources import write_files
-from fa4opt.judge.patches.unified import Files
+from fa4opt.core.folders import COPIES_MARK
 from fa4opt.kernel import Kernel
 from fa4opt.runtime import tuned
 from fa4opt.spec import SPEC_FILE, bundled_kernels, is_source
-
-_FROM_DOTS = r"(?m)^([ \t]*from )\.(\.{%d})(?: import )?(\w+)"
 
 
 class Earlier(NamedTuple):
@@ -21,64 +20,60 @@ class Earlier(NamedTuple):
 
 
 def commit_named(kernel: Kernel, name: str) -> str:
-    if _git(kernel.folder, "ls-files", "--error-unmatch", SPEC_FILE) is None:
-        raise BadInput(
-            f"git does not track the kernel in {kernel.folder}, so it has no earlier version. "
-            "Install fa4opt from a clone with `pip install -e`, or give --kernel."
-        )
-    found = _git(kernel.folder, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    if not found:
-        raise BadInput(f"git has no commit named {name!r}. A shallow clone must fetch it first.")
-    return found.strip()
+    untracked = BadInput(
+        f"git does not track the kernel in {kernel.folder}, so it has no earlier version. "
+        "Install fa4opt from a clone with `pip install -e`, or give --kernel"
+    )
+    unknown = BadInput(f"git has no commit named {name!r}. A shallow clone must fetch it first")
+    _git(kernel.folder, untracked, "ls-files", "--error-unmatch", SPEC_FILE)
+    words = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+    return _git(kernel.folder, unknown, *words).decode().strip()
 
 
 def kernel_at(kernel: Kernel, commit: str, scratch: Path) -> Earlier | None:
     """A copy in the folder `scratch`, or None if the commit has no such kernel."""
-    files = _files_at(kernel.folder, commit)
-    if SPEC_FILE not in files:
-        return None
-    entries = tuned.stores()["yours"]
+    copy, entries = scratch / "kernels" / kernel.folder.name, tuned.stores()["yours"]
     if kernel.reference in bundled_kernels():
-        files = _with_siblings(files, kernel.folder.parent, commit)
         shipped = tuned.shipped_file()
-        if text := _git(shipped.parent, "show", f"{commit}:./{shipped.name}"):
-            scratch.mkdir(parents=True, exist_ok=True)
-            (scratch / "shipped.json").write_text(text, encoding="utf-8")
-            entries += tuned.entries_in(scratch / "shipped.json")
-    earlier = Kernel(write_files(files, scratch / "kernel"))
-    own = (
-        each.but(kernel=earlier.reference) for each in entries if each.kernel == kernel.reference
-    )
-    tuned.Store(entries=tuple(own)).write(scratch / "tuned.json")
-    return Earlier(earlier, scratch / "tuned.json")
+        _extract(kernel.folder.parent, commit, copy.parent)
+        _extract(shipped.parent, commit, scratch, only=shipped.name)
+        (copy.parent / COPIES_MARK).touch()
+        entries += tuned.entries_in(scratch / shipped.name)
+    else:
+        _extract(kernel.folder, commit, copy)
+    if not (copy / SPEC_FILE).exists():
+        return None
+    own = (each.but(kernel=str(copy)) for each in entries if each.kernel == kernel.reference)
+    tuned.Store(entries=tuple(own)).write(scratch / "in-force.json")
+    return Earlier(Kernel(copy), scratch / "in-force.json")
 
 
-def _with_siblings(files: Files, kernels: Path, commit: str) -> Files:
-    """`from ..hopper` would import today's code, so the commit's moves into the copy itself."""
-    whole, siblings = {}, set()
-    for name, text in files.items():
-        pattern = _FROM_DOTS % (1 + name.count("/"))
-        siblings |= {found[3] for found in re.finditer(pattern, text)}
-        whole[name] = re.sub(pattern, lambda found: found[0].replace(".", "", 1), text)
-    for sibling in siblings:
-        theirs = _with_siblings(_files_at(kernels, commit, sibling), kernels, commit)
-        whole |= {f"{sibling}/{name}": text for name, text in theirs.items()}
-    return whole
+def _extract(folder: Path, commit: str, into: Path, only: str = "") -> None:
+    """The source that a folder had at the commit, or `only` one of its files. None may be missed,
+    or the kernel would pass for a new one."""
+    failure = RunFailed(f"git cannot read {folder} as it was at {commit[:12]}")
+    listed = os.fsdecode(_git(folder, failure, "ls-tree", "-rz", "--name-only", commit))
+    names = [name for name in listed.split("\0") if (name == only if only else is_source(name))]
+    into.mkdir(parents=True, exist_ok=True)
+    if names:
+        packed = _git(folder, failure, "archive", "--format=tar", commit, "--", *names)
+        try:
+            with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+                archive.extractall(into, filter="data")
+        except tarfile.TarError as error:
+            raise RunFailed(f"{failure}: {error}") from None
+    if missing := [name for name in names if not (into / name).exists()]:
+        raise RunFailed(
+            f"{failure}: its archive lacks {missing[0]}, as export-ignore would make it"
+        )
 
 
-def _files_at(folder: Path, commit: str, inside: str = ".") -> Files:
-    listed = _git(folder, "ls-tree", "-rz", "--name-only", commit, "--", inside) or ""
-    names = filter(is_source, listed.split("\0"))
-    return {
-        str(Path(name).relative_to(inside)): _git(folder, "show", f"{commit}:./{name}") or ""
-        for name in names
-    }
-
-
-def _git(folder: Path, *words: str) -> str | None:
-    """What git prints, or None if it fails."""
+def _git(folder: Path, failure: Exception, *words: str) -> bytes:
+    """What git prints. If it fails, `failure` is raised with its complaint."""
     try:
-        done = subprocess.run(["git", "-C", folder, *words], capture_output=True, check=False)
+        done = children.run(["git", "-C", folder, "--literal-pathspecs", *words])
     except FileNotFoundError:
         raise RunFailed("comparing with a commit needs git, which was not found") from None
-    return None if done.returncode else done.stdout.decode(errors="replace")
+    if done.returncode:
+        raise type(failure)(f"{failure} ({done.stderr.decode(errors='replace').strip()[-300:]})")
+    return done.stdout

@@ -1,20 +1,19 @@
 """The judge. Whoever proposes a change, it takes this one path to the ledger."""
 
-import math
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from fa4opt.core.environment import PEAK_CACHE_BYTES_PER_S, peak_flops
+from fa4opt.core.environment import peak_cache_bytes, peak_flops
 from fa4opt.core.errors import BadInput, KernelFailed, RunFailed
 from fa4opt.core.paths import require_room
-from fa4opt.core.records import Record, now
-from fa4opt.core.stats import Comparison, compare, tflops
+from fa4opt.core.records import now
+from fa4opt.core.stats import Comparison, compare
 from fa4opt.device.messages import Regime, Timings
 from fa4opt.judge.ablation import ablate
-from fa4opt.judge.lab import Lab, PatchLab, Reference
+from fa4opt.judge.lab import Lab, Proposal, Reference
 from fa4opt.knobs import Config
 from fa4opt.ledger.entries import Entry, Ledger, Reason
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
@@ -27,16 +26,6 @@ HOPEFUL_ROUNDS = 4  # the first of those, after which a frugal judge may give up
 SUSTAINED_ROUNDS = 5
 LAYOUT_PCT = 2  # code layout alone moves time by up to 1.3%
 KEPT_FINDINGS = 4
-
-
-class Proposal(Record):
-    config: Config
-    proposer: str
-    why: str
-    patches: tuple[str, ...] = ()  # the whole stack
-    patch: str | None = None  # the one that this proposal adds
-    predicted_gain_pct: float | None = None
-    bold: bool = False  # it answers large findings, so a tie means that something else now limits
 
 
 @dataclass
@@ -82,10 +71,10 @@ class Judge:
         that does not lose as much."""
         while True:
             outcome = self.evaluate(proposal, frugal)
-            won = outcome.reason == "faster"
-            if trace_above_pct and (won or proposal.bold) and "timing" in outcome.evidence:
+            won, timing = outcome.reason == "faster", outcome.evidence.get("timing")
+            if trace_above_pct and timing and (won or proposal.bold):
                 least = -trace_above_pct if proposal.bold else trace_above_pct
-                if outcome.evidence["timing"].gain_pct > least:
+                if timing.gain_pct > least:
                     self.explain(proposal, outcome)
             with self._ledger.writing():
                 # If another GPU found a winner meanwhile, this one has yet to beat that.
@@ -143,12 +132,8 @@ class Judge:
         while not history.final and history.incumbent.verdict == "accepted":
             best = history.incumbent
             lean = ablate(self.lab, best, history.baseline, DECIDING_ROUNDS, self._max_error)
-            again = Proposal(
-                config=lean.config,
-                patches=best.patches,
-                proposer="judge",
-                why=f"confirm #{best.id}",
-            )
+            why = f"confirm #{best.id}"
+            again = Proposal(config=lean.config, patches=best.patches, proposer="judge", why=why)
             known = {"stage": "final", "identity": lean.identity, "credits": lean.credits}
             outcome = self._attempt(self._final, again, parent=history.baseline.id, **known)
             self.explain(again, outcome)
@@ -180,10 +165,7 @@ class Judge:
             outcome.detail = f"{what}: it has the binary and the launch of #{twin.id}"
             return
         self._gate(lab, config, outcome, thorough=False)
-
-        screen = outcome.evidence["timing"] = self._compare(
-            lab, config, incumbent, SCREENING_ROUNDS
-        )
+        screen = outcome.evidence["timing"] = _compare(lab, config, incumbent, SCREENING_ROUNDS)
         pairs = zip(screen.candidate_ms, screen.reference_ms, strict=True)
         if all(mine > theirs * (1 + floor / 100) for mine, theirs in pairs):
             outcome.reason, outcome.detail = "slower", f"lost each of {SCREENING_ROUNDS} rounds"
@@ -191,28 +173,25 @@ class Judge:
         if screen.gain_pct > floor:
             lab.prepare_gate(config)
         doubtful = frugal and screen.gain_pct <= floor
-        timing = outcome.evidence["timing"] = self._decide(lab, config, incumbent, doubtful)
-        self._weigh(timing, outcome)
+        self._weigh(timing := self._decide(lab, config, incumbent, doubtful), outcome)
         if outcome.reason == "faster" and proposal.patch and timing.gain_pct < LAYOUT_PCT:
-            aligned = outcome.evidence["aligned"] = cast(PatchLab, lab).time_aligned(
-                config, incumbent
-            )
+            aligned = outcome.evidence["aligned"] = lab.time_aligned(config, incumbent)
             if aligned.low_pct <= 0 or aligned.gain_pct <= floor:
                 outcome.reason = "inconclusive"
                 outcome.detail = f"it gains only {aligned.gain_pct:+.2f}% across code alignments"
         if outcome.reason == "faster":
             self._gate(lab, config, outcome, thorough=True)
             if proposal.patches:
-                outcome.detail = cast(PatchLab, lab).audit(config, incumbent, timing)
+                outcome.detail = lab.audit(config, incumbent, timing)
 
     def _decide(self, lab: Lab, config: Config, incumbent: Entry, doubtful: bool) -> Comparison:
         """Stopping early can only reject, so it lets no more false winners through."""
         if not doubtful:
-            return self._compare(lab, config, incumbent, DECIDING_ROUNDS)
-        first = self._compare(lab, config, incumbent, HOPEFUL_ROUNDS)
+            return _compare(lab, config, incumbent, DECIDING_ROUNDS)
+        first = _compare(lab, config, incumbent, HOPEFUL_ROUNDS)
         if first.gain_pct <= self.history.noise_floor_pct:
             return first
-        rest = self._compare(lab, config, incumbent, DECIDING_ROUNDS - HOPEFUL_ROUNDS)
+        rest = _compare(lab, config, incumbent, DECIDING_ROUNDS - HOPEFUL_ROUNDS)
         ms = (first.candidate_ms + rest.candidate_ms, first.reference_ms + rest.reference_ms)
         return compare(Timings(ms=ms, telemetry=rest.telemetry))
 
@@ -221,17 +200,15 @@ class Judge:
         lab.check(config)
         outcome.evidence["identity"] = lab.identity(config)
         self._gate(lab, config, outcome, thorough=True)
-        outcome.evidence["timing"] = self._compare(lab, config, incumbent, DECIDING_ROUNDS)
-        self._weigh(outcome.evidence["timing"], outcome)
+        self._weigh(_compare(lab, config, incumbent, DECIDING_ROUNDS), outcome)
 
     def _final(self, lab: Lab, proposal: Proposal, outcome: Outcome) -> None:
         config, baseline = proposal.config, self.history.baseline
         if baseline.error is not None:  # knobs have been reset, so the error may have changed
             self._gate(lab, config, outcome, thorough=False)
-        outcome.evidence["timing"] = self._compare(lab, config, baseline, DECIDING_ROUNDS)
-        self._weigh(outcome.evidence["timing"], outcome)
+        self._weigh(_compare(lab, config, baseline, DECIDING_ROUNDS), outcome)
         if outcome.reason == "faster" and "sustained" in lab.regimes:
-            sustained = self._compare(lab, config, baseline, SUSTAINED_ROUNDS, "sustained")
+            sustained = _compare(lab, config, baseline, SUSTAINED_ROUNDS, "sustained")
             outcome.evidence["sustained"] = sustained
             if sustained.high_pct < 0:
                 outcome.reason, outcome.detail = "slower", "it loses under sustained load"
@@ -246,30 +223,8 @@ class Judge:
                 return entry
         return None
 
-    def _compare(
-        self, lab: Lab, config: Config, reference: Reference, rounds: int, regime: Regime = "burst"
-    ) -> Comparison:
-        timing = compare(lab.time(config, reference, rounds, regime))
-        dtype = lab.workload.dtype if isinstance(lab.workload, Attention) else "bf16"
-        rate, limit = (
-            tflops(lab.workload.flops, timing.ms),
-            peak_flops(lab.environment, dtype) / 1e12,
-        )
-        if rate > limit:
-            raise KernelFailed(
-                "tampered", f"{rate:,.0f} TFLOPS is past the hardware's {limit:,.0f}"
-            )
-        if isinstance(lab.workload, Attention) and lab.workload.memory_bound:
-            rate = lab.workload.cache_bytes / timing.ms / 1e9
-            limit = PEAK_CACHE_BYTES_PER_S.get(lab.environment.arch, math.inf) / 1e12
-            if rate > limit:
-                raise KernelFailed(
-                    "tampered", f"reading {rate:,.1f} TB/s is past the hardware's {limit:,.1f}"
-                )
-        return timing
-
     def _weigh(self, timing: Comparison, outcome: Outcome) -> None:
-        floor = self.history.noise_floor_pct
+        floor, outcome.evidence["timing"] = self.history.noise_floor_pct, timing
         if timing.low_pct > floor:
             outcome.reason = "faster"
         elif timing.high_pct < -floor:
@@ -288,9 +243,7 @@ class Judge:
         baseline = Proposal(config=config, proposer="judge", why=f"the {start} config")
         self.lab.check(config)
         outcome = self._require_sound(config, thorough=True)
-        noise = outcome.evidence["timing"] = self._compare(
-            self.lab, config, baseline, DECIDING_ROUNDS
-        )
+        noise = outcome.evidence["timing"] = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
         self.explain(baseline, outcome)
         return self._write(
             baseline,
@@ -315,16 +268,26 @@ class Judge:
         return outcome
 
     def _write(self, proposal: Proposal, **fields: Any) -> Entry:
-        lab = self.lab
-        context = {"shape": lab.workload.key, "source": lab.source, "environment": lab.environment}
-        entry = Entry(
-            time=now(),
-            flops=lab.workload.flops,
-            card=lab.card,
-            **dict(proposal),
-            **context,
-            **fields,
-        )
+        lab, workload = self.lab, self.lab.workload
+        fields |= {"flops": workload.flops, "bytes": getattr(workload, "bytes", None)}
+        fields |= {"source": lab.source, "environment": lab.environment, "card": lab.card}
+        entry = Entry(time=now(), shape=workload.key, **dict(proposal), **fields)
         with self._ledger.writing():
             self._tell(entry := self._ledger.append(entry))
         return entry
+
+
+def _compare(
+    lab: Lab, config: Config, reference: Reference, rounds: int, regime: Regime = "burst"
+) -> Comparison:
+    """A time that the hardware cannot reach means that launches were skipped."""
+    timing, workload = compare(lab.time(config, reference, rounds, regime)), lab.workload
+    dtype = workload.dtype if isinstance(workload, Attention) else "bf16"
+    limits = {"TFLOPS": (workload.flops, peak_flops(lab.environment, dtype))}
+    if isinstance(workload, Attention) and workload.memory_bound:
+        limits["TB/s"] = workload.cache_bytes, peak_cache_bytes(lab.environment)
+    for unit, (work, peak) in limits.items():
+        if (rate := work / timing.ms / 1e9) > (limit := peak / 1e12):
+            problem = f"{rate:,.1f} {unit} is past the hardware's {limit:,.1f}"
+            raise KernelFailed("tampered", problem)
+    return timing

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
 from itertools import product
+from math import prod
 from pathlib import Path
 from statistics import median
 
@@ -16,11 +16,11 @@ from fa4opt.core.sharing import share_out
 from fa4opt.core.stats import Telemetry
 from fa4opt.device.runner import GpuRunner
 from fa4opt.judge.judge import DECIDING_ROUNDS, SCREENING_ROUNDS
-from fa4opt.judge.tracers import Tracer, findings_of, open_tracers
+from fa4opt.judge.tracers import open_tracers
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config, Knob, Value, config_key, spell_config
 from fa4opt.trace.findings import Finding
-from fa4opt.workloads import Workload, parse_workload
+from fa4opt.workloads import Workload
 from fa4opt.workloads.gate import GateReport
 
 ROUNDS = SCREENING_ROUNDS + DECIDING_ROUNDS
@@ -96,29 +96,23 @@ def grid_of(kernel: Kernel, axes: Mapping[str, Sequence[Value]]) -> tuple[list[K
         for knob in kernel.info.knobs
         if knob.name in axes
     ]
-    points: list[Config] = []
-    for values in product(*(knob.values for knob in knobs)):
-        if len(points) == MAX_CONFIGS:
-            raise BadInput(f"the grid has over {MAX_CONFIGS} configs; give fewer values")
-        points.append({knob.name: value for knob, value in zip(knobs, values, strict=True)})
-    return knobs, points
+    if prod(len(knob.values) for knob in knobs) > MAX_CONFIGS:
+        raise BadInput(f"the grid has over {MAX_CONFIGS} configs; give fewer values")
+    names, rows = [knob.name for knob in knobs], product(*(knob.values for knob in knobs))
+    return knobs, [dict(zip(names, values, strict=True)) for values in rows]
 
 
 def record_pool(
     runner: GpuRunner,
     workload: Workload,
     axes: Mapping[str, Sequence[Value]],
-    traced: int | None,
     say: Callable[[str], None],
-    keep: Callable[[Pool], None] = lambda _: None,
-    helpers: Sequence[GpuRunner] = (),
-    checkpoint: Path | None = None,
+    checkpoint: Path,
     workers: int = 1,
     short_bursts: bool = False,
 ) -> Pool:
-    """The baseline and the `traced` fastest configs get findings; by default, all do.
-    `checkpoint` holds the gate's verdicts until `keep` has the timed pool. `workers` share out
-    the gates and the traces; the timing has the card to itself."""
+    """Gate and time a grid. `workers` share out the gates, whose verdicts `checkpoint` keeps. The
+    timing has the card to itself."""
     kernel, plain = runner.kernel, runner.kernel.info.plain
     knobs, grid = grid_of(kernel, axes)
     points = _with_aliases(kernel, workload, grid)
@@ -138,7 +132,7 @@ def record_pool(
     timings = runner.gpu.time(variants, workload, ROUNDS, "short" if short_bursts else "burst")
     for point, ms in zip(sound, timings.ms[:-1], strict=True):
         points[config_key(point.values)] = point.but(ms=ms)
-    pool = Pool(
+    return Pool(
         kernel=kernel.reference,
         kernel_digest=kernel.digest,
         shape=workload.key,
@@ -151,10 +145,6 @@ def record_pool(
         points=tuple(points.values()),
         short_bursts=short_bursts,
     )
-    keep(pool)
-    if checkpoint:
-        checkpoint.unlink(missing_ok=True)
-    return add_findings([runner, *helpers], pool, traced, say, keep, workers)
 
 
 def _with_aliases(kernel: Kernel, workload: Workload, grid: Sequence[Config]) -> dict[str, Point]:
@@ -169,32 +159,20 @@ def _with_aliases(kernel: Kernel, workload: Workload, grid: Sequence[Config]) ->
 
 
 def add_findings(
-    runners: Sequence[GpuRunner],
-    pool: Pool,
-    traced: int | None,
-    say: Callable[[str], None],
-    keep: Callable[[Pool], None],
-    workers: int = 1,
-) -> Pool:
-    """Trace what has no findings yet, on `runners` or in `workers` processes if those are more.
-    They share one card. `keep` is given the pool after each trace."""
-    workload, points = parse_workload(pool.shape), list(pool.points)
+    runner: GpuRunner, pool: Pool, traced: int | None, say: Callable[[str], None], workers: int = 1
+) -> Iterator[Pool]:
+    """The pool after each trace. The baseline and the `traced` fastest configs get findings, if
+    they have none yet; by default, all do."""
+    points = list(pool.points)
     timed = sorted((i for i, p in enumerate(points) if p.ms), key=lambda i: median(points[i].ms))
     baseline = [i for i in timed if pool.baseline | points[i].values == pool.baseline]
     wanted = [i for i in dict.fromkeys(baseline + timed[:traced]) if not points[i].findings]
-
-    def findings(tracer: Tracer, index: int) -> tuple[Finding, ...]:
-        return tracer(workload, pool.baseline | points[index].values)
-
-    with ExitStack() as stack:
-        tracers: list[Tracer] = [partial(findings_of, runner) for runner in runners]
-        if (count := min(workers, len(wanted))) > len(runners):
-            tracers = stack.enter_context(open_tracers(runners[0], workload, count))
-        for number, (index, found) in enumerate(share_out(tracers, findings, wanted), 1):
+    with open_tracers(runner, pool.shape, min(workers, len(wanted))) as tracers:
+        done = share_out(tracers, lambda trace, i: trace(pool.baseline | points[i].values), wanted)
+        for number, (index, found) in enumerate(done, 1):
             say(f"traced {number} of {len(wanted)}")
             points[index] = points[index].but(findings=found)
-            keep(pool := pool.but(points=tuple(points)))
-    return pool
+            yield pool.but(points=tuple(points))
 
 
 @contextmanager
@@ -217,33 +195,26 @@ def _gate_grid(
     workload: Workload,
     grid: Sequence[Config],
     say: Callable[[str], None],
-    checkpoint: Path | None,
-) -> list[Point]:
+    checkpoint: Path,
+) -> Iterator[Point]:
     gated = Gated(shape=workload.key, device=runners[0].environment.device)
-    if checkpoint and checkpoint.exists():
-        earlier = Gated.read(checkpoint)
-        if earlier.but(points=()) != gated:
-            raise BadInput(
-                f"{checkpoint} is for {earlier.shape} on an {earlier.device}; "
-                "delete it, or choose a new --output"
-            )
-        gated = earlier
-    known, points = {point.identity: point for point in gated.points}, []
+    earlier = Gated.read(checkpoint) if checkpoint.exists() else gated
+    if earlier.but(points=()) != gated:
+        raise BadInput(
+            f"{checkpoint} is for {earlier.shape} on an {earlier.device}; "
+            "delete it, or choose a new --output"
+        )
+    known = {point.identity: point for point in earlier.points}
 
-    def announced() -> Iterator[Config]:
-        for number, values in enumerate(grid, 1):
-            say(f"gating {number} of {len(grid)}: {spell_config(values)}")
-            yield values
+    def gate(runner: GpuRunner, index: int) -> Point:
+        say(f"gating {index + 1} of {len(grid)}: {spell_config(grid[index])}")
+        return _gate_point(runner, workload, grid[index], known)
 
-    def gate(runner: GpuRunner, values: Config) -> Point:
-        return _gate_point(runner, workload, values, known)
-
-    for _, point in share_out(runners, gate, announced()):
-        points.append(point)
-        if checkpoint and point.identity and point.identity not in known:
+    for _, point in share_out(runners, gate, range(len(grid))):
+        if point.identity and point.identity not in known:
             known[point.identity] = point
             gated.but(points=tuple(known.values())).write(checkpoint, indent=None)
-    return points
+        yield point
 
 
 def _gate_point(
@@ -261,6 +232,4 @@ def _gate_point(
         return point.but(failure=("invalid", str(error)))
     except KernelFailed as error:
         return point.but(failure=(error.reason, str(error)))
-    return point.but(
-        errors=report, failure=("incorrect", report.failure) if report.failure else None
-    )
+    return point.but(errors=report, failure=report.failure and ("incorrect", report.failure))

@@ -6,23 +6,12 @@ from contextlib import suppress
 
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.paths import bundled, pools_folder
-from fa4opt.core.records import Source
 from fa4opt.device.messages import Regime, Timings
-from fa4opt.judge.lab import Reference
+from fa4opt.judge.lab import Lab, Reference
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.pool import Point, Pool, pools_in
 from fa4opt.kernel import Kernel
-from fa4opt.knobs import (
-    Config,
-    Knob,
-    Value,
-    changes,
-    config_key,
-    plain_config,
-    read_config,
-    spell,
-    spell_config,
-)
+from fa4opt.knobs import Config, Value, changes, config_key, read_config, spell, spell_config
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.run import Start
 from fa4opt.trace.findings import Finding
@@ -30,17 +19,16 @@ from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.gate import GateReport
 
 
-class RecordedLab:
-    source: Source = "recorded"
-    regimes: Sequence[Regime] = ("burst",)
-    lookahead = 1
+class RecordedLab(Lab):
+    """It answers from the pool alone, which outlives changes to its kernel."""
+
+    source = "recorded"
+    regimes = ("burst",)
 
     def __init__(self, pool: Pool, sources: Sources | None = None, card: str | None = None) -> None:
         self._sources, self.kernel, self.card = sources, pool.kernel, card
         self.pool, self.environment = pool, pool.environment
-        self.workload = parse_workload(pool.shape)
-        self.knobs: Sequence[Knob] = pool.axes
-        self.likely: Sequence[Sequence[Config]] = ()
+        self.workload, self.knobs, self.likely = parse_workload(pool.shape), pool.axes, ()
         with suppress(BadInput):  # a pool can be searched without its kernel
             info = Kernel.named(pool.kernel).for_arch(pool.environment.arch).info
             needs = {knob.name: knob.needs for knob in info.knobs}
@@ -66,9 +54,9 @@ class RecordedLab:
         return config
 
     def read(self, settings: Mapping[str, Value]) -> Config:
-        known = Kernel.named(self.pool.kernel).info.knobs
-        retired = [axis for axis in self.knobs if axis.name not in plain_config(known)]
-        config = read_config([*known, *retired], settings)
+        info = Kernel.named(self.pool.kernel).info
+        retired = [axis for axis in self.knobs if axis.name not in info.plain]
+        config = read_config([*info.knobs, *retired], settings)
         self._point(self.pool.baseline | config)
         return config
 
@@ -80,12 +68,6 @@ class RecordedLab:
     def canonical(self, config: Config) -> Config:
         point = self._points.get(config_key(config))
         return config | (point.same_as or {}) if point else config
-
-    def prepare(self, configs: list[Config]) -> None:
-        """A recording has nothing to build."""
-
-    def prepare_gate(self, config: Config) -> None:
-        """A recording has nothing to build."""
 
     def identity(self, config: Config) -> str:
         point = self._point(config)
@@ -113,12 +95,6 @@ class RecordedLab:
     def findings(self, config: Config) -> tuple[Finding, ...]:
         return self._point(config).findings
 
-    def survey(self, config: Config, baseline: Config, peers: bool) -> None:
-        """A pool holds neither peers nor energy."""
-
-    def forget(self) -> None:
-        """No code runs here."""
-
     def _point(self, config: Config) -> Point:
         if point := self._points.get(config_key(self.canonical(config))):
             return point
@@ -131,14 +107,20 @@ def recorded_labs(
     kernel: str,
     workloads: Sequence[Workload],
     sources: Sources | None = None,
-    baselines: Sequence[Entry] = (),
+    entries: Sequence[Entry] = (),
 ) -> list[RecordedLab]:
-    """With no workloads, a lab for each recorded shape. A shape that has a baseline already stays
-    with the pool that this came from."""
+    """With no workloads, a lab for each recorded shape. A shape that has a baseline among the
+    run's `entries` stays with the pool that this came from."""
     pools = pools_in(pools_folder(), kernel)
-    for baseline in baselines:
-        if not _began_on(pools.get(baseline.shape), baseline):
-            pools[baseline.shape] = _small_pool(kernel, baseline)
+    for baseline in (each for each in entries if each.parent is None and each.source == "recorded"):
+        if not _began_on(pools.get(shape := baseline.shape), baseline):
+            small = pools_in(bundled("experiments") / "pools" / "small", kernel)
+            if not _began_on(small.get(shape), baseline):
+                raise BadInput(
+                    f"this run replayed a pool for {shape} that is not in {pools_folder()}. "
+                    "Set FA4OPT_POOLS to its folder, or choose a new --out."
+                )
+            pools[shape] = small[shape]
     missing = [workload.key for workload in workloads if workload.key not in pools]
     if missing or not pools:
         raise BadInput(
@@ -153,13 +135,3 @@ def _began_on(pool: Pool | None, baseline: Entry) -> bool:
     """The baseline's entry holds samples of the pool's own."""
     samples = baseline.timing.candidate_ms if baseline.timing else ()
     return bool(pool and set(samples) <= set(pool.baseline_copy_ms))
-
-
-def _small_pool(kernel: str, baseline: Entry) -> Pool:
-    pool = pools_in(bundled("experiments") / "pools" / "small", kernel).get(baseline.shape)
-    if not (pool and _began_on(pool, baseline)):
-        raise BadInput(
-            f"this run replayed a pool for {baseline.shape} that is not in {pools_folder()}. "
-            "Set FA4OPT_POOLS to its folder, or choose a new --out."
-        )
-    return pool

@@ -6,7 +6,7 @@ Most of a trace's time goes to reading, splicing and decoding, which threads can
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,45 +23,43 @@ from fa4opt.knobs import Config
 from fa4opt.trace.findings import Finding
 from fa4opt.trace.record import QUICK, record_trace
 from fa4opt.trace.summary import summarize
-from fa4opt.workloads import Workload, parse_workload
+from fa4opt.workloads import parse_workload
 
 # Only the findings are kept, and they do not depend on what the probes cost.
 FOR_FINDINGS = replace(QUICK, rounds=0, buffer_bytes=64 * 2**20)
 TIMEOUT = 1800  # each launch has a limit of its own
 
-Tracer = Callable[[Workload, Config], tuple[Finding, ...]]
+Tracer = Callable[[Config], tuple[Finding, ...]]
 
 
-def findings_of(runner: GpuRunner, workload: Workload, config: Config) -> tuple[Finding, ...]:
+def findings_of(runner: GpuRunner, shape: str, config: Config) -> tuple[Finding, ...]:
     try:
-        return summarize(record_trace(runner, workload, config, FOR_FINDINGS)).findings[
-            :KEPT_FINDINGS
-        ]
+        trace = record_trace(runner, parse_workload(shape), config, FOR_FINDINGS)
+        return summarize(trace).findings[:KEPT_FINDINGS]
     except GpuLost:
         raise
-    except Fa4optError:  # a search would get none either
+    except Fa4optError:  # a search would get none either, and `record` says how many have some
         return ()
 
 
 @contextmanager
-def open_tracers(runner: GpuRunner, workload: Workload, count: int) -> Iterator[list[Tracer]]:
-    """On the card of `runner`, which must be left idle meanwhile."""
+def open_tracers(runner: GpuRunner, shape: str, count: int) -> Iterator[list[Tracer]]:
+    """On the card of `runner`, which must be left idle meanwhile. One alone needs no process."""
+    if count <= 1:
+        yield [partial(findings_of, runner, shape)]
+        return
     with ExitStack() as stack:
         locks = stack.enter_context(tempfile.TemporaryDirectory(prefix="fa4opt-"))
         variables = runner.gpu.variables | {card_lock.VARIABLE: locks}
         threads = stack.enter_context(ThreadPoolExecutor(count))
-        remotes = [Remote(__name__, variables) for _ in range(count)]
-        for remote in remotes:
-            stack.callback(remote.close)
-        request = {"kernel": runner.kernel.reference, "shape": workload.key}
-        request["worker"] = runner.gpu.worker_module
-        list(threads.map(lambda remote: _call(remote, "open", **request), remotes))
+        remotes = [stack.enter_context(closing(Remote(__name__, variables))) for _ in range(count)]
+        given = {"kernel": runner.kernel.reference, "worker": runner.gpu.worker_module}
+        list(threads.map(lambda remote: _call(remote, "open", shape=shape, **given), remotes))
         yield [partial(_findings, remote) for remote in remotes]
 
 
-def _findings(remote: Remote, workload: Workload, config: Config) -> tuple[Finding, ...]:
-    found = _call(remote, "findings", shape=workload.key, config=config)
-    return tuple(map(Finding.model_validate, found))
+def _findings(remote: Remote, config: Config) -> tuple[Finding, ...]:
+    return tuple(map(Finding.model_validate, _call(remote, "findings", config=config)))
 
 
 def _call(remote: Remote, method: str, **arguments: Any) -> Any:
@@ -75,12 +73,9 @@ class _Service:
     def open(self, kernel: str, shape: str, worker: str) -> None:
         """Starting and drawing the inputs disturb nobody, since no trace has begun."""
         Gpu.worker_module = worker
-        self._runner = runner = open_runner(Kernel.named(kernel), jobs=1)
-        workload = parse_workload(shape)
+        runner, workload = open_runner(Kernel.named(kernel), jobs=1), parse_workload(shape)
         runner.gpu.launch(runner.variant(workload, runner.kernel.info.plain), workload, 1)
-
-    def findings(self, shape: str, config: Config) -> tuple[Finding, ...]:
-        return findings_of(self._runner, parse_workload(shape), config)
+        self.findings = partial(findings_of, runner, shape)
 
 
 if __name__ == "__main__":

@@ -14,16 +14,19 @@ from typing import Literal
 from fa4opt.core.environment import Environment
 from fa4opt.core.errors import BadInput, FailureReason, NewerFormat, RunFailed
 from fa4opt.core.records import Record, Source, Stored
-from fa4opt.core.stats import Comparison
+from fa4opt.core.stats import Comparison, tflops
 from fa4opt.knobs import Config, Value
 from fa4opt.trace.findings import Finding
+from fa4opt.trace.stream import is_streaming
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import GateReport
 
 Verdict = Literal["baseline", "accepted", "rejected"]
 Reason = FailureReason | Literal["faster", "slower", "inconclusive", "same_binary"]
 
+# The search's own proposers, in the order that they are asked.
 SEARCHERS = ("seed", "likely", "findings", "neighbour", "optuna")
+SEED, LIKELY, FINDINGS, NEIGHBOUR, OPTUNA = SEARCHERS
 DRIFT_PCT = 3  # separate runs differ by up to 2%
 
 
@@ -50,6 +53,7 @@ class Entry(Stored):
     why: str
     shape: str
     flops: float | None = None  # of a call, so that reading the ledger needs no family's code
+    bytes: int | None = None  # likewise
     config: Config
     patch: str | None = None  # the patch that it proposed: `patches/<name>.patch` in the run
     patches: tuple[str, ...] = ()  # all the patches in its source, in order
@@ -70,9 +74,13 @@ class Entry(Stored):
     source: Source
     environment: Environment
 
-    @property
-    def call_flops(self) -> float:
-        return parse_workload(self.shape).flops if self.flops is None else self.flops
+    def rates(self, ms: float) -> tuple[float, float | None]:
+        """In TFLOPS, and in TB/s if it is memory that limits such a call."""
+        flops, size = self.flops, self.bytes or 0
+        if flops is None or (self.bytes is None and ":" not in self.shape):  # an older entry
+            workload = parse_workload(self.shape)
+            flops, size = workload.flops, workload.bytes
+        return tflops(flops, ms), size / ms / 1e9 if is_streaming(flops, size) else None
 
     @property
     def error(self) -> float | None:
@@ -93,54 +101,45 @@ class Entry(Stored):
         return bool(self.timing and self.timing.telemetry and self.timing.telemetry.other_processes)
 
 
-def read_entries(path: Path) -> list[Entry]:
-    """Takes no lock. It ignores a last line that is still being written, and warns of a damaged
-    line and skips it."""
-    return [entry for n, line in finished_lines(path) if (entry := entry_if_whole(line, path, n))]
+def spell_rate(tflops: float, tb_per_s: float | None) -> str:
+    return f"{tb_per_s:.2f} TB/s" if tb_per_s else f"{tflops:.0f} TFLOPS"
 
 
-def parse_line(line: bytes, path: Path, number: int) -> Entry:
+def each_entry(path: Path, strict: bool = False) -> Iterator[Entry]:
+    """Takes no lock, and ignores a last line that is still being written. A damaged line is skipped
+    with a warning, or if `strict` refused."""
+    place = f"{path}, line"
     try:
-        return Entry.parse(line, f"{path}, line {number},")
-    except NewerFormat:
-        raise
-    except BadInput as error:
-        raise BadInput(
-            f"{error}. To go on with the run, mend or delete that line; no other entry is lost."
-        ) from None
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    if not line.isspace() and _is_finished(line):
+                        yield Entry.parse(line, f"{place} {number},")
+                except NewerFormat:
+                    raise
+                except BadInput as error:
+                    advice = "To go on with the run, mend or delete that line; no other is lost."
+                    if strict:
+                        raise BadInput(f"{error}. {advice}") from None
+                    warn_once(f"{error}. {advice}")
+    except OSError as error:
+        raise BadInput(f"cannot read the ledger {path}: {error.strerror}") from None
 
 
-def entry_if_whole(line: bytes, path: Path, number: int) -> Entry | None:
+def read_entries(path: Path, strict: bool = False) -> list[Entry]:
+    collecting = gc.isenabled()
+    gc.disable()  # entries hold no cycles, and looking for some takes longer than parsing
     try:
-        return parse_line(line, path, number)
-    except NewerFormat:
-        raise
-    except BadInput as error:
-        warn_once(str(error))
-        return None
+        return list(each_entry(path, strict))
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @cache
 def warn_once(message: str) -> None:
     """One command may read a ledger several times."""
     logging.getLogger("fa4opt").warning("warning: %s", message)
-
-
-def finished_lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    """With their numbers. The collector rests meanwhile: entries hold no cycles, and looking for
-    some takes longer than parsing."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if not line.isspace() and _is_finished(line):
-                    yield number, line
-    except OSError as error:
-        raise BadInput(f"cannot read the ledger {path}: {error.strerror}") from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _is_finished(line: bytes) -> bool:
@@ -157,7 +156,7 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         path.touch()
         self._path = path
-        self.entries = [parse_line(line, path, number) for number, line in finished_lines(path)]
+        self.entries = read_entries(path, strict=True)
         # Lines may have been deleted, and an id is never given twice.
         self._next_id = 1 + max((entry.id for entry in self.entries), default=-1)
         self.lock, self._closed = threading.RLock(), False  # the lock also guards histories

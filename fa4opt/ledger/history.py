@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from statistics import median
-from typing import Literal
+from typing import Literal, get_args
 
 from fa4opt.core.records import Record
-from fa4opt.core.stats import Comparison, tflops
+from fa4opt.core.stats import Comparison
 from fa4opt.knobs import Config, changes
-from fa4opt.ledger.entries import Credit, Entry, warn_once
+from fa4opt.ledger.entries import Credit, Entry, Verdict, spell_rate, warn_once
 from fa4opt.trace.findings import Finding
 
 Stop = Literal["trials", "time", "converged", "exhausted"]
@@ -34,11 +34,17 @@ class Result(Record):
     stopped: Stop | None = None
     error: float | None = None  # as a share of the output's norm, in the gate's worst case
     baseline_error: float | None = None
+    tb_per_s: float | None = None  # only where memory is the limit
+
+    @property
+    def rate(self) -> str:
+        return spell_rate(self.tflops, self.tb_per_s)
 
 
 class ShapeHistory:
-    def __init__(self, entries: Iterable[Entry]) -> None:
-        """`entries` are one shape's, from its baseline on."""
+    def __init__(self, entries: Iterable[Entry], keep_trials: bool = True) -> None:
+        """`entries` are one shape's, from its baseline on. A result needs no `trials`, and a long
+        ledger is read far sooner if they are not kept."""
         self.baseline, *rest = entries
         self.chain = [self.baseline]  # the incumbent, and those that it replaced
         self.trials: list[Entry] = []
@@ -47,9 +53,15 @@ class ShapeHistory:
         self.stopped: Stop | None = None  # known only to the search that stopped
         self._first_ms: dict[tuple[int | None, str | None], float] = {}  # by entry and card
         self._lost: list[int] = []  # incumbents whose lines are missing from the ledger
+        self._keep_trials, self._reasons = keep_trials, Counter[str]()
+        self._shared, self._drifts = int(self.baseline.shared_gpu), list[float]()
         self._note_times(self.baseline)
         for entry in rest:
             self.add(entry)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.baseline, *self.trials]
 
     @property
     def incumbent(self) -> Entry:
@@ -91,69 +103,70 @@ class ShapeHistory:
             if not self.final and len(self.chain) > 1:
                 self.chain.pop()
             return
-        self.trials.append(entry)
-        if entry.timing and entry.parent is not None and entry.parent not in self.speedups:
-            self._bridge(entry.parent, entry.timing)
-        if entry.timing and entry.parent in self.speedups:
+        self.trials += [entry] if self._keep_trials else []
+        self._reasons[str(entry.reason) if entry.verdict == "rejected" else entry.verdict] += 1
+        self._shared += entry.shared_gpu
+        self._drifts += [entry.drift_pct or 0] if entry.drifted else []
+        if entry.timing and entry.parent is not None:
+            if entry.parent not in self.speedups:
+                # The parent's line is gone, but its time is in each entry timed against it.
+                assert self.baseline.timing
+                parent_ms = median(entry.timing.reference_ms)
+                self.speedups[entry.parent] = self.baseline.timing.ms / parent_ms
+                self._lost.append(entry.parent)
             self.speedups[entry.id] = self.speedups[entry.parent] * entry.timing.speedup
         if entry.verdict != "rejected":
             self.chain.append(entry)
             self.final = None
 
-    def _bridge(self, parent: int, timing: Comparison) -> None:
-        """The parent's line is gone, but its time is in every entry that was timed against it."""
-        if self.baseline.timing:
-            self.speedups[parent] = self.baseline.timing.ms / median(timing.reference_ms)
-            self._lost.append(parent)
-
     def result(self) -> Result:
         best, confirmed = self.winner, self.final and self.final.timing
         timing = confirmed or best.timing
         assert timing
-        rejections = Counter(str(e.reason) for e in self.trials if e.verdict == "rejected")
+        trials = self._reasons.total()
+        rejections = {k: n for k, n in self._reasons.most_common() if k not in get_args(Verdict)}
+        tflops, tb_per_s = best.rates(timing.ms)
+        interval = confirmed and (1 + confirmed.low_pct / 100, 1 + confirmed.high_pct / 100)
         return Result(
             shape=best.shape,
             config=best.config,
             changes=changes(self.baseline.config, best.config),
             patches=best.patches,
             speedup=round(confirmed.speedup if confirmed else self.speedups[best.id], 5),
-            interval=(1 + confirmed.low_pct / 100, 1 + confirmed.high_pct / 100)
-            if confirmed
-            else None,
+            interval=interval,
             sustained=self.final.sustained if self.final else None,
             ms=timing.ms,
-            tflops=round(tflops(best.call_flops, timing.ms), 1),
+            tflops=round(tflops, 1),
+            tb_per_s=tb_per_s and round(tb_per_s, 3),
             noise_floor_pct=self.noise_floor_pct,
-            trials=len(self.trials),
-            accepted=sum(entry.verdict == "accepted" for entry in self.trials),
-            rejections=dict(rejections.most_common()),
-            note=_note(rejections, len(self.trials)),
+            trials=trials,
+            accepted=self._reasons["accepted"],
+            rejections=rejections,
+            note=_note(rejections, trials),
             credits=best.credits,
-            warnings=(*_disturbances([self.baseline, *self.trials]), *map(_missing, self._lost)),
+            warnings=tuple(self._warnings()),
             stopped=self.stopped,
             error=best.error,
             baseline_error=self.baseline.error,
         )
 
-
-def _disturbances(entries: list[Entry]) -> Iterator[str]:
-    if shared := sum(entry.shared_gpu for entry in entries):
-        yield f"Another process was on the GPU during {shared} of {len(entries)} timings."
-    if drifts := [entry.drift_pct or 0 for entry in entries if entry.drifted]:
-        yield (
-            f"The incumbent's own time drifted in {len(drifts)} trials, by up to "
-            f"{max(drifts, key=abs):+.1f}%. Paired gains still hold; absolute times may not."
-        )
-
-
-def _missing(parent: int) -> str:
-    return f"Entry #{parent} is missing from the ledger, so its gain comes from unpaired times."
+    def _warnings(self) -> Iterator[str]:
+        if self._shared:
+            timings = 1 + self._reasons.total()
+            yield f"Another process was on the GPU during {self._shared} of {timings} timings."
+        if drifts := self._drifts:
+            yield (
+                f"The incumbent's own time drifted in {len(drifts)} trials, by up to "
+                f"{max(drifts, key=abs):+.1f}%. Paired gains still hold; absolute times may not."
+            )
+        for lost in self._lost:
+            yield f"Entry #{lost} is missing from the ledger; its gain comes from unpaired times."
 
 
-def _note(rejections: Counter[str], trials: int) -> str | None:
-    if trials < 10 or rejections.total() < 0.95 * trials:
+def _note(rejections: dict[str, int], trials: int) -> str | None:
+    if trials < 10 or sum(rejections.values()) < 0.95 * trials:
         return None
-    ((reason, _),) = rejections.most_common(1)
+    reason = next(iter(rejections))
     meaning = {
         "slower": "the incumbent may be the best that these knobs reach",
         "inconclusive": "the differences are within the noise; is the GPU shared?",
@@ -161,23 +174,25 @@ def _note(rejections: Counter[str], trials: int) -> str | None:
     return f"Nearly every candidate was rejected, most as {reason}: {meaning}"
 
 
-def histories_by_shape(entries: Iterable[Entry]) -> dict[str, ShapeHistory]:
+def histories_by_shape(
+    entries: Iterable[Entry], keep_trials: bool = True
+) -> dict[str, ShapeHistory]:
     """A shape whose baseline is missing starts again from its next one."""
-    by_shape: dict[str, list[Entry]] = {}
+    histories: dict[str, ShapeHistory] = {}
     stranded = set()
     for entry in entries:
-        if entry.parent is None or entry.shape in by_shape:
-            by_shape.setdefault(entry.shape, []).append(entry)
+        if entry.shape in histories:
+            histories[entry.shape].add(entry)
+        elif entry.parent is None:
+            histories[entry.shape] = ShapeHistory([entry], keep_trials)
         else:
             stranded.add(entry.shape)
-    for shape in sorted(stranded - by_shape.keys()):
+    for shape in sorted(stranded - histories.keys()):
         warn_once(f"the ledger has lost the baseline of {shape}; resuming starts that shape again")
-    return {shape: ShapeHistory(own) for shape, own in by_shape.items()}
+    return histories
 
 
 def current_patches(entries: Iterable[Entry]) -> tuple[str, ...]:
     """The run's source: that of the newest incumbent which a trial made."""
-    made = [
-        s.incumbent for s in histories_by_shape(entries).values() if s.incumbent is not s.baseline
-    ]
+    made = [each.incumbent for each in histories_by_shape(entries).values() if each.chain[1:]]
     return max(made, key=lambda entry: entry.id).patches if made else ()

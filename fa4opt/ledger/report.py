@@ -6,7 +6,7 @@ from pathlib import Path
 from fa4opt.core.records import Record, Source
 from fa4opt.device.survey import BASELINE, TUNED, Survey, read_survey
 from fa4opt.ledger.history import Result, ShapeHistory
-from fa4opt.ledger.run import Settings, read_stored_mix
+from fa4opt.ledger.run import Settings, StoredMix
 from fa4opt.workloads.mix import Coverage
 
 
@@ -21,9 +21,8 @@ class Overall(Record):
 
     @property
     def energy_saved(self) -> float | None:
-        return (
-            1 - self.joules / self.baseline_joules if self.joules and self.baseline_joules else None
-        )
+        before, after = self.baseline_joules, self.joules
+        return 1 - after / before if before and after else None
 
 
 class Report(Record):
@@ -39,7 +38,7 @@ class Report(Record):
 
 
 def make_report(folder: Path, settings: Settings, histories: Iterable[ShapeHistory]) -> Report:
-    histories, mix = list(histories), read_stored_mix(folder)
+    histories, mix = list(histories), StoredMix.of(folder)
     results = [history.result() for history in histories]
     known = {each.shape: each.calls for each in mix.coverage.covered} if mix else {}
     calls = {result.shape: known.get(result.shape, 1) for result in results}

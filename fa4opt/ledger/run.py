@@ -1,21 +1,19 @@
 """A run's folder: its fixed settings in `run.json`, and its ledger."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 from filelock import FileLock, Timeout
 
 from fa4opt.core.errors import BadInput
-from fa4opt.core.paths import file_stem
+from fa4opt.core.paths import LEDGER, MIX, SETTINGS, file_stem
 from fa4opt.core.records import Source, Stored, require_writable
 from fa4opt.kernel import Kernel
 from fa4opt.ledger.entries import Entry, Ledger, read_entries
 from fa4opt.workloads.mix import Coverage
 from fa4opt.workloads.saved_inputs import SavedInputs
-
-SETTINGS, LEDGER, MIX, LOCK = "run.json", "ledger.jsonl", "mix.json", ".lock"
 
 Start = Literal["tuned", "plain"]
 
@@ -45,23 +43,24 @@ class StoredMix(Stored):
     weighted: bool  # they came from a model, so the budget follows their cost
     coverage: Coverage
 
+    @classmethod
+    def of(cls, folder: Path) -> Self | None:
+        return cls.read(folder / MIX) if (folder / MIX).exists() else None
 
-def read_stored_mix(folder: Path) -> StoredMix | None:
-    return StoredMix.read(folder / MIX) if (folder / MIX).exists() else None
+
+def has_entries(folder: Path) -> bool:
+    return (folder / LEDGER).is_file() and (folder / LEDGER).stat().st_size > 0
 
 
 def read_settings(folder: Path) -> Settings | None:
     """None if no run has begun in the folder."""
     # A run that is starting writes its settings before its ledger, so look in the other order.
-    has_entries = (folder / LEDGER).is_file() and (folder / LEDGER).stat().st_size > 0
-    if (folder / SETTINGS).exists():
-        return Settings.read(folder / SETTINGS)
-    if has_entries:
+    if has_entries(folder) and not (folder / SETTINGS).exists():
         raise BadInput(
             f"{folder} has a ledger but no {SETTINGS}, which says how its entries were measured. "
             "Put that file back, or start a new run in another folder."
         )
-    return None
+    return Settings.read(folder / SETTINGS) if (folder / SETTINGS).exists() else None
 
 
 def kernel_of(settings: Settings, entries: Sequence[Entry]) -> Kernel:
@@ -84,13 +83,15 @@ def new_gate_seed() -> int:
     return secrets.randbits(48)
 
 
-def read_run(
-    folder: Path, read: Callable[[Path], list[Entry]] = read_entries
-) -> tuple[Settings, list[Entry]]:
+def require_settings(folder: Path) -> Settings:
     if not (settings := read_settings(folder)):
         cause = f"it has no {SETTINGS}" if folder.exists() else "it does not exist"
         raise BadInput(f"{folder} is not a run's folder: {cause}")
-    return settings, read(folder / LEDGER) if (folder / LEDGER).exists() else []
+    return settings
+
+
+def read_run(folder: Path) -> tuple[Settings, list[Entry]]:
+    return require_settings(folder), read_entries(folder / LEDGER) if has_entries(folder) else []
 
 
 class Run:
@@ -99,7 +100,7 @@ class Run:
     def __init__(self, folder: Path, settings: Settings) -> None:
         require_writable(folder / SETTINGS)
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._lock = folder, FileLock(folder / LOCK, thread_local=False)
+        self.folder, self._lock = folder, FileLock(folder / ".lock", thread_local=False)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
@@ -123,22 +124,17 @@ class Run:
             wanted.write(self.folder / SETTINGS)
             return wanted
         fixed = {"kernel": "kernel", "source": "kind of measurement", "device": "GPU"}
-        fixed |= {"toolchain": "toolchain", "start": "--from"}
+        fixed |= {"toolchain": "toolchain", "start": "--from", "max_error": "--max-error"}
         if stored.source == "measured":
             fixed["kernel_digest"] = "kernel source"
         for field, what in fixed.items():
-            was, now = getattr(stored, field), getattr(wanted, field)
-            if was != now:
+            if (was := getattr(stored, field)) != (now := getattr(wanted, field)):
                 raise BadInput(
-                    f"{self.folder} was started with another {what} ({was[:40]}; now {now[:40]}), "
-                    "so its results cannot be continued. Choose a new --out."
+                    f"{self.folder} was started with another {what} ({was!s:.40}; now {now!s:.40})"
+                    ", so its results cannot be continued. Choose a new --out."
                 )
         if [each.content for each in stored.inputs] != [each.content for each in wanted.inputs]:
             raise BadInput(f"{self.folder} was started with other --inputs. Choose a new --out.")
-        if stored.max_error != wanted.max_error:
-            raise BadInput(
-                f"{self.folder} was started with another --max-error. Choose a new --out."
-            )
         if stored.inputs != wanted.inputs:  # the files have moved
             stored = stored.but(inputs=wanted.inputs)
             stored.write(self.folder / SETTINGS)

@@ -32,7 +32,7 @@ class Progress(NamedTuple):
 
 def progress(history: ShapeHistory) -> Progress:
     """Each trial's speed-up over the baseline. Failed and very slow ones sit on the floor."""
-    entries, speedups = [history.baseline, *history.trials], history.speedups
+    entries, speedups = history.entries, history.speedups
     places, x_label = _places(entries)
     high = max(speedups.get(entry.id, 1) for entry in history.chain)
     spread = max(0.05, high - 1)

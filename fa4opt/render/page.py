@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -21,7 +22,7 @@ from fa4opt.ledger.report import Report
 from fa4opt.ledger.run import trace_path
 from fa4opt.render import charts
 from fa4opt.render.diff import draw_diff
-from fa4opt.render.search import ranked_credits
+from fa4opt.render.search import outcome, ranked_credits
 from fa4opt.render.text import Lines, duration, energy, gain, printable
 from fa4opt.render.timeline import Selection
 from fa4opt.render.trace import draw_trace
@@ -50,17 +51,14 @@ def write_page(
         lstrip_blocks=True,
     )
     templates.filters |= {"duration": duration, "energy": energy, "gain": gain, "spell": spell}
-    templates.filters |= {"config": spell_config, "credits": ranked_credits}
+    templates.filters |= {"config": spell_config, "credits": ranked_credits, "outcome": outcome}
     templates.tests["fp8"] = is_fp8
     results = sorted(report.results, key=lambda each: -report.calls[each.shape] * each.ms)
     sections = [
         {
             "result": result,
             "progress": charts.progress(history),
-            "lineage": [
-                (entry, changes(parent.config, entry.config))
-                for parent, entry in zip(history.chain, history.chain[1:], strict=False)
-            ],
+            "lineage": [(b, changes(a.config, b.config)) for a, b in pairwise(history.chain)],
             "timelines": _timelines(report, history),
         }
         for result in results[:DETAILED_SHAPES]

@@ -1,15 +1,15 @@
 """Ledger entries and a search's results."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from rich.table import Table
 from rich.text import Text
 
-from fa4opt.core.stats import tflops
+from fa4opt.core.errors import FailureReason
 from fa4opt.device.survey import BASELINE, TUNED, Survey
 from fa4opt.knobs import Config, changes, spell, spell_config
-from fa4opt.ledger.entries import Credit, Entry
+from fa4opt.ledger.entries import FINDINGS, LIKELY, SEED, Credit, Entry, spell_rate
 from fa4opt.ledger.history import Result
 from fa4opt.ledger.report import Report
 from fa4opt.render.text import (
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from fa4opt.commands.searching import Searched
 
 _STYLES = {"baseline": "bold", "accepted": "bold green", "rejected": "dim"}
-_FAILURES = ("incorrect", "hung", "crashed", "compile_error", "invalid", "tampered")
+_EXPLAINED = (*get_args(FailureReason), "same_binary")
 STOPS = {
     "trials": "out of trials",
     "time": "out of time",
@@ -50,20 +50,18 @@ def entry_row(entry: Entry, configs: Configs, brief: bool) -> Table:
     verdict, change = str(entry.reason), f"{entry.timing.gain_pct:+.1f}%" if entry.timing else ""
     if entry.verdict != "rejected":
         verdict = "confirmed" if entry.stage == "final" else entry.verdict
-    notes = [entry.detail] if entry.reason in _FAILURES or entry.reason == "same_binary" else []
+    notes = [entry.detail] if entry.reason in _EXPLAINED else []
     if entry.parent is None and entry.timing:
-        rate = tflops(entry.call_flops, entry.timing.ms)
-        change, what = "", f"{entry.why}: {rate:.0f} TFLOPS, noise {entry.noise_floor_pct:.2f}%"
+        tflops, tb_per_s = entry.rates(entry.timing.ms)
+        speed = spell_rate(tflops, tb_per_s)
+        speed = f"{duration(entry.timing.ms)}, {speed}" if tb_per_s else speed
+        change, what = "", f"{entry.why}: {speed}, noise {entry.noise_floor_pct:.2f}%"
     elif entry.stage == "final":
         what, notes = f"{entry.why}, against the baseline", [entry.detail]
-    elif entry.proposer in ("findings", "likely", "seed") and not brief:
+    elif entry.proposer in (SEED, LIKELY, FINDINGS) and not brief:
         notes.insert(0, entry.why)
     elif not entry.searched:
-        predicted = entry.predicted_gain_pct
-        notes = [
-            f'"{entry.why}"' + (f" Predicted {predicted:+g}%." if predicted is not None else ""),
-            entry.detail,
-        ]
+        notes = [f'"{entry.why}"{_predicted(" Predicted {}.", entry)}', entry.detail]
     if entry.error is not None and is_fp8(entry.shape):
         what = f"error {entry.error:.2%}  {what or 'no knob changed'}"
     style = _STYLES[entry.verdict]
@@ -81,15 +79,18 @@ def entry_row(entry: Entry, configs: Configs, brief: bool) -> Table:
     return grid
 
 
+def _predicted(form: str, entry: Entry) -> str:
+    percent = entry.predicted_gain_pct
+    return "" if percent is None else form.format(f"{percent:+g}%")
+
+
 def disturbances(entry: Entry) -> dict[str, str]:
     """Warnings about how it was measured, by kind."""
     card, found = entry.card or "the GPU", {}
     if entry.shared_gpu:
         found["shared"] = f"Another process is using {card}; timings will be noisy."
     if entry.drifted:
-        found["drift"] = (
-            f"The time of #{entry.parent} on {card} has drifted by {entry.drift_pct:+}%."
-        )
+        found["drift"] = f"The time of #{entry.parent} on {card} drifted by {entry.drift_pct:+}%."
     return found
 
 
@@ -123,7 +124,7 @@ def draw_searched(found: "Searched") -> Lines:
 def draw_report(report: Report) -> Lines:
     lines: Lines = []
     for result in report.results:
-        speed = f"{duration(result.ms)}, {result.tflops:.0f} TFLOPS"
+        speed = f"{duration(result.ms)}, {result.rate}"
         if result.error is not None and is_fp8(result.shape):
             speed += f", error {result.error:.2%}"
         lines += ["", heading(f"{title_of(result.shape)}: {speed}")]
@@ -158,15 +159,17 @@ def ranked_credits(result: Result) -> list[Credit]:
     return sorted(kept, key=lambda credit: -credit.worth.gain_pct if credit.worth else 0)
 
 
-def _result(result: Result) -> list[Text]:
+def outcome(result: Result) -> str:
     if result.interval:
         low, high = result.interval
-        outcome = f"{result.speedup:.3f}x the baseline (95% interval {low:.3f} to {high:.3f})"
-    elif result.changes or result.patches:
-        outcome = f"about {result.speedup:.3f}x the baseline, not yet confirmed on fresh samples"
-    else:
-        outcome = "nothing beat the baseline"
-    lines = [text(outcome, "bold green" if result.interval else "")]
+        return f"{result.speedup:.3f}x the baseline (95% interval {low:.3f} to {high:.3f})"
+    if result.changes or result.patches:
+        return f"about {result.speedup:.3f}x the baseline, not yet confirmed on fresh samples"
+    return "nothing beat the baseline"
+
+
+def _result(result: Result) -> list[Text]:
+    lines = [text(outcome(result), "bold green" if result.interval else "")]
     if result.sustained:
         lines.append(text(f"under sustained load {gain(result.sustained)}"))
     if is_fp8(result.shape) and result.baseline_error not in (None, result.error):
@@ -187,27 +190,17 @@ def draw_answer(answer: "Answer") -> Lines:
     lines: Lines = []
     for each in (answer, *answer.other_shapes):
         verdict = f"{each.verdict}: {each.reason}" if each.reason else "the new incumbent"
-        lines.append(
-            Text.assemble(
-                text(f"#{each.id} {each.shape} "),
-                text(verdict, _STYLES[each.verdict].replace("dim", "bold")),
-            )
-        )
-        notes = []
+        style, notes = _STYLES[each.verdict].replace("dim", "bold"), []
+        lines.append(text(f"#{each.id} {each.shape} ") + text(verdict, style))
         if each.timing:
-            predicted = (
-                ""
-                if each.predicted_gain_pct is None
-                else f"; predicted {each.predicted_gain_pct:+g}%"
-            )
+            predicted = _predicted("; predicted {}", each)
             notes.append(f"gain {gain(each.timing)} over #{each.parent}{predicted}")
         if each.aligned:
             notes.append(f"across code alignments {gain(each.aligned)}")
         notes += filter(None, [each.detail])
         for moved in each.findings_moved:
-            before, after = (
-                "none" if b is None else f"{b:.1f}%" for b in (moved.before_pct, moved.after_pct)
-            )
+            bounds = (moved.before_pct, moved.after_pct)
+            before, after = ("none" if bound is None else f"{bound:.1f}%" for bound in bounds)
             notes.append(f"{moved.kind} ({moved.cause}): {before} → {after}")
         lines += (indented(text(note)) for note in notes)
     return lines

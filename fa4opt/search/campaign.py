@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 
 from fa4opt.core.errors import KernelFailed, RunFailed
-from fa4opt.core.records import now
-from fa4opt.core.stats import compare
 from fa4opt.device.survey import read_survey, survey_path
-from fa4opt.judge.judge import DECIDING_ROUNDS, Judge, Proposal
-from fa4opt.judge.lab import Lab
+from fa4opt.judge.judge import Judge
+from fa4opt.judge.lab import Lab, Proposal
 from fa4opt.judge.session import Session
 from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory, Stop
-from fa4opt.runtime import tuned
+from fa4opt.search.keeping import keep_winner
 from fa4opt.search.steering import RETRACE_PCT, Strategy
 
 Task = Callable[[], None]
@@ -68,9 +65,8 @@ class Campaign:
 
     def _open(self, lab: Lab) -> None:
         judge, seed = self._session.judge(lab), self._session.run.settings.seed
-        self._strategy = Strategy(
-            lab.patched(self._patches), judge.history, seed, self._patches, self._winners
-        )
+        lab = lab.patched(self._patches)
+        self._strategy = Strategy(lab, judge.history, seed, self._patches, self._winners)
         self._judge = judge
 
     def _try(self, judge: Judge, proposal: Proposal) -> None:
@@ -96,29 +92,3 @@ class Campaign:
             return self._session.warn(f"No peers or energy for {best.shape}: {error}")
         if survey:
             survey.write(survey_path(folder, best.shape))
-
-
-def keep_winner(lab: Lab, history: ShapeHistory) -> None:
-    """Store a confirmed, measured, unpatched winner, unless the config in use is faster."""
-    best = history.winner
-    if lab.source != "measured" or not history.final or not best.identity or best.patches:
-        return
-    in_use = lab.baseline("tuned")
-    if in_use not in (best.config, history.baseline.config):
-        with suppress(KernelFailed):  # the winner has just run, so the fault is the other's
-            duel = lab.time(best.config, best.but(config=in_use), DECIDING_ROUNDS, "burst")
-            if compare(duel).gain_pct < 0:
-                return
-    tuned.save(
-        tuned.Tuned(
-            kernel=lab.kernel,
-            device=lab.environment.device,
-            arch=lab.environment.arch,
-            sms=lab.environment.sms,
-            shape=best.shape,
-            config=best.config,
-            identity=best.identity,
-            toolchain=lab.environment.toolchain,
-            time=now(),
-        )
-    )

@@ -11,9 +11,8 @@ from fa4opt.judge.lab import Lab
 from fa4opt.judge.session import Session
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
-from fa4opt.search.campaign import Campaign, Task, keep_winner
-
-__all__ = ["Budget", "keep_winner", "search"]
+from fa4opt.search.campaign import Campaign, Task
+from fa4opt.search.keeping import hold_to_max_error
 
 FEWEST_TRIALS = 8  # for a cheap shape: enough for its seeds and its findings
 EVEN_SHARE = 0.1  # of the time, which is shared equally whatever the shapes cost
@@ -28,7 +27,9 @@ class Budget:
 
 def search(session: Session, budget: Budget, peers: bool = True) -> list[ShapeHistory]:
     """The histories of the shapes that it reached. If a shape fails, the others finish first."""
-    return _Sweep(session, budget, peers).run()
+    reached = _Sweep(session, budget, peers).run()
+    hold_to_max_error(session)
+    return reached
 
 
 class _Sweep:
@@ -40,14 +41,8 @@ class _Sweep:
             (1 - EVEN_SHARE) * cost / sum(costs) + EVEN_SHARE / len(costs) for cost in costs
         ]
         self._campaigns = [
-            Campaign(
-                session,
-                max(min(budget.trials, FEWEST_TRIALS), _scaled(budget.trials, cost / max(costs))),
-                budget.patience,
-                peers,
-                self._winners,
-            )
-            for cost in costs
+            Campaign(session, trials, budget.patience, peers, self._winners)
+            for trials in (_trials(budget.trials, cost / max(costs)) for cost in costs)
         ]
         # A patched source has one process to answer for it, and so one GPU.
         self._stations = [session.labs, *([] if session.patches else session.more_labs)]
@@ -140,5 +135,5 @@ class _Sweep:
         return [each.winner for each in known if each.winner is not each.baseline]
 
 
-def _scaled(trials: float, fraction: float) -> float:
-    return trials if math.isinf(trials) else math.ceil(trials * fraction)
+def _trials(most: float, fraction: float) -> float:
+    return most if math.isinf(most) else max(min(most, FEWEST_TRIALS), math.ceil(most * fraction))

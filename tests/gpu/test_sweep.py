@@ -10,7 +10,8 @@ import fa4opt
 from fa4opt.commands.session import Request, open_session
 from fa4opt.core.stats import compare
 from fa4opt.device.survey import read_survey
-from fa4opt.judge.judge import DECIDING_ROUNDS, Proposal
+from fa4opt.judge.judge import DECIDING_ROUNDS
+from fa4opt.judge.lab import Proposal
 from fa4opt.search.loop import Budget, search
 from fa4opt.workloads import parse_workload
 from tests.tricks import FAULTS, OUTLASTS_ITS_TIMEOUT

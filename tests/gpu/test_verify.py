@@ -13,9 +13,9 @@ pytestmark = pytest.mark.gpu
 SHAPE = "b32s1024-causal"
 # The file, its text before and after, and the verdict. Eight idle SMs cost an H100 about 3%.
 CHANGES = {
-    "unchanged": ("roles.py", "def begin", "def begin", "same"),
-    "one key too many": ("masks.py", "seqlen_q - 1 - query", "seqlen_q - 2 - query", "wrong"),
-    "eight idle SMs": ("spec.py", "resident = sms -", "resident = sms - 8 -", "slower"),
+    "unchanged": ("roles.py", "class Producer", "class Producer", "same"),
+    "one key too many": ("geometry.py", "seqlen_q - 1 - query", "seqlen_q - 2 - query", "wrong"),
+    "eight idle SMs": ("spec.py", "min(ctas, sms -", "min(ctas, sms - 8 -", "slower"),
 }
 
 

@@ -31,7 +31,7 @@ class PatchedKernel(Kernel):
     def __init__(self, folder: Path, host_change: str, arch: str | None = None) -> None:
         super().__init__(folder)
         self.host_change, self._arch = host_change, arch
-        self._child = Remote("fa4opt.judge.patches.proxy", {"CUDA_VISIBLE_DEVICES": ""})
+        self._child = Remote(__name__, {"CUDA_VISIBLE_DEVICES": ""})
 
     def close(self) -> None:
         self._child.close()
@@ -49,20 +49,14 @@ class PatchedKernel(Kernel):
         return self._call(_form_of(question), "answer", **request)
 
     def _call(self, form: TypeAdapter[T], method: str, **arguments: Any) -> T:
+        arguments |= {"folder": self.folder, "arch": self._arch}
         try:
-            reply = self._child.call(
-                method, TIMEOUT, folder=self.folder, arch=self._arch, **arguments
-            )
-            return form.validate_python(reply)
+            return form.validate_python(self._child.call(method, TIMEOUT, **arguments))
         except (RemoteError, RunFailed) as error:
-            raise KernelFailed(
-                "compile_error", f"the patched spec failed: {str(error)[:600]}"
-            ) from None
+            problem = f"the patched spec failed: {error!s:.600}"
         except ValidationError as error:
-            problem = first_problem(error)
-            raise KernelFailed(
-                "compile_error", f"the patched spec's answer is wrong: {problem}"
-            ) from None
+            problem = f"the patched spec's answer is wrong: {first_problem(error)}"
+        raise KernelFailed("compile_error", problem)
 
 
 class _SpecHost:

@@ -2,35 +2,56 @@
 
 import ast
 import hashlib
+import os
 import re
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
+from fa4opt.core.children import Closing
 from fa4opt.core.errors import BadInput, KernelFailed
-from fa4opt.core.records import read_bytes, replacing
+from fa4opt.core.folders import COPIES_MARK, siblings_of
+from fa4opt.core.paths import PATCHES
+from fa4opt.core.records import read_text, replacing
 from fa4opt.judge.patches.proxy import PatchedKernel
-from fa4opt.judge.patches.unified import MAX_BYTES, Files, apply_patch, write_diff
+from fa4opt.judge.patches.reader import MAX_BYTES
+from fa4opt.judge.patches.unified import Files, apply_patch, path_of, write_diff
 from fa4opt.kernel import Kernel
-from fa4opt.spec import COPIES_MARK, source_files
+from fa4opt.spec import SPEC_FILE, digest_of, source_files
 
 Stack = tuple[str, ...]  # names of patches, in the order that they apply
 
-_NAME = re.compile("[0-9a-f]{10}")
 _DEVICE_CODE = re.compile(r"^(import|from) (cutlass|triton|cuda\.tile)\b", re.MULTILINE)
 
 
-class Sources:
+def read_patch(path: Path) -> str:
+    if not str(path).isprintable():
+        raise BadInput(f"{str(path)!r} is not the name of a patch's file")
+    if not (text := read_text(path, "patch", MAX_BYTES)).strip():
+        raise BadInput(f"the patch {path} is empty")
+    return text
+
+
+def patch_path(run_folder: Path, name: str) -> Path:
+    if not re.fullmatch("[0-9a-f]{10}", name):
+        raise BadInput(f"{name!r} is not the name of a patch")
+    return run_folder / PATCHES / f"{name}.patch"
+
+
+class Sources(Closing):
+    """A patch may edit the kernel's own files, those that it borrows, and those that it imports."""
+
     def __init__(self, run_folder: Path, original: Kernel) -> None:
         self.folder, self.original = run_folder.absolute(), original
-        self.home = f"kernels/{original.info.name}"
         self._open: dict[Stack, PatchedKernel] = {}
 
-    @property
-    def _homes(self) -> list[str]:
-        homes = (self.home, self.original.borrowed.home, self.original.folder.name)
-        return [home for home in homes if home]
+    @cached_property
+    def home(self) -> str:
+        """The kernel's folder as diffs name it, which is never that of a kernel that it imports."""
+        name = self.original.info.name
+        taken = any(each.startswith(f"../{name}/") for each in self.original.sources)
+        return f"kernels/own-{name}" if taken else f"kernels/{name}"
 
     def close(self) -> None:
         for kernel in self._open.values():
@@ -44,84 +65,82 @@ class Sources:
         data = patch.encode(errors="replace")
         name = hashlib.sha256(data).hexdigest()[:10]
         with suppress(KernelFailed):  # the judge will say why it does not fit
-            apply_patch(self.files(onto), patch, *self._homes)
-        with replacing(self.path(name)) as draft:
-            draft.write_bytes(data)
+            self._apply(self.files(onto), patch, check_counts=True)
+        _keep(patch_path(self.folder, name), data)
         return name
 
-    def path(self, name: str) -> Path:
-        if not _NAME.fullmatch(name):
-            raise BadInput(f"{name!r} is not the name of a patch")
-        return self.folder / "patches" / f"{name}.patch"
-
     def files(self, stack: Sequence[str] = ()) -> Files:
-        files = {path.name: path.read_text("utf-8") for path in self.original.borrowed.files}
-        files |= _read_files(self.original.folder)
-        for name in stack:
-            patch = read_bytes(self.path(name), "patch", MAX_BYTES).decode(errors="replace")
-            # A stored patch was judged as it stands, even if its counts are wrong.
-            files = apply_patch(files, patch, *self._homes, check_counts=False)
+        files = {
+            name: data.decode(errors="replace").replace("\r\n", "\n")
+            for name, data in self.original.sources.items()
+        }
+        for name in stack:  # a stored patch was judged as it stands, even if its counts are wrong
+            files = self._apply(files, read_patch(patch_path(self.folder, name)), False)
         return files
+
+    def _apply(self, files: Files, patch: str, check_counts: bool) -> Files:
+        homes = filter(None, (self.home, self.original.borrowed.home, self.original.folder.name))
+        return apply_patch(files, patch, *homes, check_counts=check_counts)
+
+    def tree(self, stack: Sequence[str]) -> dict[str, str]:
+        """The same files, by their paths in the repository."""
+        return {path_of(name, self.home): text for name, text in self.files(stack).items()}
 
     def text(self, file: str, stack: Sequence[str] = ()) -> str:
         """One file of the source, and never any other file on the disk."""
-        files = self.files(stack)
-        if (name := file.removeprefix(f"{self.home}/")) not in files:
-            raise BadInput(f"the kernel has no file {file[:100]!r}; it has {' '.join(files)}")
-        return files[name]
+        tree = self.tree(stack)
+        for path in (file, path_of(file, self.home), f"kernels/{file}"):
+            if path in tree:
+                return tree[path]
+        raise BadInput(f"the kernel has no file {file[:100]!r}; it has {' '.join(tree)}")
 
     def diff(self, stack: Sequence[str]) -> str:
         """Borrowed files go by their path in the package that they came from."""
-        borrowed = self.original.borrowed
-        theirs, sides = {path.name for path in borrowed.files}, (self.files(), self.files(stack))
-
-        def part(home: str, is_theirs: bool) -> str:
-            before, after = (
-                {name: text for name, text in files.items() if (name in theirs) == is_theirs}
-                for files in sides
-            )
-            return write_diff(before, after, home)
-
-        return part(self.home, False) + part(borrowed.home, True)
+        borrowed, sides = self.original.borrowed, (self.files(), self.files(stack))
+        theirs = [
+            {path.name: side.pop(path.name) for path in borrowed.files if path.name in side}
+            for side in sides
+        ]
+        return write_diff(*sides, self.home) + write_diff(theirs[0], theirs[1], borrowed.home)
 
     def kernel(self, stack: Stack) -> Kernel:
         if not stack:
             return self.original
         if not self.original.info.compiled:
-            raise KernelFailed(
-                "invalid", "a Python function takes no patch; edit it, or add a knob"
-            )
+            problem = "a Python function takes no patch; edit it, or add a knob"
+            raise KernelFailed("invalid", problem)
         if stack not in self._open:
             self.close()  # each holds a process, which starts again if it is needed
-            files = self.files(stack)
-            name = hashlib.sha256(" ".join(stack).encode()).hexdigest()[:10]
-            folder = write_files(files, self.folder / "sources" / name)
-            (folder.parent / COPIES_MARK).touch()
-            host = _host_digest(files)
-            self._open[stack] = PatchedKernel(
-                folder, "" if host == _host_digest(self.files()) else host, self.original.arch
-            )
+            files, before = self.files(stack), self.files()
+            host = _host_digest(files, before)
+            change = "" if host == _host_digest(before, before) else host
+            self._open[stack] = PatchedKernel(self._copy(files), change, self.original.arch)
         return self._open[stack]
 
-
-def write_files(files: Files, folder: Path) -> Path:
-    """A copy that is already right is left alone, since another process may be building from it."""
-    if _read_files(folder) == files:
-        return folder
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    for name, text in files.items():
-        with replacing(folder / name) as draft:
-            draft.write_text(text, encoding="utf-8")
-    return folder
-
-
-def _read_files(folder: Path) -> Files:
-    paths = source_files(folder)
-    return {str(path.relative_to(folder)): path.read_text("utf-8", "replace") for path in paths}
+    def _copy(self, files: Files) -> Path:
+        """The kernel's folder in a copy of all of `kernels/`, so that a patch can import more."""
+        original, siblings = self.original, siblings_of(self.original.folder)
+        own = original.folder.name if original.folder.parent == siblings else "kernel"
+        tree = {
+            os.path.relpath(path, siblings): path.read_bytes() for path in source_files(siblings)
+        }
+        for name in original.sources:
+            tree.pop(path_of(name, own), None)
+        tree |= {path_of(name, own): text.encode() for name, text in files.items()}
+        root = self.folder / "sources" / digest_of(tree)[:10]
+        for path, data in ({COPIES_MARK: b""} | tree).items():
+            _keep(root / path, data)
+        return root / own
 
 
-def _host_digest(files: Files) -> str:
+def _keep(path: Path, data: bytes) -> None:
+    """A file that is already right is left alone, since another process may be building from it."""
+    if not (path.is_file() and path.read_bytes() == data):
+        with replacing(path) as draft:
+            draft.write_bytes(data)
+
+
+def _host_digest(files: Files, before: Files) -> str:
     """Of the Python that may run at launch, which no binary shows. Comments do not count."""
     digest = hashlib.sha256()
     for name, text in sorted(files.items()):
@@ -131,6 +150,7 @@ def _host_digest(files: Files) -> str:
             tree = ast.dump(ast.parse(text, name))
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise KernelFailed("compile_error", f"{type(error).__name__}: {error}") from None
-        if not _DEVICE_CODE.search(text):
+        # Importing a compiler does not turn a host file into device code.
+        if name == SPEC_FILE or not all(map(_DEVICE_CODE.search, (text, before.get(name, text)))):
             digest.update(f"{name} {tree}".encode())
     return digest.hexdigest()[:8]

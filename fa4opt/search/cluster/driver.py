@@ -32,9 +32,7 @@ def connected(address: str) -> Iterator[None]:
     """Join a cluster that is running. Ray itself would retry a wrong address for minutes."""
     if address != "auto":
         if not (match := re.fullmatch(r"\[?([\w.:-]+?)\]?:([0-9]{1,5})", address)):
-            raise BadInput(
-                f"--ray takes HOST:PORT, as `ray start` prints it, or auto; not {address!r}"
-            )
+            raise BadInput(f"--ray takes HOST:PORT, as `ray start` prints, or auto: {address!r}")
         try:
             socket.create_connection((match[1], int(match[2])), CONNECT_SECONDS).close()
         except (OSError, OverflowError, UnicodeError) as error:
@@ -70,19 +68,15 @@ class RayBuilder(Builder):
 
     def _compile(self, kernel: Kernel, parameters: dict[str, Value], folder: Path) -> Artifact:
         task = ray.remote(num_cpus=1, max_retries=COMPILE_RETRIES)(node.compile_variant)
-        promise = task.remote(
-            node.Source.of(kernel), self.arch, parameters, folder.name, kernel.stage
-        )
+        source = node.Source.of(kernel)
+        promise = task.remote(source, self.arch, parameters, folder.name, kernel.stage)
         while not ray.wait([promise], timeout=POLL_SECONDS)[0]:
             if self._closing:
                 raise RunFailed("the search is over")
         try:
-            files = ray.get(promise)
+            node.unpack(_unwrap(ray.get(promise)), folder)
         except RayError as error:
             raise RunFailed(f"the cluster could not compile: {_last_line(error)}") from None
-        if isinstance(files, Fa4optError):
-            raise files
-        node.unpack(files, folder)
         return Artifact(folder=folder, manifest=Manifest.read(folder / MANIFEST))
 
 
@@ -98,20 +92,15 @@ class Actor:
         self._handle: Any = made(node.Station).remote()
         self._sent: set[Path] = set()
 
-    def open(self, *arguments: Any) -> Any:
+    def open(self, order: node.Order) -> Any:
         """A promise for `answer`, so that all actors start at once."""
-        return self._handle.open.remote(*arguments)
+        return self._handle.open.remote(order)
 
     def call(
-        self,
-        shape: str,
-        method: str,
-        arguments: Sequence[Any],
-        builds: Sequence[Path],
-        traces: Path,
+        self, shape: str, method: str, given: Sequence[Any], builds: Sequence[Path], traces: Path
     ) -> Any:
         new = {folder.name: node.pack(folder) for folder in set(builds) - self._sent}
-        answer, files = self.answer(self._handle.call.remote(shape, method, arguments, new))
+        answer, files = self.answer(self._handle.call.remote(shape, method, given, new))
         self._sent.update(builds)
         for name, data in files.items():
             with replacing(traces / Path(name).name) as draft:

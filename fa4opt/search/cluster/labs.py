@@ -2,57 +2,45 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, cast
 
+from fa4opt.build.artifact import Artifact
 from fa4opt.core.environment import Environment
 from fa4opt.core.errors import BadInput, Fa4optError, RunFailed
 from fa4opt.device.gpu import START_TIMEOUT
 from fa4opt.device.messages import Regime, Timings
 from fa4opt.device.survey import Survey
-from fa4opt.judge.judge import Proposal
 from fa4opt.judge.lab import Lab, Reference
-from fa4opt.judge.measured import KernelDesk
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.replay import RecordedLab
-from fa4opt.kernel import Kernel
+from fa4opt.judge.session import Stations, Warn
 from fa4opt.knobs import Config
-from fa4opt.ledger.run import read_settings
+from fa4opt.ledger.run import Settings, read_settings
 from fa4opt.search.cluster.driver import Actor, RayBuilder, connected, cores, start_actors
-from fa4opt.search.cluster.node import Source
+from fa4opt.search.cluster.node import Order
 from fa4opt.trace.findings import Finding
-from fa4opt.workloads import Workload
+from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import GateReport
-from fa4opt.workloads.saved_inputs import SavedInputs
 
 MAX_JOBS = 256
 
-
-@dataclass(frozen=True)
-class Order:
-    sources: Sources
-    workloads: Sequence[Workload]
-    seed: int
-    inputs: Sequence[SavedInputs]
-    jobs: int | None
-    recorded: Sequence[RecordedLab]  # if there are any, the actors serve their timings
+Actors = dict[Actor, Environment]
 
 
 class RayLab:
-    """Builds on the cluster and measures on one actor. The desk answers all else."""
+    """Builds on the cluster and measures on one actor. A lab with no GPU answers all else."""
 
-    def __init__(
-        self, desk: KernelDesk | RecordedLab, actor: Actor, builder: RayBuilder, sources: Sources
-    ) -> None:
-        self._desk, self._actor, self._builder = desk, actor, builder
-        self._kernel: Kernel = sources.original.for_arch(builder.arch)
+    def __init__(self, local: Lab, actor: Actor, builder: RayBuilder, sources: Sources) -> None:
+        self._local, self._actor, self._builder = local, actor, builder
+        self._kernel = sources.original.for_arch(builder.arch)
         self._traces = sources.folder / "traces"
         self.card, self.lookahead = actor.card, builder.jobs
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._desk, name)
+        return getattr(self._local, name)
 
     def patched(self, patches: tuple[str, ...]) -> "RayLab":
         if patches:
@@ -63,73 +51,55 @@ class RayLab:
         self._builder.prefetch(self._kernel, self.workload, [*map(self._kernel.complete, configs)])
 
     def prepare_gate(self, config: Config) -> None:
-        self._submit([config], self._gated(thorough=True))
+        self._submit([config], companions=True)
 
     def identity(self, config: Config) -> str:
-        return self._ask("identity", [config], config)
+        return self._ask("identity", self._submit([config]), config)
 
     def gate(self, config: Config, thorough: bool) -> GateReport:
-        return self._ask("gate", [config], config, thorough, workloads=self._gated(thorough))
+        return self._ask("gate", self._submit([config], companions=thorough), config, thorough)
 
     def time(self, config: Config, reference: Reference, rounds: int, regime: Regime) -> Timings:
-        other = Proposal(config=reference.config, proposer="", why="")
-        return self._ask("time", [config, other.config], config, other, rounds, regime)
+        builds = self._submit([config, reference.config])
+        return self._ask("time", builds, config, reference, rounds, regime)
 
     def findings(self, config: Config) -> tuple[Finding, ...]:
-        return self._ask("findings", [config], config)
+        return self._ask("findings", self._submit([config]), config)
 
     def survey(self, config: Config, baseline: Config, peers: bool) -> Survey | None:
-        return self._ask("survey", [config, baseline], config, baseline, peers)
+        return self._ask("survey", self._submit([config, baseline]), config, baseline, peers)
 
-    def _gated(self, thorough: bool) -> list[Workload]:
-        companions = thorough and self.source == "measured"
-        return [self.workload, *(self.workload.companions() if companions else ())]
-
-    def _submit(self, configs: list[Config], workloads: Sequence[Workload]) -> list[Any]:
+    def _submit(self, configs: list[Config], companions: bool = False) -> list[Future[Artifact]]:
         """A recording may hold configs that today's kernel refuses; those are not built."""
+        others = self.workload.companions() if companions and self.source == "measured" else ()
         return [
             self._builder.submit(self._kernel, workload, config)
-            for workload in workloads
+            for workload in (self.workload, *others)
             for config in map(self._kernel.complete, configs)
             if self._kernel.allows(workload, config)
         ]
 
-    def _ask(
-        self,
-        method: str,
-        configs: list[Config],
-        *arguments: Any,
-        workloads: Sequence[Workload] = (),
-    ) -> Any:
-        built = [each.result() for each in self._submit(configs, workloads or [self.workload])]
-        builds = [stage.folder for artifact in built for stage in artifact.stages.values()]
-        return self._actor.call(self.workload.key, method, arguments, builds, self._traces)
+    def _ask(self, method: str, builds: list[Future[Artifact]], *arguments: Any) -> Any:
+        folders = [stage.folder for each in builds for stage in each.result().stages.values()]
+        return self._actor.call(self.workload.key, method, arguments, folders, self._traces)
 
 
 @contextmanager
 def open_cluster(
-    address: str, order: Order, warn: Callable[[str], None]
-) -> Iterator[list[list[Lab]]]:
+    address: str, sources: Sources, order: Order, jobs: int | None, warn: Warn
+) -> Iterator[Stations]:
     with connected(address):
-        actors = _alike(_opened(order, warn), order, warn)
-        environment, kernel = next(iter(actors.values())), order.sources.original
-        with RayBuilder(environment.arch, order.jobs or min(MAX_JOBS, cores())) as builder:
-            desks: Sequence[KernelDesk | RecordedLab] = order.recorded or [
-                KernelDesk(kernel.for_arch(environment.arch), workload, environment)
-                for workload in order.workloads
-            ]
-            yield [
-                [cast(Lab, RayLab(desk, actor, builder, order.sources)) for desk in desks]
-                for actor in actors
-            ]
+        actors = _alike(_opened(order, warn), read_settings(sources.folder), warn)
+        environment = next(iter(actors.values()))
+        kernel = sources.original.for_arch(environment.arch)
+        labs: Sequence[Lab] = [*map(RecordedLab, order.pools)]
+        labs = labs or [Lab(kernel, parse_workload(each), environment) for each in order.shapes]
+        with RayBuilder(environment.arch, jobs or min(MAX_JOBS, cores())) as builder:
+            yield [[cast(Lab, RayLab(lab, a, builder, sources)) for lab in labs] for a in actors]
 
 
-def _opened(order: Order, warn: Callable[[str], None]) -> dict[Actor, Environment]:
-    replay = bool(order.recorded)
-    shapes = [each.key for each in [lab.workload for lab in order.recorded] or order.workloads]
-    request = (Source.of(order.sources.original), shapes, order.seed, order.inputs, replay)
-    promises = {actor: actor.open(*request) for actor in start_actors(replay)}
-    if not promises:
+def _opened(order: Order, warn: Warn) -> Actors:
+    if not (promises := {actor: actor.open(order) for actor in start_actors(bool(order.pools))}):
         raise RunFailed("the Ray cluster has no GPU; --device recorded replays recordings on it")
     opened, errors, deadline = {}, [], time.monotonic() + START_TIMEOUT
     for actor, promise in promises.items():
@@ -145,11 +115,9 @@ def _opened(order: Order, warn: Callable[[str], None]) -> dict[Actor, Environmen
     return opened
 
 
-def _alike(
-    actors: dict[Actor, Environment], order: Order, warn: Callable[[str], None]
-) -> dict[Actor, Environment]:
+def _alike(actors: Actors, stored: Settings | None, warn: Warn) -> Actors:
     """Those with the run's GPU model; for a new run, with the cluster's commonest."""
-    models, stored = Counter(e.device for e in actors.values()), read_settings(order.sources.folder)
+    models = Counter(each.device for each in actors.values())
     model = stored.device if stored and stored.device in models else models.most_common(1)[0][0]
     for actor, environment in actors.items():
         if environment.device != model:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fa4opt import __version__
 from fa4opt.build.builder import Builder
 from fa4opt.build.cache import publishing, read_entry
+from fa4opt.core.children import hide_api_key
 from fa4opt.core.environment import Environment
 from fa4opt.core.errors import BadInput, Fa4optError
 from fa4opt.core.paths import cache_folder
@@ -17,10 +18,10 @@ from fa4opt.device.choice import open_runner
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.measured import MeasuredLab
 from fa4opt.judge.patches.sources import Sources
-from fa4opt.judge.replay import recorded_labs
+from fa4opt.judge.pool import Pool
+from fa4opt.judge.replay import RecordedLab
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Value
-from fa4opt.spec import MAIN
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.saved_inputs import SavedInputs
 
@@ -39,6 +40,7 @@ class Source(NamedTuple):
         return cls(kernel.reference, kernel.digest, __version__)
 
     def open(self) -> Kernel:
+        hide_api_key()  # Ray's workers have the environment of `ray start`
         kernel = Kernel.named(self.reference)
         if Source.of(kernel) != self:
             raise BadInput(
@@ -46,6 +48,16 @@ class Source(NamedTuple):
                 f"machine's fa4opt {self.version}; install the same one on every node"
             )
         return kernel
+
+
+class Order(NamedTuple):
+    """What each actor is to measure."""
+
+    source: Source
+    shapes: Sequence[str]  # as text, since their family may come with the kernel
+    seed: int
+    inputs: Sequence[SavedInputs]
+    pools: Sequence[Pool]  # if there are any, it serves their recorded timings
 
 
 def pack(folder: Path) -> Files:
@@ -72,7 +84,7 @@ def _builder(arch: str) -> _NodeBuilder:
 
 
 def compile_variant(
-    source: Source, arch: str, parameters: dict[str, Value], name: str, stage: str = MAIN
+    source: Source, arch: str, parameters: dict[str, Value], name: str, stage: str
 ) -> Files | Fa4optError:
     try:
         return _builder(arch).files(source.open().for_stage(stage), parameters, name)
@@ -83,28 +95,19 @@ def compile_variant(
 class Station:
     """One GPU's labs, or labs of recordings. Errors are returned, since Ray rewraps raised ones."""
 
-    def open(
-        self,
-        source: Source,
-        shapes: Sequence[str],
-        seed: int,
-        inputs: Sequence[SavedInputs],
-        replay: bool,
-    ) -> Environment | Fa4optError:
+    def open(self, order: Order) -> Environment | Fa4optError:
         self._scratch = tempfile.TemporaryDirectory(prefix="fa4opt-")
         self._traces = Path(self._scratch.name, "traces")
         labs: Sequence[Lab]
         try:
-            kernel, workloads = source.open(), [*map(parse_workload, shapes)]
-            if replay:
-                labs = recorded_labs(kernel.reference, workloads)
-            else:
-                runner = open_runner(kernel, "cuda", 1, seed, inputs=inputs)
+            kernel = order.source.open()
+            if not (labs := [*map(RecordedLab, order.pools)]):
+                runner = open_runner(kernel, "cuda", 1, order.seed, inputs=order.inputs)
                 sources = Sources(Path(self._scratch.name), runner.kernel)
-                labs = [MeasuredLab(runner, workload, sources) for workload in workloads]
+                labs = [MeasuredLab(runner, parse_workload(s), sources) for s in order.shapes]
         except Fa4optError as error:
             return error
-        self._labs = dict(zip(shapes, labs, strict=True))
+        self._labs = {lab.workload.key: lab for lab in labs}
         return labs[0].environment
 
     def call(
