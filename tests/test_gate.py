@@ -72,7 +72,13 @@ def cpu_cases(workload, thorough):
 
 
 def verdict(cases, launch):
-    return judge_cases([run_case(case, case.problem(7, "cpu"), launch) for case in cases])
+    """Up to the first failure, as the worker does."""
+    results = []
+    for case in cases:
+        results.append(run_case(case, case.problem(7, "cpu"), launch))
+        if results[-1].failure():
+            break
+    return judge_cases(results)
 
 
 @pytest.mark.parametrize("shape", ["b2s200h2d64-causal-lse", "b2s200h2d64-fp16-lse"])
@@ -117,8 +123,9 @@ def test_zeros_are_rejected_where_a_fixed_tolerance_would_pass_most():
     assert "rounding floor" in run_case(case, problem, lambda *a: a[3].zero_()).failure()
 
 
-def test_a_large_target_is_sampled_and_still_catches_a_skipped_tile():
-    target = parse_workload("b2s2100h8d64").target_case()
+def test_a_large_target_is_sampled_and_still_catches_a_skipped_tile(monkeypatch):
+    monkeypatch.setattr("fa4opt.workloads.truth.DENSE_LIMIT", 2**20)
+    target = parse_workload("b4s400h8kv4d32").target_case()
     assert verdict([target], partial(tiled, causal=False)).failure is None
     assert verdict([target], partial(tiled, causal=False, fault="skipped tile")).failure
 

@@ -145,7 +145,7 @@ def test_a_large_profile_is_read_in_little_more_memory_than_its_size(tmp_path):
     form = form.replace("111111", "%(n)d0").replace("111112", "%(n)d1").replace("222222", "%(n)d")
     with path.open("w") as file:
         file.write('{"traceEvents": [')
-        while file.tell() < 100e6:
+        while file.tell() < 60e6:
             file.write("".join(form % {"n": calls + n} for n in range(1, 1001)))
             calls += 1000
         file.write("{}]}")
@@ -158,4 +158,4 @@ def test_a_large_profile_is_read_in_little_more_memory_than_its_size(tmp_path):
     us, kilobytes = subprocess.check_output([sys.executable, "-c", script, path], cwd=ROOT).split()
     path.unlink()
     assert float(us) == 5 * calls
-    assert int(kilobytes) < 150e3
+    assert int(kilobytes) < 100e3

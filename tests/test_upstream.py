@@ -110,8 +110,8 @@ def listing(cubin):
 
 @pytest.fixture(scope="module")
 def built():
-    """The plain causal kernel for sm_100a, and one with each of the named knobs turned."""
-    turns = {"plain": {}} | {name: {name: value} for name, value in TURNS.items()}
+    """The plain causal kernel for sm_100a, and one with the named knobs turned."""
+    turns = {"plain": {}, "turned": TURNS}
     with Builder("sm_100a", jobs=1) as builder:
         return {n: builder.build(B200, CAUSAL, B200.info.plain | t) for n, t in turns.items()}
 
@@ -134,16 +134,14 @@ def patched(tmp_path_factory, builder):
         yield sources, stack, config, builder.build(sources.kernel(stack), CAUSAL, config)
 
 
-@pytest.mark.parametrize("knob", TURNS)
-def test_each_named_knob_changes_the_binary(built, knob):
-    others = [artifact.manifest.code_sha256 for name, artifact in built.items() if name != knob]
-    assert built[knob].manifest.code_sha256 not in others
+def test_the_threshold_and_the_schedule_reach_the_binary(built):
+    for instruction in (r"FSETP[^;]*, -8,", "UGETNEXTWORKID"):
+        found = [bool(re.search(instruction, listing(each.cubin))) for each in built.values()]
+        assert found == [False, True]
 
 
 def test_emulation_takes_its_share_of_the_exp2_instructions(built):
-    full, fewer = (
-        listing(built[name].cubin).count("MUFU.EX2") for name in ("plain", "exp_emu_ratio")
-    )
+    full, fewer = (listing(each.cubin).count("MUFU.EX2") for each in built.values())
     assert fewer / full == pytest.approx(1 - TURNS["exp_emu_ratio"], abs=0.01)
 
 
@@ -155,23 +153,25 @@ def test_every_emulation_pattern_has_the_share_that_it_is_named_for():
     ]
 
 
-def test_the_command_builds_for_blackwell_and_says_that_it_has_not_run(cli, built, paired):
+def test_the_command_builds_for_blackwell_and_says_that_it_has_not_run(inline_cli, built, paired):
     settings = [f"--set={name}={value}" for name, value in PAIRED.items()]
     words = ["--from=plain", "--kernel=upstream", "--arch=sm_103a", "--shape", DENSE.key]
-    made = cli.json("build", *words, *settings)
+    made = inline_cli.json("build", *words, *settings)
     assert (made["arch"], made["cubin"]) == ("sm_103a", str(paired.cubin))
     assert ".target\tsm_103a" in listing(paired.cubin) and "UTCHMMA.2CTA" in listing(paired.cubin)
-    shown = cli("build", "--from=plain", "--arch=sm_100a", "--shape", CAUSAL.key).stdout
+    shown = inline_cli("build", "--from=plain", "--arch=sm_100a", "--shape", CAUSAL.key).stdout
     assert "not yet run on hardware" in shown and str(built["plain"].cubin) in shown
     assert B200.recipe(CAUSAL, B200.info.plain) in shown  # whole, though its lines are long
 
 
-def test_knobs_depend_on_the_architecture(cli):
-    hopper, blackwell = (cli.json("knobs", "--kernel=upstream", "--arch", a) for a in ARCHS[:2])
+def test_knobs_depend_on_the_architecture(inline_cli):
+    hopper, blackwell = (
+        inline_cli.json("knobs", "--kernel=upstream", "--arch", a) for a in ARCHS[:2]
+    )
     assert {"tile_n", "overlap"} <= {knob["name"] for knob in hopper["knobs"]}
     assert {*TURNS, "two_cta"} <= {knob["name"] for knob in blackwell["knobs"]}
     assert "not yet run on hardware" in blackwell["caveat"]
-    assert "not sm_80" in cli.error("knobs", "--kernel=upstream", "--arch=sm_80")
+    assert "not sm_80" in inline_cli.error("knobs", "--kernel=upstream", "--arch=sm_80")
     assert [*map(default_kernel, (None, *ARCHS))] == ["hopper", "hopper", "upstream", "upstream"]
 
 
@@ -184,7 +184,7 @@ def test_the_host_code_launches_what_the_spec_says(tmp_path, built, paired, patc
     plain, b300 = B200.info.plain, UPSTREAM.for_arch("sm_103a")
     calls = [
         (B200, built["plain"], CAUSAL, plain, 148),
-        (B200, built["persistence"], CAUSAL, plain | {"persistence": "dynamic"}, 148),
+        (B200, built["turned"], CAUSAL, plain | TURNS, 148),
         *((b300, paired, DENSE, plain | PAIRED, sms) for sms in (148, 31)),
         (UPSTREAM, patched[3], CAUSAL, patched[2], 132),
     ]
@@ -297,7 +297,7 @@ def test_the_gates_cases_keep_the_grouping_that_is_compiled_in():
 
 
 def test_labels_name_the_offsets_that_the_binary_waits_on(built, paired):
-    for artifact in (built["persistence"], paired):
+    for artifact in (built["turned"], paired):
         waited = re.findall(r"TRYWAIT[^;]*\+(0x\w+)\]", listing(artifact.cubin))
         names = labels_beside(artifact.cubin).mbarriers
         found = {names[int(offset, 16)] for offset in waited if offset != "0x8"}

@@ -15,8 +15,7 @@ def error_ratios(
     """The error's norm over the floor's, for the whole tensor and for its worst block of rows.
 
     The floor is the error of rounding the truth to the result's type, or eps/4 of the truth's norm
-    if that is larger. `least` takes the place of eps/4. Rows that do not fill a block join the last
-    one.
+    if that is larger. `least` takes the place of eps/4.
 
     With `even`, each row counts relative to its own size. Otherwise the large outputs of a short
     request would hide the errors of a long one in the same block.
@@ -25,11 +24,7 @@ def error_ratios(
     rows = torch.stack([part.square().sum(-1).flatten() for part in parts])
     if even:
         rows = rows / rows[2].clamp(min=_TINY)
-    whole_blocks = max(1, rows.shape[1] // BLOCK_ROWS)
-    cut = (whole_blocks - 1) * BLOCK_ROWS
-    blocks = rows[:, :cut].reshape(3, whole_blocks - 1, BLOCK_ROWS).sum(2)
-    sums = torch.cat([rows.sum(1, keepdim=True), blocks, rows[:, cut:].sum(1, keepdim=True)], 1)
-    error, rounding, size = sums.sqrt()
+    error, rounding, size = _block_sums(rows).sqrt()
     floor = torch.maximum(rounding, size * (least or torch.finfo(result.dtype).eps / 4))
     ratios = _finite(torch.where(error == 0, 0, error / floor))
     return float(ratios[0]), float(ratios[1:].max())
@@ -48,17 +43,14 @@ def relative_error(parts: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tenso
     """The error's norm over a yardstick's, in the worst block of rows or in all of them.
 
     Each part is some rows of the result, of the truth and of the yardstick. The yardstick's error
-    counts as at least eps/4 of the truth's norm. Rows that do not fill a block join the last one.
+    counts as at least eps/4 of the truth's norm.
     """
     squares = []
     for result, truth, yardstick in parts:
         rounding = truth * torch.finfo(result.dtype).eps / 4
         errors = (result.double() - truth, yardstick.double() - truth, rounding)
         squares.append(torch.stack([each.square().sum(-1).flatten() for each in errors]))
-    rows = torch.cat(squares, 1)
-    cut = max(0, rows.shape[1] // BLOCK_ROWS - 1) * BLOCK_ROWS
-    blocks = rows[:, :cut].reshape(3, cut // BLOCK_ROWS, BLOCK_ROWS).sum(2)
-    sums = torch.cat([rows.sum(1, keepdim=True), blocks, rows[:, cut:].sum(1, keepdim=True)], 1)
+    sums = _block_sums(torch.cat(squares, 1))
     return float(_finite(sums[0] / sums[1:].amax(0).clamp(min=_TINY)).max().sqrt())
 
 
@@ -77,6 +69,13 @@ def lse_error(result: torch.Tensor, truth: torch.Tensor, large: float = 1) -> fl
 
 def count_non_finite(tensor: torch.Tensor) -> int:
     return tensor.numel() - int(tensor.isfinite().count_nonzero())
+
+
+def _block_sums(rows: torch.Tensor) -> torch.Tensor:
+    """Along the last axis: the whole, and then each block. Rows that fill none join the last."""
+    cut = max(0, rows.shape[1] // BLOCK_ROWS - 1) * BLOCK_ROWS
+    blocks = rows[:, :cut].reshape(len(rows), cut // BLOCK_ROWS, BLOCK_ROWS).sum(2)
+    return torch.cat([rows.sum(1, keepdim=True), blocks, rows[:, cut:].sum(1, keepdim=True)], 1)
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:

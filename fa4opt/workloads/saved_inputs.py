@@ -21,9 +21,8 @@ if TYPE_CHECKING:
 _DTYPES = {dtype.safetensors: dtype.name for dtype in SIXTEEN_BIT}
 _OPERANDS = ("q|query", "k|key", "v|value")
 _CAUSAL = {"true": True, "1": True, "false": False, "0": False}
-# Fields that the same Q, K and V serve whatever their value, each at its default.
-_ANY_VALUES: dict[str, Any] = {"causal": False, "lse": False, "window": 0, "softcap": 0.0}
-_ANY_VALUES |= {"backward": False, "deterministic": False}
+# The same Q, K and V serve any value of these.
+_ANY_VALUES = ("causal", "lse", "window", "softcap", "backward", "deterministic", "wide_queries")
 
 
 class SavedInputs(Record):
@@ -90,7 +89,7 @@ def read_saved_inputs(
 def _captured_as(shape: Shape, dtype: str) -> Shape:
     """What a file of this type must hold. An FP8 shape takes either type, and quantizes it."""
     dtype = dtype if shape.dtype == "fp8" else shape.dtype
-    return replace(shape, dtype=dtype, wide_queries=False, **_ANY_VALUES)
+    return replace(shape, dtype=dtype, **{name: getattr(Shape, name) for name in _ANY_VALUES})
 
 
 def _digest(path: Path) -> str:

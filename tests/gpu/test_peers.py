@@ -1,5 +1,7 @@
 """Each installed peer gives the right answer on ragged batches, in every mode."""
 
+from itertools import product
+
 import pytest
 
 from fa4opt.core.errors import RunFailed
@@ -11,8 +13,13 @@ from fa4opt.workloads import parse_workload
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", MODES)
-@pytest.mark.parametrize("shape", ["decode-small", "6x100..900-h32kv8"])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        *product(("upstream", "fa3", "flashinfer"), ("decode-small", "6x100..900-h32kv8")),
+        ("fa3", "mixed-light-invariant"),
+    ],
+)
 def test_no_mode_of_a_peer_is_wrong(name, shape):
     workload = parse_workload(shape)
     try:

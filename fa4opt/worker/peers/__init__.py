@@ -12,7 +12,7 @@ from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.families import family_of
 
 # Peers as one forward call with their defaults. Each gives that call, and its version.
-BY_NAME: dict[str, Callable[..., Any]] = {"upstream": fa4.forward, "cudnn": cudnn.forward}
+BY_NAME: dict[str, Callable[..., Any]] = {"cudnn": cudnn.forward}
 # Peers with several modes, of which the best is timed.
 MODES: dict[str, Callable[[Attention], list[Mode]]] = {
     "upstream": fa4.modes,

@@ -13,16 +13,12 @@ from fa4opt.workloads.arguments import Arguments
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 
 
-def _build(workload: Attention) -> str:
-    terms.require("flash-attn-4", workload)
-    if not (version := installed_version("flash-attn-4")):
-        raise RunFailed("flash-attn-4 is not installed; fa4opt's `upstream` extra brings it")
-    return f"flash-attn-4 {version}"
-
-
 def modes(workload: Attention) -> list[Mode]:
     """Each is a compile, so only the choices that can win are offered."""
-    build = _build(workload)
+    if not (version := installed_version("flash-attn-4")):
+        raise RunFailed("flash-attn-4 is not installed; fa4opt's `upstream` extra brings it")
+    terms.require("flash-attn-4", workload)
+    build = f"flash-attn-4 {version}"
     if workload.backward:
         return [backward_mode(build, workload, partial(_backward, workload))]
     choices: list[dict[str, Any]] = [{}]
@@ -37,23 +33,13 @@ def modes(workload: Attention) -> list[Mode]:
     ]
 
 
-def forward(shape: Attention, q: Any, k: Any, v: Any) -> tuple[Call, str]:
-    build = _build(shape)
-    return partial(_dense(shape), q, k, v), build
-
-
-def _dense(shape: Attention, **choice: Any) -> Call:
-    from flash_attn.cute import flash_attn_func
-
-    return lambda q, k, v: _output(flash_attn_func(q, k, v, **terms.of_fa4(shape, None), **choice))
-
-
 def _prepare(workload: Attention, choice: dict[str, Any], problem: Any) -> Call:
-    if not workload.ragged:
-        return _dense(workload, **choice)
-    from flash_attn.cute import flash_attn_varlen_func
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
     given = problem.given
+    options = terms.of_fa4(workload, given) | choice
+    if not workload.ragged:
+        return lambda q, k, v: _output(flash_attn_func(q, k, v, **options))
     run = partial(
         flash_attn_varlen_func,
         given.q,
@@ -61,8 +47,7 @@ def _prepare(workload: Attention, choice: dict[str, Any], problem: Any) -> Call:
         page_table=given.page_table,
         softmax_scale=given.scale,
         **starts_of(workload, given),
-        **terms.of_fa4(workload, given),
-        **choice,
+        **options,
     )
     return with_caches_of(given, lambda k, v: _output(run(k, v)))
 

@@ -52,9 +52,9 @@ def of_vllm(given: Arguments) -> dict[str, Any]:
     return {"s_aux": sinks, "cp_world_size": 1, "cp_rank": 0}
 
 
-def of_fa4(features: Features, given: Arguments | None) -> dict[str, Any]:
+def of_fa4(features: Features, given: Arguments) -> dict[str, Any]:
     sides = (features.window - 1, 0) if features.window else (None, None)
-    sinks = None if given is None else given.sinks
+    sinks = given.sinks
     if features.backward:
         own: dict[str, Any] = {"window_size_left": sides[0], "window_size_right": sides[1]}
     else:
