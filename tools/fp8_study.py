@@ -126,7 +126,7 @@ def speed(make: Make, options: argparse.Namespace) -> Iterator[Row]:
     for shape in map(parse_shape, CORE_SUITE):
         if shape.seqlen_k >= 4096 and shape.head_dim >= 128:
             entry = entries[shape.key]
-            old = make(shape, given=tuned.with_todays_knobs(Kernel.named("hopper"), entry))
+            old = make(shape, given=Kernel.named("hopper").read_stored(entry.config))
             if old.identity != entry.identity:
                 raise RunFailed(f"{shape.key} no longer compiles to the released binary")
             plans.append({OURS: make(in_fp8(shape)), "bf16": make(shape), "bf16 of 0.1.0": old})

@@ -30,10 +30,10 @@ def read_events(path: Path) -> Iterator[Any]:
         with path.open("rb") as file:
             yield from _parse(decode(_expanded(file), "replace"))
     except (BadInput, RecursionError) as error:
-        cause = error if isinstance(error, BadInput) else "it nests too deep"
+        cause = str(error) if isinstance(error, BadInput) else "it nests too deep"
         raise BadInput(f"{path} is over a limit for profiles: {cause}") from None
     except (ValueError, EOFError, zlib.error, OSError) as error:
-        cause = getattr(error, "msg", error)
+        cause = getattr(error, "msg", str(error))
         raise BadInput(f"{path} is not a whole PyTorch profiler trace: {cause}") from None
 
 

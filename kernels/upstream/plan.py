@@ -57,7 +57,9 @@ class Plan:
             "whole_pages": work.page_size == config.tile_n,
         }
         given = work.feature_values() | {"group": work.group, "ragged": work.ragged} | knobs | own
-        return cls(**{field.name: given.get(field.name, field.default) for field in fields(cls)})
+        return cls(
+            **{field.name: given[field.name] for field in fields(cls) if field.name in given}
+        )
 
     @property
     def blackwell(self) -> bool:
