@@ -192,6 +192,15 @@ def test_a_trace_cannot_name_a_folder_to_load_code_from(tmp_path, monkeypatch):
     assert not (tmp_path / "loaded").exists()
 
 
+def test_advice_on_a_knob_that_is_gone_is_left_out_and_the_rest_keeps_its_figures(tmp_path):
+    trace = load_trace(SMALL)
+    gone = trace.header.advice[0].but(change={"pv_wait": "after_exp"})
+    save_trace(trace.with_header(advice=(gone, *trace.header.advice)), tmp_path / "t")
+    advice = open_trace(tmp_path / "t").header.advice
+    assert not any("pv_wait" in each.change for each in advice)
+    assert any(each.recovers for each in advice)
+
+
 def test_foreign_and_newer_files_are_refused_by_name(tmp_path):
     with pytest.raises(BadInput, match="not an fa4opt trace"):
         load_trace(ROOT / "README.md")

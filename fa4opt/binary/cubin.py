@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from elftools.elf.elffile import ELFFile
 
+from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import read_bytes
 
 MAX_BYTES = 64 * 2**20
 MAX_SECTIONS = 4096
-INSTRUCTION = 16  # bytes
 GROWTH_STEP = 1024  # the largest alignment of any later section
 
 _SIZED = 4  # the .nv.info format whose records have a payload

@@ -5,8 +5,7 @@ Bits 0-11 hold the opcode, 12-15 the guard, 16-23 Rd, 24-31 Ra, 32-63 Rb or an i
 Blackwell encode these alike, but for the number of URZ.
 """
 
-from fa4opt.binary.cubin import INSTRUCTION
-
+INSTRUCTION = 16  # bytes
 RZ, PT = 255, 7
 NOT = 8  # added to a predicate
 ALL_SCOREBOARDS = 0b111111

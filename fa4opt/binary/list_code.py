@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from fa4opt.binary.cubin import INSTRUCTION
+from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.binary.listing import Line, Listed, Listing, Route
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.sass import Instruction, call_stacks

@@ -4,9 +4,8 @@ from typing import Self
 
 from pydantic import NonNegativeInt, model_validator
 
+from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.core.records import Record, Stored
-
-INSTRUCTION = 16  # bytes; as in `cubin`, whose ELF reader takes too long to import for `show`
 
 
 class Line(Record):

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from fa4opt.binary import encode as op
-from fa4opt.binary.cubin import GROWTH_STEP, INSTRUCTION, Cubin
+from fa4opt.binary.cubin import GROWTH_STEP, Cubin
+from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.binary.flow import Code
 from fa4opt.binary.sass import Instruction, disassemble
 from fa4opt.core.errors import BadInput, RunFailed

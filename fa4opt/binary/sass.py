@@ -12,7 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from fa4opt.binary.cubin import INSTRUCTION, Cubin
+from fa4opt.binary.cubin import Cubin
+from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.core import children
 from fa4opt.core.errors import BadInput, RunFailed
 

@@ -4,18 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fa4opt.commands import showing
-from fa4opt.commands.arguments import (
-    Say,
-    config_of,
-    ignore,
-    kernel_named,
-    load_family,
-    workloads_of,
-)
+from fa4opt.commands.arguments import Say, config_of, ignore, load_family, workloads_of
 from fa4opt.commands.patching import patched, patched_config
 from fa4opt.commands.showing import Compared
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.device.choice import Device, open_runner, uses_gpu
+from fa4opt.kernel import Kernel
 from fa4opt.spec import MAIN
 from fa4opt.trace.paired import ROUNDS, diff_of_rounds, record_rounds
 from fa4opt.trace.probing import built_subject
@@ -43,7 +37,7 @@ def diff_change(
         raise BadInput(f"an interval needs at least {FEWEST_ROUNDS} rounds")
     load_family(kernel)
     (workload,) = workloads_of([shape])
-    source = kernel_named(kernel, [workload])
+    source = Kernel.here(kernel, [workload])
     with patched(source, patch) as changed:
         before = config_of(source, workload, start, ())
         patched_config(source, changed, workload, start, settings)  # refused before the GPU starts

@@ -7,8 +7,8 @@ from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.sass import architecture
 from fa4opt.build.artifact import labels_beside
-from fa4opt.commands.arguments import kernel_named
 from fa4opt.core.outputs import require_outputs
+from fa4opt.kernel import Kernel
 from fa4opt.spec import Labels, bundled_kernels
 
 
@@ -30,14 +30,14 @@ def inspect(
 
 def _labels(cubin: Cubin, path: Path, kernel: str | None) -> Labels:
     """The names that came with its build, or those of the kernel that its symbol belongs to."""
-    named = kernel_named(kernel) if kernel else None
+    named = Kernel.here(kernel) if kernel else None
     if (built := labels_beside(path)) and (not named or built.symbol in cubin.kernel):
         return built
     arch = architecture(cubin)
     if named:
         return named.for_arch(arch).info.labels
     for name in bundled_kernels():
-        labels = kernel_named(name).for_arch(arch).info.labels
+        labels = Kernel.here(name).for_arch(arch).info.labels
         if labels.symbol and labels.symbol in cubin.kernel:
             return labels
     return Labels()

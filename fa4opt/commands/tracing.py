@@ -9,14 +9,7 @@ from pathlib import Path
 
 from pydantic import Field, InstanceOf
 
-from fa4opt.commands.arguments import (
-    Say,
-    config_of,
-    ignore,
-    kernel_named,
-    load_family,
-    workloads_of,
-)
+from fa4opt.commands.arguments import Say, config_of, ignore, load_family, workloads_of
 from fa4opt.commands.patching import patched, patched_config
 from fa4opt.commands.showing import Shown
 from fa4opt.core.errors import BadInput, RunFailed
@@ -24,6 +17,7 @@ from fa4opt.core.outputs import TRACE, require_outputs
 from fa4opt.core.records import Record
 from fa4opt.core.remote import module_command
 from fa4opt.device.choice import Device, open_runner, uses_gpu
+from fa4opt.kernel import Kernel
 from fa4opt.trace.capture import Choice, Untraced, trace_program
 from fa4opt.trace.counters import read_counters
 from fa4opt.trace.file import SUFFIX, save_trace
@@ -61,7 +55,7 @@ def trace(
     """Trace one config on the GPU. With no GPU, find the recording of exactly that config."""
     load_family(kernel)
     (workload,) = workloads_of([shape])
-    source = kernel_named(kernel, [workload])
+    source = Kernel.here(kernel, [workload])
     if not patch:
         config_of(source, workload, start, settings)  # refuses bad input before the GPU is started
     require_outputs(output, kind=TRACE, inputs=[patch] if patch else [])

@@ -6,7 +6,7 @@ from pathlib import Path
 from fa4opt.core.errors import BadInput, Fa4optError
 from fa4opt.core.paths import bundled
 from fa4opt.kernel import Kernel
-from fa4opt.knobs import Config, read_config, spell_config
+from fa4opt.knobs import Config, spell_config
 from fa4opt.spec import bundled_kernels
 from fa4opt.trace.file import SUFFIX, load_header, load_trace
 from fa4opt.trace.model import Level, Trace
@@ -26,13 +26,13 @@ def open_trace(path: Path) -> Trace:
     with suppress(Fa4optError):  # a config that is not known here keeps its advice
         kernel = Kernel.named(header.kernel).for_arch(header.environment.arch)
         workload = parse_workload(header.shape)
-        config = kernel.complete(read_config(kernel.info.knobs, header.config))
         remedies = reversed(kernel.info.remedies)  # of two that give one reason, the first counts
         recovers = {(each.kind, each.why): each.recovers for each in remedies}
         usable = [
             each.but(recovers=each.recovers or recovers.get((each.kind, each.why)))
             for each in header.advice
-            if kernel.allows(workload, config | read_config(kernel.info.knobs, each.change))
+            if each.change.keys().isdisjoint(kernel.info.retired)
+            if kernel.allows(workload, kernel.read_stored(header.config | each.change))
         ]
         return trace.with_header(advice=tuple(usable))
     return trace

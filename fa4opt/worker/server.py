@@ -136,11 +136,6 @@ class Worker:
         """Parts of the timers or the gate that loaded code has replaced."""
         return self._seal.broken()
 
-    def try_peer(self, name: str, shape: str) -> tuple[str, float]:
-        """The peer's version, and its error on the target over the gate's floor."""
-        choice = self.choose_peer(name, shape)
-        return choice.build, choice.error_ratio
-
     def choose_peer(self, name: str, shape: str) -> PeerChoice:
         """Find the peer's best mode, which its name then stands for."""
         timed = self._timed(parse_workload(shape))
