@@ -17,7 +17,7 @@ from fa4opt.core.records import Record, Source, Stored
 from fa4opt.core.stats import Comparison, tflops
 from fa4opt.knobs import Config, Value
 from fa4opt.trace.findings import Finding
-from fa4opt.trace.stream import is_streaming
+from fa4opt.trace.physics import is_streaming
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import GateReport
 
