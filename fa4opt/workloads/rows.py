@@ -19,7 +19,7 @@ from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.requests import parse_requests
 
 _LETTERS = {"batch": "b", "seqlen": "s", "seqlen_q": "q"}
-_LETTERS |= {name: size.letters for name, size in SIZES.items() if not size.phrase}
+_LETTERS |= {name: SIZES[name].letters for name in SIZES if name not in ("window", "page_size")}
 _OF_PASSES = ("backward", "deterministic")
 _ATTENTION = re.compile(r"^batch(prefill|decode|mla)|attention|attn|sdpa|mha")
 _SUMS = ("sq", "sk", "sqsq", "sqsk")

@@ -46,9 +46,11 @@ class Plan:
 
     @classmethod
     def of(cls, work: Attention, config: Any, knobs: dict[str, Any]) -> Self:
-        own = {
+        own: dict[str, Any] = {
             "config": config,
             "head_dim_v": int(work.head_dim_v),
+            "group": work.group,
+            "ragged": work.ragged,
             "causal": work.causal and not work.window,
             "local": bool(work.window),
             "softcap": float(work.softcap),
@@ -56,7 +58,7 @@ class Plan:
             "paged": bool(work.page_size),
             "whole_pages": work.page_size == config.tile_n,
         }
-        given = work.feature_values() | {"group": work.group, "ragged": work.ragged} | knobs | own
+        given = work.feature_values() | knobs | own
         return cls(
             **{field.name: given[field.name] for field in fields(cls) if field.name in given}
         )
