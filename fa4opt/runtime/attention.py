@@ -1,6 +1,7 @@
 """`fa4opt.attention`: the tuned kernel as a function of tensors."""
 
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import torch
@@ -48,11 +49,25 @@ def attention(
     if dropout_p or bias is not None:
         refused = "dropout (`dropout_p`)" if dropout_p else "a `bias`"
         raise BadInput(f"fa4opt.attention does not support {refused}")
+    if window is softcap is config is None:  # the usual options are made once, to save host time
+        options = _USUAL[bool(causal), bool(return_lse), bool(deterministic)]
+    else:
+        options = _options(causal, return_lse, deterministic, window, softcap, config)
+    out, lse = attend(Call(options, scale_of(softmax_scale), q, k, v, sinks))
+    return (out, lse) if return_lse else out
+
+
+def _options(
+    causal: Any, lse: Any, deterministic: Any, window: Any, softcap: Any, config: Any
+) -> Options:
     keys = whole_number("window", window)
     if keys < 0 or (keys and not causal):
         raise BadInput(f"a window of {keys} keys must be positive, and needs a causal mask")
     left, cap = keys - 1 if keys else UNBOUNDED, real_number("softcap", softcap)
-    modes = bool(return_lse), False, bool(deterministic), UNBOUNDED, None, 0, knob_words(config)
-    options = Options("attention", bool(causal), left, UNBOUNDED, cap, *modes)
-    out, lse = attend(Call(options, scale_of(softmax_scale), q, k, v, sinks))
-    return (out, lse) if return_lse else out
+    modes = bool(lse), False, bool(deterministic), UNBOUNDED, None, 0, knob_words(config)
+    return Options("attention", bool(causal), left, UNBOUNDED, cap, *modes)
+
+
+_USUAL = {
+    (a, b, c): _options(a, b, c, None, None, None) for a, b, c in product((False, True), repeat=3)
+}

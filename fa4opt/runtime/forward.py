@@ -1,6 +1,7 @@
 """Runs the forward pass of a call."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -25,66 +26,61 @@ from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
 
 Tensor = torch.Tensor
+Results = tuple[Tensor, Tensor | None]  # the output, and LSE if it is asked for
 
 
-class _Prepared(NamedTuple):
-    launch: Launch  # of q, k, v, out, lse, the scale, the keys' lengths and the call
-    in_place: bool  # the kernel can follow every tensor's strides
-    out_size: tuple[int, ...]
-    lse_size: tuple[int, ...]
-    out_dtype: torch.dtype
-    scale: float
-
-
-def forward(call: Call, max_keys: Any = None) -> tuple[Tensor, Tensor | None]:
+def forward(call: Call, max_keys: Any = None) -> Results:
     """`max_keys` is the caller's bound on a request's keys, which only a profile needs."""
-    prepared = once_for_layout(_prepare, call)
+    run = once_for_layout(_prepare, call)
     if not is_profiling():
-        return _launch(prepared, call)
+        return run(call)
     with recorded_forward(call, max_keys):
-        return _launch(prepared, call)
+        return run(call)
 
 
-def _launch(prepared: _Prepared, call: Call) -> tuple[Tensor, Tensor | None]:
-    run, in_place, out_size, lse_size, out_dtype, scale = prepared
-    q, k, v, lse = call.q, call.k, call.v, None
-    out = q.new_empty(out_size, dtype=out_dtype) if call.out is None else call.out
-    if call.options.lse:
-        lse = q.new_empty(lse_size, dtype=torch.float32)
-        if call.out is not None and call.query_starts is not None:
-            lse.fill_(-torch.inf)  # the kernel then leaves the padding rows of both alone
-    if call.scale is not None and (scale := call.scale) <= 0:
-        (q, scale), in_place = tensors.with_positive_scale(q, scale), False
-    lengths = call.key_lengths if call.new_k is None else append(call)
+def _prepare(first: Call) -> Callable[[Call], Results]:
+    """A function for all calls of this layout. It keeps none of this one's tensors."""
+    launch = _choose(first, checked_features(first))
+    device, usual_scale = first.q.device, first.q.shape[-1] ** -0.5
+    operands = [each for each in (first.q, first.k, first.v, first.out) if each is not None]
+    in_place = all(map(tensors.has_tma_strides, operands))
+    out_size, lse_size = result_sizes(first.q, first.v)
+    new_out = tensors.allocator(out_size, output_dtype(first.q), device)
+    new_lse = tensors.allocator(lse_size, torch.float32, device) if first.options.lse else None
 
-    target, queries_at, out_at = out, q.data_ptr(), out.data_ptr()
-    if (
-        not in_place
-        or (queries_at | k.data_ptr() | v.data_ptr() | out_at) % 16
-        or (q.requires_grad or k.requires_grad or v.requires_grad or out.requires_grad)
-    ):
-        q, k, v, target = addressable(q), addressable(k), addressable(v), addressable(out)
-    if queries_at == out_at:  # one part of the kernel may store a row that another has yet to load
-        q = tensors.contiguous_copy(q)
-    run(q, k, v, target, lse, scale, lengths, call)
-    if target is not out and target.data_ptr() != out_at:
-        out.copy_(target)
-    return out, lse
+    def run(call: Call) -> Results:
+        _, scale, q, k, v, _, given = call[:7]
+        out, lse, as_given = new_out() if given is None else given, None, in_place
+        if new_lse:
+            lse = new_lse()
+            if given is not None and call.query_starts is not None:
+                lse.fill_(-torch.inf)  # the kernel then leaves the padding rows of both alone
+        if scale is None:
+            scale = usual_scale
+        elif scale <= 0:
+            (q, scale), as_given = tensors.with_positive_scale(q, scale), False
+        lengths = call.key_lengths if call.new_k is None else append(call)
 
+        target, queries_at, out_at = out, q.data_ptr(), 0 if given is None else out.data_ptr()
+        if (
+            not as_given
+            or (queries_at | k.data_ptr() | v.data_ptr() | out_at) % 16
+            or (q.requires_grad or k.requires_grad or v.requires_grad)
+            or (given is not None and out.requires_grad)
+        ):
+            q, k, v, target = addressable(q), addressable(k), addressable(v), addressable(out)
+        if queries_at == out_at:  # one CTA may store a row that another has yet to load
+            q = tensors.contiguous_copy(q)
+        launch(q, k, v, target, lse, scale, lengths, call)
+        if target is not out and target.data_ptr() != out.data_ptr():
+            out.copy_(target)
+        return out, lse
 
-def _prepare(call: Call) -> _Prepared:
-    launch = _choose(call, checked_features(call))
-    q, operands = call.q, (call.q, call.k, call.v, call.out)
-    return _Prepared(
-        tensors.on_device(launch, q.device),
-        all(tensors.has_tma_strides(each) for each in operands if each is not None),
-        *result_sizes(q, call.v),
-        output_dtype(q),
-        scale=q.shape[-1] ** -0.5,
-    )
+    return tensors.on_device(run, device)
 
 
 def _choose(call: Call, features: Features) -> Launch:
+    """A function of q, k, v, out, lse, the scale, the keys' lengths and the call."""
     q, k, options = call.q, call.k, call.options
     requests = request_count(call)
     if is_empty(call):
@@ -119,8 +115,10 @@ def _fill_without_keys(
 
 def _dense(bound: Launch) -> Launch:
     def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, _: Any, call: Call) -> None:
-        sinks = () if call.sinks is None else (tensors.as_floats(call.sinks),)
-        bound(q, k, v, out, lse, scale, *sinks)
+        if call.sinks is None:
+            bound(q, k, v, out, lse, scale)
+        else:
+            bound(q, k, v, out, lse, scale, tensors.as_floats(call.sinks))
 
     return run
 

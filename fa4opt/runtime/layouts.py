@@ -20,11 +20,11 @@ def once_for_layout(prepare: Callable[..., Prepared], call: Call, *more: Any) ->
     layout = [
         t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors_of(call)
     ]
-    key = prepare, more, call.options, *layout
+    key = prepare, more, call.options, layout
     last_key, last = _latest[0]  # a model's next layer repeats it, and comparing beats hashing
     if key == last_key:
         return last
-    _latest[0] = key, (prepared := _once(key, prepare, call, *more))
+    _latest[0] = key, (prepared := _once((*key[:-1], *layout), prepare, call, *more))
     return prepared
 
 

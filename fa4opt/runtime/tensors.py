@@ -1,10 +1,22 @@
 """What every kernel asks of its tensors and its scale."""
 
 from collections.abc import Callable
+from functools import partial
 from math import gcd
 from typing import Any
 
 import torch
+
+
+def allocator(
+    size: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """Inductor's, which takes a third of the host time of `torch.empty`. Use it `on_device`."""
+    strides = [1]
+    for length in size[:0:-1]:
+        strides.append(strides[-1] * max(1, length))
+    allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return partial(allocate, size, tuple(strides[::-1]), dtype)
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,12 +50,12 @@ def with_positive_scale(q: torch.Tensor, scale: float) -> tuple[torch.Tensor, fl
     return -q if q.itemsize > 1 else (-q.float()).to(q.dtype), -scale  # e4m3 has no negation
 
 
-def on_device(launch: Callable[..., None], device: torch.device) -> Callable[..., None]:
+def on_device(launch: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """Kernels launch on the current device, so switch to the tensors' if there are several."""
     if torch.cuda.device_count() <= 1:
         return launch
 
-    def switched(*arguments: Any) -> None:
+    def switched(*arguments: Any) -> Any:
         if torch.cuda.current_device() == device.index:
             return launch(*arguments)
         with torch.cuda.device(device.index):

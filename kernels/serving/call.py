@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fa4opt.runtime.lasting import lasting_tensor
+from fa4opt.runtime.tensors import allocator
 from fa4opt.spec import Launch
 from fa4opt.workloads.attention import Attention
 
@@ -16,8 +17,6 @@ from .plan import COUNTER_WORDS, Plan
 
 ONE_AS_BITS = 0x3F800000
 _SCHEDULING = ("team", "share_keys", "share_ctas", "share_percent", "l2_bytes")  # in their order
-# Inductor's allocator takes a third of the host time of `torch.empty`. It uses the current device.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache
@@ -33,7 +32,8 @@ def bind_call(
     ctas, cap, in_fp8 = launch.grid[0], float(workload.softcap), workload.dtype == "fp8"
     constants = (workload.window, ctas, *(launch.arguments[name] for name in _SCHEDULING))
     # Only a share's first and last item can be a piece of a split tile.
-    rows, floats = 2 * ctas * plan.tile_m if plan.splits else 1, plan.partial_floats
+    rows = 2 * ctas * plan.tile_m if plan.splits else 1
+    new_scratch = allocator((rows, plan.partial_floats), torch.float32, torch.device("cuda"))
 
     def run(
         q: Any,
@@ -57,8 +57,7 @@ def bind_call(
         if in_fp8:
             descales = [_ones(device) if each is None else each for each in descales]
         tensors = (q, k, v, out, lse, query_starts, key_starts, key_lengths, page_table, sinks)
-        scratch = _allocate((rows, floats), (floats, 1), torch.float32)
-        counters = COUNTERS.get(device, COUNTER_WORDS)
+        scratch, counters = new_scratch(), COUNTERS.get(device, COUNTER_WORDS)
         scales = (cap * LOG2_E, scale / cap) if cap else (scale * LOG2_E, 0.0)
         function(*tensors, *descales, scratch, counters, *scales, int(clear_padding), *constants)
 

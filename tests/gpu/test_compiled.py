@@ -59,8 +59,10 @@ def test_reduce_overhead_runs_a_shipped_config():
 def test_generate_works_with_a_static_cache(monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    launched, launch = [], forward._launch
-    monkeypatch.setattr(forward, "_launch", lambda *given: launched.append(1) or launch(*given))
+    launched, launch = [], forward.once_for_layout
+    monkeypatch.setattr(
+        forward, "once_for_layout", lambda *given: launched.append(1) or launch(*given)
+    )
     torch.manual_seed(0)
     torch.compiler.reset()
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 99}

@@ -190,9 +190,11 @@ def test_reentrant_checkpointing_of_padded_rows_changes_no_gradient(device, monk
         (out @ weight).sum().backward()
         return [weight.grad, *(each.grad.clone() for each in inputs)]
 
-    inputs, starts, empty = leaves((90,), (90,)), starts_of([40, 30]), torch.Tensor.new_empty
-    dirty = lambda *given, **named: empty(*given, **named).fill_(77)  # noqa: E731
-    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
+    def dirty(size, dtype, device):
+        return partial(torch.full, size, 77, dtype=dtype, device=device)
+
+    inputs, starts = leaves((90,), (90,)), starts_of([40, 30])
+    monkeypatch.setattr("fa4opt.runtime.tensors.allocator", dirty)
     expected = gradients(attend(*inputs))
     for each in inputs:
         each.grad = None
