@@ -100,3 +100,12 @@ def test_no_child_inherits_the_endpoints_key(monkeypatch):
     seen.append(environ.read_bytes())
     remote.close()
     assert all(b"PATH=" in each and b"secret-of-mine" not in each for each in seen)
+
+
+def test_an_agent_finds_the_key_neither_in_its_environment_nor_in_its_parents(cli):
+    seen = cli.folder / "seen"
+    spy = f"cat /proc/$$/environ /proc/$PPID/environ > {seen}; echo '{{\"stop\": true}}'"
+    words = ("--out", "run", "--shape", "b8s8192", "--device", "recorded", "--steps", 1)
+    cli("agent", *words, "--", "sh", "-c", spy, FA4OPT_API_KEY="secret-of-mine", BESIDE="kept")
+    assert seen.read_bytes().count(b"BESIDE=kept") == 2
+    assert b"secret-of-mine" not in seen.read_bytes()

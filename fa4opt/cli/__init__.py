@@ -11,6 +11,7 @@ from fa4opt import __version__
 from fa4opt.cli import agents, kernels, production, tracing, tuning
 from fa4opt.cli.signals import stoppable
 from fa4opt.cli.streams import prepare_streams
+from fa4opt.core.children import hide_api_key
 from fa4opt.core.errors import BadInput, Fa4optError
 from fa4opt.render.text import printable
 
@@ -71,6 +72,7 @@ def _root(
 
 
 def main() -> None:
+    hide_api_key()
     try:
         prepare_streams()
         with stoppable():

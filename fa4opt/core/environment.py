@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from fa4opt.core.cards import ARCHS, MEMORY_RATES, SM90
+from fa4opt.core.cards import ARCHS, MEMORY_RATES
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.records import Record
 
-PEAK_CACHE_BYTES_PER_S = {SM90.name: SM90.cache_bytes_per_s or math.inf}
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/proc/driver/nvidia"), Path("/dev/dxg"))
 
 
