@@ -16,11 +16,6 @@ def ignore(_: object) -> None:
     """The default for a callback that reports progress."""
 
 
-def kernel_named(name: str | None, workloads: Sequence[Workload] = ()) -> Kernel:
-    """With no name, the default for this machine's GPU and these workloads."""
-    return Kernel.here(name, workloads)
-
-
 def load_family(kernel: str | None) -> None:
     """Call this before reading shapes, since they may be of the named kernel's own family."""
     if kernel:
