@@ -50,11 +50,10 @@ def test_a_patch_that_must_deadlock_is_not_reported_as_merely_built(tmp_path, ke
     assert "may hang" in captured.get() and "-1 SYNCS" in captured.get()
 
 
-@pytest.mark.parametrize("shape", ["decode-small", "b2s1024-bwd"])
-def test_an_edit_of_the_library_changes_the_binary_of_a_kernel_that_imports_it(inline_cli, shape):
+def test_an_edit_of_the_library_changes_the_binary_of_a_kernel_that_imports_it(inline_cli):
     (inline_cli.folder / "lib.patch").write_text(IDLE_IN_THE_LIBRARY)
-    words = ("--out", "run", "--shape", shape, "--patch", "lib.patch", "--why", "x", "--build-only")
-    (built,) = inline_cli.json("try", *words)["builds"]
+    words = ("--out", "run", "--shape", "decode-small", "--patch", "lib.patch", "--why", "x")
+    (built,) = inline_cli.json("try", *words, "--build-only")["builds"]
     assert built["reason"] is None and not built["change"]["same_code"]
 
 

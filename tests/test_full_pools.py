@@ -42,7 +42,7 @@ def proposal(judge, turned):
 
 @pytest.mark.parametrize("name", GRIDS)
 def test_findings_reach_the_best_in_fewer_trials_than_random_search_and_optuna(name):
-    trials = benchmark.score(POOLS[GRIDS[name].shape]).median_trials
+    trials = benchmark.score(POOLS[GRIDS[name].shape], seeds=9).median_trials
     assert trials["fa4opt"] <= min(5, trials["optuna"] / 2)
     assert trials["no list"] <= min(trials["random"] / 3, trials["optuna"] / 2)
 

@@ -17,7 +17,6 @@ from fa4opt.ledger.run import Run, Settings
 from fa4opt.render.page import write_page
 from fa4opt.render.search import draw_log
 from fa4opt.runtime import tuned
-from fa4opt.search.keeping import hold_to_max_error
 from fa4opt.search.loop import Budget, search
 from fa4opt.workloads import parse_workload
 from tests.conftest import SMALL_POOLS
@@ -70,8 +69,6 @@ def test_a_tuned_config_over_the_limit_does_not_stay_in_use(tmp_path, monkeypatc
 
     with Run(tmp_path / "run", SETTINGS.but(max_error=0.01)) as run:
         session = Session(run, None, [Lab(POOL)], print, warn=warnings.append)
-        with pytest.raises(RunFailed, match="time ran out"):
-            hold_to_max_error(session)
         (history,) = search(session, Budget(trials))
     assert bool(history.final) == bool(trials)
     assert session.labs[0].baseline("tuned") == history.winner.config != erring

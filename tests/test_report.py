@@ -12,7 +12,7 @@ from itertools import cycle
 import optuna
 import pytest
 
-from fa4opt.commands.studies import export_studies
+from fa4opt.commands.export import export_studies
 from fa4opt.knobs import spell
 from fa4opt.ledger.history import histories_by_shape
 from fa4opt.ledger.report import make_report

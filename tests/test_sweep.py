@@ -105,7 +105,7 @@ def test_a_winner_seeds_the_next_shape(tmp_path):
 
 @pytest.mark.parametrize("shape", POOLS)
 def test_findings_reach_the_best_in_a_third_of_randoms_trials_and_half_of_optunas(shape):
-    trials = benchmark.score(POOLS[shape]).median_trials
+    trials = benchmark.score(POOLS[shape], seeds=9).median_trials
     assert trials["fa4opt"] <= min(trials["random"] / 3, trials["optuna"] / 2)
 
 

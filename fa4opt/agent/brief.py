@@ -12,12 +12,11 @@ from fa4opt.agent.memory import Remembered, bearing_on, recall
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record, Source
 from fa4opt.judge.patches.sources import Sources
-from fa4opt.judge.replay import recorded_labs
+from fa4opt.judge.replay import recorded_pools
 from fa4opt.knobs import Knob, changes, plain_config, spell, spell_config
 from fa4opt.ledger.entries import OPTUNA, Entry
 from fa4opt.ledger.history import Result, ShapeHistory, current_patches, histories_by_shape
 from fa4opt.ledger.run import kernel_of, read_run
-from fa4opt.workloads import parse_workload
 
 # Text this dense in numbers and identifiers runs at 2.7 characters a GPT-2 token.
 MAX_CHARACTERS = 5000
@@ -43,17 +42,15 @@ def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     settings, entries = read_run(folder)
     by_shape = histories_by_shape(entries)
     if not by_shape or any(shape not in by_shape for shape in shapes):
-        have = ", ".join(by_shape) or "none yet"
-        raise BadInput(
-            f"{folder} has no entries for {' '.join(shapes) or 'any shape'}; its shapes: {have}"
-        )
+        wanted, have = " ".join(shapes) or "any shape", ", ".join(by_shape) or "none yet"
+        raise BadInput(f"{folder} has no entries for {wanted}; its shapes: {have}")
     ordered = [by_shape[shape] for shape in dict.fromkeys([*shapes, *by_shape])]
     stack, kernel = current_patches(entries), kernel_of(settings, entries)
     lines = [f"Kernel {settings.kernel} on {settings.device}."]
     if replay := settings.source == "recorded":
         lines.append("RECORDED data: only the knob values below can be judged, and no patch.")
-        labs = recorded_labs(settings.kernel, [*map(parse_workload, by_shape)], None, entries)
-        knobs = _in_common([lab.knobs for lab in labs])
+        pools = recorded_pools(settings.kernel, list(by_shape), entries)
+        knobs = _in_common([pool.axes for pool in pools])
     else:
         with Sources(folder, kernel) as sources:
             try:
@@ -79,9 +76,9 @@ def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
         [each for s in ordered[:DETAILED_SHAPES] for each in s.findings[:FINDINGS]],
     )
     room = MAX_CHARACTERS - _size(lines)
-    spare = room - _size(_rejections(room // 2, entries, ordered))
+    spare = room - _size(_rejections(room // 2, ordered))
     recalled = _memory(min(spare, MAX_MEMORY), remembered)
-    lines += _rejections(room - _size(recalled), entries, ordered) or ["nothing yet"]
+    lines += _rejections(room - _size(recalled), ordered) or ["nothing yet"]
     lines += recalled
     return Brief(
         source=settings.source,
@@ -167,10 +164,8 @@ def _memory(budget: int, ideas: Sequence[Remembered]) -> list[str]:
     return lines if ideas and _size(lines) <= budget else []
 
 
-def _rejections(
-    budget: int, entries: Sequence[Entry], ordered: Sequence[ShapeHistory]
-) -> list[str]:
-    configs = {entry.id: entry.config for entry in entries}
+def _rejections(budget: int, ordered: Sequence[ShapeHistory]) -> list[str]:
+    configs = {e.id: e.config for s in ordered[:DETAILED_SHAPES] for e in s.entries}
     place = {s.baseline.shape: n for n, s in enumerate(ordered[:DETAILED_SHAPES], 1)}
     rejected = [e for s in ordered[:DETAILED_SHAPES] for e in s.trials if e.verdict == "rejected"]
     rejected.sort(key=lambda entry: (entry.searched, entry.proposer == OPTUNA, -entry.id))

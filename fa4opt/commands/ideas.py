@@ -62,8 +62,7 @@ def build_ideas(request: Request, ideas: Sequence[Idea]) -> BuiltIdeas:
     """Only compile them, which needs no GPU and adds nothing to the ledger."""
     request, kernel = _for_whole_run(request), request.source()
     assert request.folder
-    start = request.start or "tuned"
-    builds = prebuild(request.folder, kernel, request.workloads, start, ideas, request.jobs)
+    builds = prebuild(request.folder, kernel, request.workloads, request.start, ideas, request.jobs)
     return BuiltIdeas(builds=tuple(builds))
 
 

@@ -7,14 +7,12 @@ from pathlib import Path
 from pydantic import Field
 
 from fa4opt.commands import export
-from fa4opt.commands.studies import export_studies
 from fa4opt.core.outputs import require_outputs
-from fa4opt.core.paths import LEDGER
 from fa4opt.knobs import Config
-from fa4opt.ledger.entries import Entry, each_entry
+from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
 from fa4opt.ledger.report import Report, make_report
-from fa4opt.ledger.run import has_entries, require_settings
+from fa4opt.ledger.run import entries_in, read_run, require_settings
 
 LONG_LOG = 1000  # entries; past this, an abridged log leaves out the older rejections
 
@@ -46,8 +44,7 @@ def log(
     written = [path for path in (patch, page and page[0], csv, optuna) if path]
     settings = require_settings(folder)
     require_outputs(*written)
-    stream = each_entry(folder / LEDGER) if has_entries(folder) else iter(())
-    entries = list(stream) if written else []  # only the exports need them all at once
+    entries = read_run(folder)[1] if written else []  # only the exports need them all at once
     abridge = abridge and last is None
     lineage, newest = list[Entry](), deque[Entry](maxlen=LONG_LOG + 1 if abridge else last)
 
@@ -58,7 +55,8 @@ def log(
             newest.append(entry)
         return entry
 
-    histories = histories_by_shape(map(noted, entries or stream), keep_trials=bool(written))
+    stream = map(noted, entries if written else entries_in(folder))
+    histories = histories_by_shape(stream, keep_trials=bool(written))
     report = make_report(folder, settings, histories.values())
     if patch:
         export.export_patch(folder, settings, entries, patch)
@@ -68,7 +66,7 @@ def log(
     if csv:
         export.export_csv(entries, csv)
     if optuna:
-        export_studies(histories.values(), optuna)
+        export.export_studies(histories.values(), optuna)
     shown, notes = list(newest), [f"Wrote {path}." for path in written]
     if abridge and len(shown) > LONG_LOG:
         shown = shown[-LONG_LOG // 10 :]

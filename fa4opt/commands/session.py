@@ -11,22 +11,16 @@ from pathlib import Path
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.core.paths import MIX
 from fa4opt.device.choice import Device, more_runners, open_runner, uses_gpu
+from fa4opt.judge.judge import new_gate_seed
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.measured import MeasuredLab
 from fa4opt.judge.patches.sources import Sources
-from fa4opt.judge.replay import RecordedLab, recorded_labs
+from fa4opt.judge.pool import Pool
+from fa4opt.judge.replay import RecordedLab, recorded_pools
 from fa4opt.judge.session import Session, Stations, Warn
 from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.ledger.entries import Entry
-from fa4opt.ledger.run import (
-    Run,
-    Settings,
-    Start,
-    StoredMix,
-    new_gate_seed,
-    read_run,
-    read_settings,
-)
+from fa4opt.ledger.run import Run, Settings, Start, StoredMix, entries_in, read_settings
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.lists import CORE_SUITE
@@ -73,39 +67,38 @@ def open_session(
 ) -> Iterator[Session]:
     folder, kernel = request.folder or _new_folder(), request.source()
     stored, kept_mix = read_settings(folder), StoredMix.of(folder)
-    entries = read_run(folder)[1] if stored else []
     mix = StoredMix(weighted=True, coverage=request.coverage) if request.coverage else kept_mix
-    workloads = _workloads(request, entries, mix)
+    workloads = _workloads(request, folder, mix)
     inputs = read_saved_inputs(request.inputs, workloads) or (stored.inputs if stored else ())
     workloads = list(dict.fromkeys(workloads or [parse_workload(each.shape) for each in inputs]))
     gate_seed = stored.gate_seed if stored else new_gate_seed()
+    max_error = request.max_error or (stored.max_error if stored else None)
+    start, pools = request.start or (stored.start if stored else "tuned"), []
+    if uses_gpu(request.device) or (request.device == "auto" and request.ray):
+        workloads = workloads or [*map(parse_workload, CORE_SUITE)]
+        for each in workloads:
+            kernel.require_supported(each)
+            if max_error and (not isinstance(each, Attention) or each.backward):
+                raise BadInput(f"--max-error is for attention's forward pass, not {each.key}")
+    elif inputs:
+        raise BadInput("--inputs needs a GPU: the recordings were made on random inputs")
+    elif max_error:
+        raise BadInput("--max-error needs a GPU: a replay cannot measure errors")
+    else:
+        pools = recorded_pools(kernel.reference, [w.key for w in workloads], entries_in(folder))
+        start = "plain"  # only that is sure to be in a pool
 
     with ExitStack() as stack:
         sources = stack.enter_context(Sources(folder, kernel))
-        recorded: Sequence[RecordedLab] = ()
-        if uses_gpu(request.device) or (request.device == "auto" and request.ray):
-            workloads = workloads or [*map(parse_workload, CORE_SUITE)]
-            for workload in workloads:
-                kernel.require_supported(workload)
-        elif inputs:
-            raise BadInput("--inputs needs a GPU: the recordings were made on random inputs")
-        else:
-            recorded = recorded_labs(kernel.reference, workloads, sources, entries)
-        del entries  # a long ledger is large, and the run reads it again under its lock
-        stations = _stations(request, sources, workloads, recorded, gate_seed, inputs, warn)
+        stations = _stations(request, sources, workloads, pools, gate_seed, inputs, warn)
         labs, *more_labs = stack.enter_context(stations)
-        source, environment = labs[0].source, labs[0].environment
-        max_error = request.max_error or (stored.max_error if stored else None)
-        if max_error:
-            _require_error_shares(labs)
-        start = request.start or (stored.start if stored else "tuned")
         settings = Settings(
             kernel=kernel.reference,
             kernel_digest=kernel.digest,
-            source=source,
-            device=environment.device,
-            toolchain=environment.toolchain,
-            start="plain" if source == "recorded" else start,  # only that is sure to be in a pool
+            source=labs[0].source,
+            device=labs[0].environment.device,
+            toolchain=labs[0].environment.toolchain,
+            start=start,
             seed=request.seed,
             gate_seed=gate_seed,
             inputs=inputs,
@@ -118,21 +111,13 @@ def open_session(
         yield Session(run, sources, labs, tell, more_labs, _costs(mix, labs), warn)
 
 
-def _require_error_shares(labs: Sequence[Lab]) -> None:
-    for lab in labs:
-        if lab.source == "recorded":
-            raise BadInput("--max-error needs a GPU: a replay cannot measure errors")
-        if not isinstance(lab.workload, Attention) or lab.workload.backward:
-            raise BadInput(f"--max-error is for attention's forward pass, not {lab.workload.key}")
-
-
-def _workloads(request: Request, entries: list[Entry], mix: StoredMix | None) -> list[Workload]:
+def _workloads(request: Request, folder: Path, mix: StoredMix | None) -> list[Workload]:
     if request.workloads and not (request.all_shapes or request.coverage):
         return list(request.workloads)
     planned = [parse_workload(each.shape) for each in mix.coverage.covered] if mix else []
     if request.coverage:
         return planned
-    begun = map(parse_workload, dict.fromkeys(entry.shape for entry in entries))
+    begun = map(parse_workload, dict.fromkeys(entry.shape for entry in entries_in(folder)))
     return [*request.workloads, *begun, *([] if request.all_shapes else planned)]
 
 
@@ -141,7 +126,7 @@ def _stations(
     request: Request,
     sources: Sources,
     workloads: Sequence[Workload],
-    recorded: Sequence[RecordedLab],
+    pools: Sequence[Pool],
     seed: int,
     inputs: Sequence[SavedInputs],
     warn: Warn,
@@ -152,13 +137,12 @@ def _stations(
             raise RunFailed("Ray is not installed; fa4opt's `ray` extra brings it")
         from fa4opt.search.cluster import labs, node
 
-        shapes, pools = [each.key for each in workloads], [lab.pool for lab in recorded]
-        order = node.Order(node.Source.of(kernel), shapes, seed, inputs, pools)
+        order = node.Order(node.Source.of(kernel), [w.key for w in workloads], seed, inputs, pools)
         with labs.open_cluster(request.ray, sources, order, request.jobs, warn) as stations:
             yield stations
-    elif recorded:
+    elif pools:
         cards = [f"replay {n}" if len(gpus) > 1 else None for n in gpus]
-        yield [[RecordedLab(lab.pool, sources, card) for lab in recorded] for card in cards]
+        yield [[RecordedLab(pool, sources, card) for pool in pools] for card in cards]
     else:
         with (
             open_runner(kernel, request.device, request.jobs, seed, gpus[0], inputs) as first,

@@ -15,10 +15,9 @@ from fa4opt.device.choice import open_runner
 from fa4opt.device.messages import Variant
 from fa4opt.device.runner import GpuRunner
 from fa4opt.judge.commits import Earlier, commit_named, kernel_at
-from fa4opt.judge.judge import DECIDING_ROUNDS
+from fa4opt.judge.judge import DECIDING_ROUNDS, new_gate_seed
 from fa4opt.kernel import Kernel, SpecFailed
 from fa4opt.knobs import Config
-from fa4opt.ledger.run import new_gate_seed
 from fa4opt.runtime import tuned
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.gate import GateReport

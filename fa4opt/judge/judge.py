@@ -1,5 +1,6 @@
 """The judge. Whoever proposes a change, it takes this one path to the ledger."""
 
+import secrets
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
@@ -26,6 +27,11 @@ HOPEFUL_ROUNDS = 4  # the first of those, after which a frugal judge may give up
 SUSTAINED_ROUNDS = 5
 LAYOUT_PCT = 2  # code layout alone moves time by up to 1.3%
 KEPT_FINDINGS = 4
+
+
+def new_gate_seed() -> int:
+    """For inputs that nobody could know beforehand."""
+    return secrets.randbits(48)
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """A lab that serves a recorded pool. Every sample that it gives was measured on a GPU."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from fa4opt.core.errors import BadInput, KernelFailed
@@ -15,7 +15,7 @@ from fa4opt.knobs import Config, Value, changes, config_key, read_config, spell,
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.run import Start
 from fa4opt.trace.findings import Finding
-from fa4opt.workloads import Workload, parse_workload
+from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import GateReport
 
 
@@ -103,16 +103,11 @@ class RecordedLab(Lab):
         raise BadInput(f"{turned} was not recorded. The recorded grid is {axes}")
 
 
-def recorded_labs(
-    kernel: str,
-    workloads: Sequence[Workload],
-    sources: Sources | None = None,
-    entries: Sequence[Entry] = (),
-) -> list[RecordedLab]:
-    """With no workloads, a lab for each recorded shape. A shape that has a baseline among the
-    run's `entries` stays with the pool that this came from."""
+def recorded_pools(kernel: str, shapes: Sequence[str], entries: Iterable[Entry]) -> list[Pool]:
+    """With no shapes, all that are recorded. A shape that has a baseline among the run's `entries`
+    stays with the pool that this came from."""
     pools = pools_in(pools_folder(), kernel)
-    for baseline in (each for each in entries if each.parent is None and each.source == "recorded"):
+    for baseline in (e for e in entries if e.parent is None and e.source == "recorded"):
         if not _began_on(pools.get(shape := baseline.shape), baseline):
             small = pools_in(bundled("experiments") / "pools" / "small", kernel)
             if not _began_on(small.get(shape), baseline):
@@ -121,14 +116,14 @@ def recorded_labs(
                     "Set FA4OPT_POOLS to its folder, or choose a new --out."
                 )
             pools[shape] = small[shape]
-    missing = [workload.key for workload in workloads if workload.key not in pools]
+    missing = [shape for shape in shapes if shape not in pools]
     if missing or not pools:
         raise BadInput(
             f"with no GPU, only recorded shapes can be searched, and "
             f"{', '.join(missing) or kernel} was not recorded. "
             f"The recorded shapes are: {', '.join(pools) or 'none'}"
         )
-    return [RecordedLab(pools[key], sources) for key in [w.key for w in workloads] or pools]
+    return [pools[shape] for shape in shapes or pools]
 
 
 def _began_on(pool: Pool | None, baseline: Entry) -> bool:

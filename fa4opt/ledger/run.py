@@ -1,7 +1,6 @@
 """A run's folder: its fixed settings in `run.json`, and its ledger."""
 
-import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -11,7 +10,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import LEDGER, MIX, SETTINGS, file_stem
 from fa4opt.core.records import Source, Stored, require_writable
 from fa4opt.kernel import Kernel
-from fa4opt.ledger.entries import Entry, Ledger, read_entries
+from fa4opt.ledger.entries import Entry, Ledger, each_entry, read_entries
 from fa4opt.workloads.mix import Coverage
 from fa4opt.workloads.saved_inputs import SavedInputs
 
@@ -79,15 +78,15 @@ def kept_traces(folder: Path, entries: Sequence[Entry]) -> dict[int, Path]:
     return {number: path for number, path in paths.items() if path.exists()}
 
 
-def new_gate_seed() -> int:
-    return secrets.randbits(48)
-
-
 def require_settings(folder: Path) -> Settings:
     if not (settings := read_settings(folder)):
         cause = f"it has no {SETTINGS}" if folder.exists() else "it does not exist"
         raise BadInput(f"{folder} is not a run's folder: {cause}")
     return settings
+
+
+def entries_in(folder: Path) -> Iterator[Entry]:
+    return each_entry(folder / LEDGER) if has_entries(folder) else iter(())
 
 
 def read_run(folder: Path) -> tuple[Settings, list[Entry]]:

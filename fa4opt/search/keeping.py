@@ -8,8 +8,9 @@ from fa4opt.core.stats import compare
 from fa4opt.judge.judge import DECIDING_ROUNDS
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.session import Session
+from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Entry
-from fa4opt.ledger.history import ShapeHistory, histories_by_shape
+from fa4opt.ledger.history import ShapeHistory
 from fa4opt.runtime import tuned
 
 
@@ -31,29 +32,23 @@ def hold_to_max_error(session: Session) -> None:
     """Leave a config within the run's limit in use at every shape, however slow it is."""
     if not (limit := session.run.settings.max_error):
         return
-    histories, waiting = histories_by_shape(session.run.ledger.entries), list(session.labs)
+    within: set[tuple[str, str]] = set()
 
     def errs(lab: Lab) -> bool:
-        if not (history := histories.get(lab.workload.key)):
-            raise RunFailed(f"time ran out before {lab.workload.key} was held to --max-error")
-        if (in_use := lab.baseline("tuned")) == _best_unpatched(history).config:
-            return False
-        with suppress(KernelFailed):
-            return bool(lab.gate(in_use, thorough=True).held_to(limit).failure)
-        return True
+        key = lab.workload.key, config_key(in_use := lab.baseline("tuned"))
+        with suppress(KernelFailed):  # one that cannot run is replaced too
+            if key in within or not lab.gate(in_use, thorough=True).held_to(limit).failure:
+                within.add(key)
+        return key not in within
 
     # A stored config also serves the shapes near its own, so each one starts the checks again.
-    while lab := next(filter(errs, waiting), None):
-        best = _best_unpatched(histories[lab.workload.key])
+    while lab := next(filter(errs, session.labs), None):
+        history = session.judge(lab).history
+        best = history.final if history.final and not history.final.patches else history.baseline
         _store(lab, best)
         if errs(lab):
             raise RunFailed(f"the config in use at {best.shape} is still over --max-error")
         session.warn(f"#{best.id} replaces the config at {best.shape}, which is over --max-error.")
-        waiting.remove(lab)
-
-
-def _best_unpatched(history: ShapeHistory) -> Entry:
-    return history.final if history.final and not history.final.patches else history.baseline
 
 
 def _store(lab: Lab, entry: Entry) -> None:

@@ -13,7 +13,7 @@ from fa4opt.core import children
 from fa4opt.core.errors import KernelFailed, RunFailed
 from fa4opt.core.paths import require_room
 from fa4opt.judge.patches.reader import Change, read_diff
-from fa4opt.spec import is_source, source_files
+from fa4opt.spec import is_source
 
 NO_FILE = "/dev/null"
 
@@ -22,6 +22,7 @@ Files = dict[str, str]  # by name in the kernel's folder, such as `spec.py` or `
 _DATE = re.compile(r"\t.*| \d{4}-\d\d-\d\d[ T]\d\d:\d\d.*")
 _ABSENT = re.compile(rf"^{NO_FILE}|\s(1970-01-01|1969-12-31) \d\d:\d\d:00")  # as `diff -N` has it
 _PREFIX = re.compile(r"^(\./)?([abciow12]/)?(\./)?")  # a/ and b/, and those of diff.mnemonicPrefix
+_CHATTER = re.compile(r"^(Checking|Hunk) .*\n|error: ", re.MULTILINE)
 _NEW_NAME = re.compile(r"(\.\./)?(\w[\w.-]{0,99}/){0,9}\w[\w.-]{0,99}", re.ASCII)
 
 
@@ -71,12 +72,10 @@ def _git_apply(files: Files, patch: str, home: str) -> Files:
             require_room()  # neither a full disk nor a signal is a verdict on the patch
             if done.returncode < 0:
                 raise RunFailed(f"git apply was ended by signal {-done.returncode}")
-            said = re.sub(
-                r"(?m)^(Checking|Hunk) .*\n|error: ", "", done.stderr.decode(errors="replace")
-            )
+            said = _CHATTER.sub("", done.stderr.decode(errors="replace"))
             raise KernelFailed("invalid", f"the patch does not apply: {said[-700:].strip()}")
-        paths = {os.path.relpath(path, folder): path for path in source_files(Path(scratch))}
-        after = {name: path.read_text("utf-8") for name, path in paths.items()}
+        paths = filter(Path.is_file, sorted(Path(scratch).rglob("*")))
+        after = {os.path.relpath(path, folder): path.read_bytes().decode() for path in paths}
     return {name: files[name] if text == ended.get(name) else text for name, text in after.items()}
 
 
