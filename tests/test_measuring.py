@@ -101,8 +101,8 @@ def test_waiting_for_the_card_does_not_count_against_a_winner(monkeypatch, kerne
         def __exit__(self, *_):
             pass
 
-    figures = dict.fromkeys(("gain_pct", "low_pct", "high_pct"), -80)
-    claimed = Comparison(candidate_ms=(500,), reference_ms=(100,), **figures)
+    figures = dict.fromkeys(("gain_pct", "low_pct", "high_pct"), -95)
+    claimed = Comparison(candidate_ms=(2000,), reference_ms=(100,), **figures)
     with open_runner(kernel) as runner:
         pair = [runner.variant(SMALL, kernel.info.plain)] * 2
         runner.gpu.lock = lock = Contended()
