@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 VOCABULARY = 4096
 KERNEL_NAMES = {"fa4opt": "attention_serving|attention_fp8", "FA3": "FlashAttnFwdSm90"}
@@ -27,6 +27,20 @@ _PRIVATE = {
 def prompts(lengths: Sequence[int]) -> list[dict[str, list[int]]]:
     chance = random.Random(0)
     return [{"prompt_token_ids": chance.choices(range(3, VOCABULARY), k=n)} for n in lengths]
+
+
+class Answer(NamedTuple):
+    tokens: list[int]  # given and generated
+    logprobs: list[float]  # of those generated
+    cached: int  # tokens that came from the prefix cache
+
+
+def _scored(result: Any, earlier: list[Any]) -> tuple[list[int], list[float]]:
+    """All the tokens, and the log-probabilities of the generated ones and the `earlier` ones."""
+    tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+    tables = [*earlier, *result.outputs[0].logprobs]
+    pairs = zip(tokens[-len(tables) :], tables, strict=True)
+    return tokens, [table[token].logprob for token, table in pairs]
 
 
 class Served:
@@ -46,13 +60,21 @@ class Served:
 
     def logprobs(self, lengths: Sequence[int], new: int) -> list[tuple[list[int], list[float]]]:
         """Each request's tokens, given and generated, with the log-probability of all but one."""
-        found = []
-        for result in self._generate(prompts(lengths), new, logprobs=1, prompt_logprobs=1):
-            tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
-            tables = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
-            pairs = zip(tokens[1:], tables, strict=True)
-            found.append((tokens, [table[token].logprob for token, table in pairs]))
-        return found
+        results = self._generate(prompts(lengths), new, logprobs=1, prompt_logprobs=1)
+        return [_scored(each, each.prompt_logprobs[1:]) for each in results]
+
+    def answers(self, requests: Sequence[list[int]], new: int, forget: bool) -> list[Answer]:
+        """`forget` empties the prefix cache first."""
+        if forget:
+            assert self._llm.reset_prefix_cache()
+        results = self._generate([{"prompt_token_ids": each} for each in requests], new, logprobs=1)
+        return [Answer(*_scored(each, []), each.num_cached_tokens) for each in results]
+
+    def prefilled(self, tokens: list[int]) -> list[float]:
+        """The log-probabilities of these tokens but the first, when they are all a prompt."""
+        assert self._llm.reset_prefix_cache()
+        (result,) = self._generate([{"prompt_token_ids": tokens}], 1, logprobs=1, prompt_logprobs=1)
+        return _scored(result, result.prompt_logprobs[1:])[1][:-1]
 
     def launches(self, steps: int) -> dict[str, int]:
         """How often the GPU ran each backend's kernel, inside graphs too."""
