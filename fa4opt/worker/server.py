@@ -32,6 +32,7 @@ from fa4opt.workloads.gate import CaseResult
 from fa4opt.workloads.saved_inputs import SavedInputs
 
 KEPT_SHARE = 0.4  # of the GPU's memory, for inputs that later calls will use again
+FREE_SHARE = 0.3  # with less of it free, as beside another worker, none are kept
 
 
 @dataclass
@@ -209,8 +210,10 @@ class Worker:
 
     def _problem(self, case: Case) -> Problem:
         if case not in self._problems:
-            if torch.cuda.memory_allocated() > KEPT_SHARE * self._card.total_memory:
+            free, total = torch.cuda.mem_get_info()
+            if torch.cuda.memory_allocated() > KEPT_SHARE * total or free < FREE_SHARE * total:
                 self._problems.clear()
+                torch.cuda.empty_cache()
             try:
                 self._problems[case] = case.problem(self._seed, "cuda")
             except torch.OutOfMemoryError:

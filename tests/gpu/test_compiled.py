@@ -1,5 +1,7 @@
 """The shipped configs inside Inductor's CUDA graphs."""
 
+import time
+
 import pytest
 import torch
 from cuda.bindings import driver
@@ -37,7 +39,8 @@ def test_a_destroyed_graph_gives_its_counters_to_a_later_one():
     for _ in range(40):
         addresses.add(captured()[1])
         torch.cuda.synchronize()
-    assert len(addresses) <= 4  # the driver reports a graph's end a little late
+        time.sleep(0.02)  # a thread of the driver reports a graph's end, a little late
+    assert len(addresses) <= 4
     assert len(addresses | {address for _, address in living}) == len(addresses) + 3
 
 
