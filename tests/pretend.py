@@ -81,12 +81,13 @@ def pretend_card():
     random.seed(0)  # for the jitter and the order of rounds, so that verdicts near the floor repeat
     card, script = Card(), json.loads(os.environ["PRETEND"])
     names = [*filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))]
-    sizes = {"major": 9, "minor": 0, "multi_processor_count": 132, "total_memory": 2**36, "uuid": 0}
+    sizes = {"major": 9, "minor": 0, "multi_processor_count": 132, "uuid": 0}
     vars(torch.cuda).update(
         is_available=lambda: bool(names),
         device_count=lambda: len(names),
         get_device_properties=lambda _: SimpleNamespace(name=names[0], **sizes),
         memory_allocated=lambda: 0,
+        mem_get_info=lambda: (2**36, 2**36),
         synchronize=card.synchronize,
         Event=card.event,
         _sleep=lambda _: None,
