@@ -51,14 +51,14 @@ class Load(NamedTuple):
 LOADS = {"long": Load((24000,) * 4, 64), "short": Load((128,) * 32, 64)}
 
 
-def write_model(folder: Path, layers: int) -> Any:
+def write_model(folder: Path, layers: int, hidden: int = HIDDEN) -> Any:
     """Saves the model in bf16, and returns it in float32 with the same weights."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.initialization import no_init_weights
 
     config = LlamaConfig(
-        hidden_size=HIDDEN,
+        hidden_size=hidden,
         intermediate_size=INTERMEDIATE,
         num_hidden_layers=layers,
         num_attention_heads=HEADS,

@@ -17,6 +17,9 @@ from tools.vllm_engine import Engine, prompts
 
 LENGTHS = (20, 100, 517, 1500, 3000, 9000)
 LAYERS, NEW, STEP_TOKENS = 4, 48, 2048
+# In vLLM 0.26, the RMS norm of a wider model adds in another order once a step has 256 tokens, on
+# any backend (https://github.com/vllm-project/vllm/pull/48391). The heads keep their sizes.
+HIDDEN = 256
 # It leaves a prompt's first chunk 7 tokens, and so moves the end of every later chunk.
 NEIGHBOUR = STEP_TOKENS - 7
 SETTINGS = {
@@ -67,7 +70,7 @@ def main() -> None:
     engines = {name: Engine(log, {"VLLM_BATCH_INVARIANT": "1"}) for name, log in logs.items()}
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as model, ThreadPoolExecutor() as threads:
         try:
-            write_model(Path(model), LAYERS)
+            write_model(Path(model), LAYERS, HIDDEN)
             settings = SETTINGS | MODES[options.mode] | {"model": model}
             started = {
                 name: threads.submit(check, engines[name], settings | {"attention_backend": value})
