@@ -14,7 +14,7 @@ from pathlib import Path
 
 import scipy.special  # noqa: F401 (the judge imports it late)
 
-from fa4opt.cli.signals import stoppable
+from fa4opt.cli.process import stoppable
 from fa4opt.commands.session import Request, open_session
 from fa4opt.search.loop import Budget, search
 

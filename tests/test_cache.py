@@ -18,7 +18,8 @@ from fa4opt.build import artifact as artifacts
 from fa4opt.build import cache, toolchain
 from fa4opt.build.artifact import CUBIN, LIBRARY, MANIFEST, SIGNATURE
 from fa4opt.build.builder import Builder
-from fa4opt.commands import caching, staleness
+from fa4opt.commands import caching
+from fa4opt.commands.tuned import examine
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.remote import Remote, RemoteError
 from fa4opt.kernel import Kernel
@@ -182,7 +183,7 @@ def test_entries_that_are_not_understood_are_kept_and_skipped(kernel, store):
 def test_tuned_lists_an_entry_of_an_unknown_shape_as_unusable(store):
     toy = Kernel.named(str(TOY))
     tuned.save(tuned.stores()["shipped"][0].but(kernel=toy.reference, shape="conv:3x3"))
-    (found,) = staleness.examine(toy)
+    (found,) = examine(toy)
     assert found.state == "unusable" and "conv" in found.detail
 
 

@@ -188,7 +188,7 @@ def test_users_text_stays_text(cli):
 def test_a_signal_that_a_library_wraps_in_its_own_error_is_still_a_stop(name, status):
     code = f"""
 import signal
-from fa4opt.cli.signals import stoppable
+from fa4opt.cli.process import stoppable
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with stoppable():
     try:

@@ -68,7 +68,7 @@ CALLS = [
     ("view a b --stage s", "viewing.view"),
     ("diff a b --compare --stage s --role r", "showing.diff"),
     ("diff . .", "nights.diff_runs"),
-    (f"diff --shape b1s64 {VARIANT} --stage s --device cuda --rounds 4", "comparing.diff_change"),
+    (f"diff --shape b1s64 {VARIANT} --stage s --device cuda --rounds 4", "tracing.diff_change"),
     ("inspect c --splice s -k k --kernel hopper", "inspecting.inspect"),
     (f"{SEARCH} --max-error 1% --ray auto", "searching.search"),
     (f"{SEARCH} --gpus 0 {ENDPOINT}", "ideas.search_with_model"),

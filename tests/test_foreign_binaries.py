@@ -18,7 +18,7 @@ from fa4opt.binary.reader import Binary
 from fa4opt.binary.registers import Temporaries
 from fa4opt.binary.sass import Instruction, disassemble
 from fa4opt.binary.splice import obstacle, splice, splice_ends
-from fa4opt.binary.targets import Target
+from fa4opt.core.cards import Arch
 from fa4opt.core.errors import BadInput
 from fa4opt.core.symbols import kernel_name
 from fa4opt.spec import Labels
@@ -268,7 +268,7 @@ def test_entry_and_exit_probes_find_each_warps_header_by_themselves(several):
 
 def test_the_walk_notices_hoppers_zero_register_on_blackwell(several, monkeypatch):
     binary = Binary(Cubin.read(several, "divide"), Labels())
-    monkeypatch.setattr(Target, "zero_uniform", 63)
+    monkeypatch.setattr(Arch, "zero_uniform", 63)
     with pytest.raises(AssertionError, match="reads what no probe left"):
         check_splice(binary)
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fa4opt.commands import staleness
 from fa4opt.commands.session import Request, open_session
+from fa4opt.commands.tuned import examine, judge_again
 from fa4opt.core.errors import BadInput, GpuLost, KernelFailed
 from fa4opt.core.stats import Comparison
 from fa4opt.device.choice import open_runner
@@ -23,7 +23,7 @@ from fa4opt.ledger.run import read_run
 from fa4opt.render.page import write_page
 from fa4opt.runtime import tuned
 from fa4opt.search.loop import Budget, search
-from fa4opt.worker.energy import mean_watts
+from fa4opt.worker.telemetry import mean_watts
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.saved_inputs import read_saved_inputs
 from tests import pretend
@@ -170,10 +170,10 @@ def test_knobs_that_earn_nothing_are_reset_and_stale_entries_are_judged_again(
         for change, state in (({"kv_stages": 1}, "rejected"), ({"overlap": True}, "current")):
             stored = plain | change | {"pv_wait": "after_exp"}  # a knob that is retired
             tuned.save(tuned.Tuned(shape=OTHER.key, config=stored, **old))
-            (found,) = (each for each in staleness.examine(kernel) if each.store == "yours")
+            (found,) = (each for each in examine(kernel) if each.store == "yours")
             assert (found.state, found.detail) == ("stale", "tuned with 4.8")
-            staleness.recheck(session, [found.entry])
-            assert staleness.examine(kernel)[0].state == state
+            judge_again(session, [found.entry])
+            assert examine(kernel)[0].state == state
             in_use = tuned.config_for(kernel, OTHER, H100) == plain | change
             assert in_use == (state == "current")
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fa4opt.commands import comparing, showing
+from fa4opt.commands import showing, tracing
 from fa4opt.core.stats import compare
 from fa4opt.device.messages import Timings
 from fa4opt.device.runner import GpuRunner
@@ -96,12 +96,12 @@ def test_one_disturbed_sample_does_not_move_the_headline():
 
 def test_both_sides_are_recorded_in_each_round_at_a_new_alignment(monkeypatch):
     gpu = ScriptedGpu("hopper", [])
-    monkeypatch.setattr(comparing, "uses_gpu", lambda _: True)
-    monkeypatch.setattr(comparing, "open_runner", lambda kernel, _: GpuRunner(kernel, gpu))
-    monkeypatch.setattr(comparing, "config_of", lambda *_: gpu.config)
-    monkeypatch.setattr(comparing, "patched_config", lambda *_: gpu.config)
+    monkeypatch.setattr(tracing, "uses_gpu", lambda _: True)
+    monkeypatch.setattr(tracing, "open_runner", lambda kernel, _: GpuRunner(kernel, gpu))
+    monkeypatch.setattr(tracing, "config_of", lambda *_: gpu.config)
+    monkeypatch.setattr(tracing, "patched_config", lambda *_: gpu.config)
     with noting_moves():
-        found, traces = comparing.diff_change(gpu.workload.key, rounds=4)
+        found, traces = tracing.diff_change(gpu.workload.key, rounds=4)
     assert len(gpu.loaded) == 2 + 2 * 4 and len(set(gpu.loaded[2:])) == 4
     assert (found.rounds, found.within_noise) == (4, True)
     text = screen(draw_diff(80, traces, found, None))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fa4opt.device.bench import Bench
+from fa4opt.commands.benchmarking import Bench
 from fa4opt.kernel import Kernel
 from fa4opt.runtime import tuned
 from fa4opt.workloads import parse_workload

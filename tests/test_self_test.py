@@ -21,8 +21,7 @@ from fa4opt.device.messages import Timings
 from fa4opt.device.runner import GpuRunner
 from fa4opt.judge.tracers import FOR_FINDINGS
 from fa4opt.render.diff import draw_diff
-from fa4opt.render.timeline import Selection
-from fa4opt.render.trace import draw_trace
+from fa4opt.render.trace import View, draw_trace
 from fa4opt.spec import Labels
 from fa4opt.trace.diff import diff
 from fa4opt.trace.file import MAX_EVENTS, load_trace, save_trace
@@ -128,7 +127,7 @@ def screen(lines):
 
 def shown(trace):
     summary = summarize(trace)
-    return screen(draw_trace(Console(width=80), trace, summary, Selection(), True, []))
+    return screen(draw_trace(View(Console(width=80), everything=True), trace, summary, []))
 
 
 @cache

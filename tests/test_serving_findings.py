@@ -5,8 +5,7 @@ from functools import cache
 import pytest
 from rich.console import Console, Group
 
-from fa4opt.render.timeline import Selection
-from fa4opt.render.trace import SCREEN_LINES, draw_trace
+from fa4opt.render.trace import SCREEN_LINES, View, draw_trace
 from fa4opt.trace.file import load_trace
 from fa4opt.trace.summary import summarize
 from tests.conftest import TRACES
@@ -22,7 +21,7 @@ def screen(name, everything=False, footer=()):
     console = Console(width=80, color_system=None)
     with console.capture() as captured:
         console.print(
-            Group(*draw_trace(console, *recording(name), Selection(), everything, footer))
+            Group(*draw_trace(View(console, everything=everything), *recording(name), footer))
         )
     return captured.get().splitlines()
 

@@ -26,8 +26,7 @@ from fa4opt.device.runner import GpuRunner
 from fa4opt.judge import audit
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.kernel import Kernel
-from fa4opt.render.timeline import Selection
-from fa4opt.render.trace import draw_stages
+from fa4opt.render.trace import View, draw_stages
 from fa4opt.runtime import loader
 from fa4opt.trace.file import save_trace
 from fa4opt.trace.probing import read_binary
@@ -152,7 +151,7 @@ def test_a_trace_holds_and_shows_each_stage(own, shape, builder, tmp_path):
     }
     assert summary.call.ms == 1 and [each.stage for each in summary.others] == ["clear"]
     assert summary.fidelity.within_budget and not summary.fidelity.bit_identical
-    shown = screen(draw_stages(Console(width=80), trace, summary, Selection(), True, False, []))
+    shown = screen(draw_stages(View(Console(width=80), everything=True), trace, summary, []))
     assert shown.index("Stage clear") < shown.index("Stage main")
     assert "within its error budget" in shown and "do not trust" not in shown
     assert showing.show(path, stage="clear").summary == summary.others[0]

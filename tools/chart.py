@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from fa4opt.device.bench import OURS, Bench
+from fa4opt.commands.benchmarking import OURS, Bench
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import CORE_SUITE
 

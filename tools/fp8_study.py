@@ -21,9 +21,9 @@ import torch
 from safetensors.torch import load_file
 
 from fa4opt.build.builder import Builder
+from fa4opt.commands.benchmarking import OURS
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.stats import tflops
-from fa4opt.device.bench import OURS
 from fa4opt.device.card_lock import CardLock
 from fa4opt.flash import hadamard
 from fa4opt.kernel import Kernel, kernel_for

@@ -11,8 +11,7 @@ from rich.console import Console
 from fa4opt.commands.viewing import view
 from fa4opt.render.diff import draw_diff
 from fa4opt.render.text import Lines
-from fa4opt.render.timeline import Selection
-from fa4opt.render.trace import draw_trace
+from fa4opt.render.trace import View, draw_trace
 from fa4opt.trace.diff import diff
 from fa4opt.trace.recorded import open_trace
 from fa4opt.trace.summary import summarize
@@ -50,7 +49,7 @@ def write(name: str, picture: str) -> None:
 
 def main() -> None:
     plain, tuned = (open_trace(ROOT / f"traces/b8s8192-{n}.fa4trace") for n in ("plain", "tuned"))
-    lines = draw_trace(screen(), tuned, summarize(tuned), Selection(), False, [])
+    lines = draw_trace(View(screen()), tuned, summarize(tuned), [])
     save("trace", "fa4opt trace --shape b8s8192", lines)
     found = diff(summarize(plain), summarize(tuned))
     save("diff", "fa4opt diff", draw_diff(WIDTH, (plain, tuned), found, None))

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from fa4opt.commands.comparing import diff_change
+from fa4opt.commands.tracing import diff_change
 from fa4opt.core.records import replacing
 from fa4opt.trace.diff import Diff
 from fa4opt.trace.paired import ROUNDS

@@ -13,11 +13,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from fa4opt.core.stats import compare
-from fa4opt.worker.energy import Reading, mean_watts
+from fa4opt.core.stats import Samples, compare
+from fa4opt.worker.telemetry import Reading, mean_watts
 from tools.vllm_engine import VOCABULARY, Engine
 
 BACKENDS = {"fa4opt": "CUSTOM", "FA3": "FLASH_ATTN"}
@@ -201,7 +200,7 @@ def summary(rounds: Sequence[dict[str, Any]]) -> dict[str, Any]:
         for figure in rounds[0][load]["FA3"]:
             costs = [tuple(each[load][backend][figure] for each in rounds) for backend in BACKENDS]
             if all(map(all, costs)):
-                gain = compare(SimpleNamespace(ms=tuple(costs), telemetry=None))
+                gain = compare(Samples(ms=tuple(costs)))
                 found[f"{load} {figure}"] = dict(zip(BACKENDS, map(median, costs), strict=True)) | {
                     "gain_pct": (gain.low_pct, gain.gain_pct, gain.high_pct)
                 }

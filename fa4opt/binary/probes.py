@@ -13,7 +13,7 @@ from fa4opt.binary.encode import ALL_SCOREBOARDS, NOT, PT, RZ, timed
 from fa4opt.binary.program import TILE
 from fa4opt.binary.registers import Cursor, Temporaries
 from fa4opt.binary.slots import Deferred, at_once
-from fa4opt.binary.targets import Target
+from fa4opt.core.cards import Arch
 
 LONE_PAIRS = (0, 2, 4, 8, 10, 12)  # the registers to use, if all are free
 
@@ -25,7 +25,7 @@ class WaitProbe:
     temporaries: Temporaries
     scoreboard: int
     registers_busy: bool  # an earlier probe's store may still be reading the temporaries
-    target: Target
+    target: Arch
     unsettled: int  # a mask of the scoreboards that may stand for a borrowed register
 
     def before(self) -> list[int]:
@@ -86,7 +86,7 @@ class WaitProbe:
         return [*steps, Deferred(timed(store, 2, wait=wait, reads=self.scoreboard), latency=2)]
 
 
-def entry_probe(cursor: Cursor, target: Target, layout: Layout, address: int) -> list[int]:
+def entry_probe(cursor: Cursor, target: Arch, layout: Layout, address: int) -> list[int]:
     """Work out the warp's place in the buffer and stamp its header. Every register is free here."""
     thread, block, place, other, pointer, clock, timer, empty = 0, 1, 2, 3, 4, 8, 10, 12
     room, sm, recorded = 6, clock + 1, 0
@@ -120,7 +120,7 @@ def entry_probe(cursor: Cursor, target: Target, layout: Layout, address: int) ->
     return words + _stamp(cursor, target, entry_clock=clock, entry_ns=timer, empty_pair=empty)
 
 
-def exit_probe(cursor: Cursor, target: Target, pairs: Sequence[int]) -> list[int]:
+def exit_probe(cursor: Cursor, target: Arch, pairs: Sequence[int]) -> list[int]:
     """The thread is about to end, so any register will do once nothing is reading it."""
     clock, timer = pairs
     if cursor.address is None:
@@ -136,7 +136,7 @@ def exit_probe(cursor: Cursor, target: Target, pairs: Sequence[int]) -> list[int
     ]
 
 
-def go_probe(cursor: Cursor, target: Target, pairs: Sequence[int]) -> list[int]:
+def go_probe(cursor: Cursor, target: Arch, pairs: Sequence[int]) -> list[int]:
     """Stamp the end of the wait for the previous launch, in two pairs of dead registers."""
     clock, timer = pairs
     # As after a named barrier, a store that does nothing makes sure that the warp has blocked.
@@ -164,7 +164,7 @@ def hand_over(old: Cursor, new: Cursor) -> list[int]:
 
 
 def lone_probe(
-    target: Target, layout: Layout, address: int, entry: bool, pairs: Sequence[int] = LONE_PAIRS
+    target: Arch, layout: Layout, address: int, entry: bool, pairs: Sequence[int] = LONE_PAIRS
 ) -> list[int]:
     """An entry or exit stamp that finds the warp's header by itself, and so keeps no register
     while the kernel runs. It writes no predicate and no uniform register."""
@@ -220,12 +220,12 @@ def _move_pair(pair: int, value: int) -> list[int]:
     return [timed(op.move(pair, value), 2), timed(op.move(pair + 1, value >> 32), 2)]
 
 
-def _store(cursor: Cursor, target: Target, offset: int, pair: int) -> int:
+def _store(cursor: Cursor, target: Arch, offset: int, pair: int) -> int:
     if cursor.address is None:
         return op.store_pair(cursor.base, RZ, offset, pair)
     return op.store_pair_at(cursor.base, offset, pair, target.zero_uniform)
 
 
-def _stamp(cursor: Cursor, target: Target, **pairs: int) -> list[int]:
+def _stamp(cursor: Cursor, target: Arch, **pairs: int) -> list[int]:
     stores = (_store(cursor, target, header_offset(name), pairs[name]) for name in pairs)
     return [*(timed(store, 2, reads=0) for store in stores), timed(op.nop(), 2, wait=1)]

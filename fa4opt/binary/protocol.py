@@ -19,8 +19,7 @@ from fa4opt.binary import flow
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.flow import Code, Region, descendants, literal_offset
 from fa4opt.binary.program import other_side
-from fa4opt.binary.sass import Instruction, disassemble
-from fa4opt.binary.targets import target_of
+from fa4opt.binary.sass import Instruction, disassemble, target_of
 from fa4opt.binary.work import is_product
 from fa4opt.core.records import Record
 from fa4opt.spec import Labels

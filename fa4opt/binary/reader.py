@@ -17,8 +17,7 @@ from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, MERGE, Program, Role, 
 from fa4opt.binary.register_limits import rebalance_registers, roomier, with_register_limits
 from fa4opt.binary.registers import Spare
 from fa4opt.binary.roles import Roles
-from fa4opt.binary.sass import Instruction, disassemble, register_usage
-from fa4opt.binary.targets import target_of
+from fa4opt.binary.sass import Instruction, disassemble, register_usage, target_of
 from fa4opt.binary.values import follow_warps
 from fa4opt.core.errors import BadInput
 from fa4opt.spec import Labels

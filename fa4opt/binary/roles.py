@@ -12,8 +12,8 @@ import networkx as nx
 
 from fa4opt.binary import work
 from fa4opt.binary.flow import Code, Region, last_passed, own_code
-from fa4opt.binary.targets import Target
 from fa4opt.binary.values import Known
+from fa4opt.core.cards import Arch
 from fa4opt.spec import Labels
 
 Groups = Mapping[frozenset[int], list[int]]
@@ -62,7 +62,7 @@ class Roles:
                 found += branches if apart and chain.start not in self._entangled else [chain]
         return [each for each in found if head in each.offsets]
 
-    def names(self, code: Code, labels: Labels, target: Target) -> list[str]:
+    def names(self, code: Code, labels: Labels, target: Arch) -> list[str]:
         names = []
         for index, (chain, branches) in enumerate(zip(self._chains, self._branches, strict=True)):
             if len(branches) > 1:

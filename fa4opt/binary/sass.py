@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.core import children
+from fa4opt.core.cards import ARCHS, Arch
 from fa4opt.core.errors import BadInput, RunFailed
 
 TIMEOUT = 120
@@ -100,6 +101,13 @@ def architecture(cubin: Cubin) -> str:
         return cubin.old_arch
     targets = (line.split()[1] for line in _listing(cubin) if line.lstrip().startswith(".target"))
     return next(targets, "unknown")
+
+
+def target_of(cubin: Cubin) -> Arch:
+    name = architecture(cubin)
+    if not (arch := ARCHS.get(name.rstrip("af") + "a")):
+        raise BadInput(f"{cubin.name} is for {name}; fa4opt reads binaries for {', '.join(ARCHS)}")
+    return replace(arch, name=name)
 
 
 @lru_cache(maxsize=4)

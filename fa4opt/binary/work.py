@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fa4opt.binary.program import MERGE, Work
 from fa4opt.binary.sass import Instruction
-from fa4opt.binary.targets import Target
+from fa4opt.core.cards import Arch
 from fa4opt.spec import Labels
 
 # Cycles that one warp's instruction holds a pipe of its quarter of a Hopper SM: 32 / lanes.
@@ -44,7 +44,7 @@ def product_name(instruction: Instruction, labels: Labels) -> str:
     return next(names, "MMA")
 
 
-def count_work(path: Sequence[Instruction], target: Target) -> Work:
+def count_work(path: Sequence[Instruction], target: Arch) -> Work:
     exp2 = sum(
         target.exp2_cycles if each.opcode.startswith("MUFU.EX2") else _SPECIAL_CYCLES
         for each in path
@@ -72,7 +72,7 @@ def count_work(path: Sequence[Instruction], target: Target) -> Work:
     )
 
 
-def guess_role(code: Sequence[Instruction], target: Target) -> str:
+def guess_role(code: Sequence[Instruction], target: Arch) -> str:
     """A name for the role whose own code this is."""
     does, names = _activities(code, Labels()), {each.name for each in code}
     if not target.blackwell:
@@ -88,7 +88,7 @@ def guess_role(code: Sequence[Instruction], target: Target) -> str:
     return next((name for name, seen in signs.items() if seen), "idle")
 
 
-def guess_branch(code: Sequence[Instruction], target: Target) -> str:
+def guess_branch(code: Sequence[Instruction], target: Arch) -> str:
     """A name for warps that have a job of their own within a role."""
     if (name := guess_role(code, target)) != "producer":
         return name

@@ -6,7 +6,7 @@ import inspect
 import os
 import platform
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from fa4opt.build.device_code import DeviceCode
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.remote import serve
 from fa4opt.knobs import Value
-from fa4opt.spec import MAIN, load_spec
+from fa4opt.spec import load_spec
 
 # The cache is copied between machines, so host code must not use the build machine's extensions.
 PORTABLE_CPU = {"x86_64": "x86-64"}.get(platform.machine(), "generic")
@@ -37,16 +37,17 @@ class Compiler:
         parameters: dict[str, Value],
         arch: str,
         folder: str,
-        stage: str = MAIN,
-        uses_dsl: bool = True,
+        stage: str,
+        uses_dsl: bool,
     ) -> None:
         if uses_dsl:
             _import_ffi_alone()
             _require_cuda_flavour()
+            from fa4opt.build.call_lines import keeping_calls  # it imports the DSL
         os.chdir(folder)  # the DSL splits its options at spaces, so they carry no paths
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-cubin --dump-dir ."
         spec = load_spec(Path(kernel), arch).for_stage(stage)
-        with _keeping_calls() if uses_dsl else nullcontext():
+        with keeping_calls() if uses_dsl else nullcontext():
             compiled = spec.compile(parameters, options)
         if isinstance(compiled, DeviceCode):
             cubin = _keep(Cubin(compiled.cubin), spec.code_shift(parameters))
@@ -93,12 +94,6 @@ def _keep(cubin: Cubin, shift: int) -> Cubin:
         cubin = shifted(cubin, disassemble(cubin), shift)
     Path(CUBIN).write_bytes(cubin.data)
     return cubin
-
-
-def _keeping_calls() -> AbstractContextManager[None]:
-    from fa4opt.build.call_lines import keeping_calls  # it imports the DSL
-
-    return keeping_calls()
 
 
 def _import_ffi_alone() -> None:

@@ -9,8 +9,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from fa4opt import __version__
 from fa4opt.cli import agents, kernels, production, tracing, tuning
-from fa4opt.cli.signals import stoppable
-from fa4opt.cli.streams import prepare_streams
+from fa4opt.cli.process import prepare_streams, stoppable
 from fa4opt.core.children import hide_api_key
 from fa4opt.core.errors import BadInput, Fa4optError
 from fa4opt.render.text import printable

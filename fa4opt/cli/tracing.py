@@ -61,8 +61,7 @@ def trace(as_json: bool, everything: bool, **given: Any) -> None:
     With a COMMAND, or with --kernel cudnn, the kernel needs no source and no spec.
     """
     from fa4opt.commands.tracing import PEER_KERNELS, trace
-    from fa4opt.render.timeline import Selection
-    from fa4opt.render.trace import draw_stages
+    from fa4opt.render.trace import View, draw_stages
     from fa4opt.trace.record import Options
 
     given["options"] = Options(**take(given, "level", "max_events", "max_overhead_pct"))
@@ -79,11 +78,8 @@ def trace(as_json: bool, everything: bool, **given: Any) -> None:
     with progress() as tell:
         summary, made = trace(**given, say=tell)
     saved = _saved(summary.path) if "output" in given or made.header.source == "measured" else []
-    emit(
-        as_json,
-        summary,
-        lambda s: draw_stages(console(), made, s, Selection(), everything, False, saved),
-    )
+    view = View(console(), everything=everything)
+    emit(as_json, summary, lambda _: draw_stages(view, made, summary, saved))
 
 
 def _trace_launches(
@@ -91,8 +87,7 @@ def _trace_launches(
 ) -> None:
     """For kernels that have no spec: a program's, or a peer's."""
     from fa4opt.commands.tracing import trace_launches
-    from fa4opt.render.timeline import Selection
-    from fa4opt.render.trace import draw_trace
+    from fa4opt.render.trace import View, draw_trace
     from fa4opt.trace.capture import Choice
 
     if take(given, "settings", "start", "patch") or (kernel and "command" in given):
@@ -101,9 +96,9 @@ def _trace_launches(
     found = trace_launches(**given, peer=kernel, choice=Choice(**choice), say=say)
 
     def draw(_: object) -> Iterator[RenderableType]:
+        view = View(console(), everything=everything)
         for made, summary in zip(found.traces, found.kernels, strict=True):
-            saved = _saved(summary.path)
-            yield from draw_trace(console(), made, summary, Selection(), everything, saved)
+            yield from draw_trace(view, made, summary, _saved(summary.path))
         yield from map(text, found.excuses)
 
     emit(as_json, found.kernels[0] if kernel else found, draw)
@@ -140,7 +135,7 @@ def show(as_json: bool, everything: bool, source: bool = False, **given: Any) ->
     """Read a saved trace."""
     from fa4opt.commands.showing import show
     from fa4opt.render.timeline import Selection
-    from fa4opt.render.trace import draw_stages
+    from fa4opt.render.trace import View, draw_stages
 
     if source:
         return _show_source(as_json, everything, **given)
@@ -149,7 +144,11 @@ def show(as_json: bool, everything: bool, source: bool = False, **given: Any) ->
     window, grid = _window(given.pop("window", None)), given.pop("grid", False)
     part = Selection(**take(given, "sm", "cta", "role"), window_us=window)
     summary, read = show(**given)
-    emit(as_json, summary, lambda s: draw_stages(console(), read, s, part, everything, grid, []))
+    emit(
+        as_json,
+        summary,
+        lambda s: draw_stages(View(console(), part, everything, grid), read, s, []),
+    )
 
 
 def _show_source(as_json: bool, everything: bool, **given: Any) -> None:
@@ -209,7 +208,7 @@ def diff(as_json: bool, a: Path | None = None, b: Path | None = None, **given: A
 
     role, compare = given.pop("role", None), given.pop("compare", False)
     if "shape" in given and not a:
-        from fa4opt.commands.comparing import diff_change
+        from fa4opt.commands.tracing import diff_change
 
         with progress() as tell:
             found, traces = diff_change(**given, say=tell)

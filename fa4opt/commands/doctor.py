@@ -1,7 +1,6 @@
 """What this machine has and lacks."""
 
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -43,7 +42,7 @@ def doctor(*, kernel: str | None = None) -> Diagnosis:
         ("ray", "search --ray", lambda: _package("ray", "ray")),
         ("ncu", "trace --counters", lambda: _tool("ncu")),
         ("memcheck", "try --patch", lambda: _tool(SANITIZER)),
-        ("git", "--patch, verify", _git),
+        ("git", "--patch, verify", lambda: _tool("git", advice="")),
         ("cache", "building", _cache),
         ("tuned", "attention", _tuned),
     ]
@@ -76,16 +75,10 @@ def _package(name: str, extra: str) -> str:
     raise RunFailed(f"{name} is not installed; fa4opt's `{extra}` extra brings it")
 
 
-def _tool(name: str) -> str:
+def _tool(name: str, advice: str = "; it comes with the CUDA toolkit") -> str:
     if path := find_tool(name):
         return path
-    raise RunFailed(f"{name} is not on PATH; it comes with the CUDA toolkit")
-
-
-def _git() -> str:
-    if path := shutil.which("git"):
-        return path
-    raise RunFailed("git is not on PATH")
+    raise RunFailed(f"{name} is not on PATH{advice}")
 
 
 def _cache() -> Path:

@@ -1,4 +1,4 @@
-"""`trace`: of a kernel that has a spec, or of the launches that a program or a peer makes."""
+"""The commands that record traces: `trace`, of a kernel or a program, and `diff --shape`."""
 
 import re
 import time
@@ -11,22 +11,27 @@ from pydantic import Field, InstanceOf
 
 from fa4opt.commands.arguments import Say, config_of, ignore, load_family, workloads_of
 from fa4opt.commands.patching import patched, patched_config
-from fa4opt.commands.showing import Shown
+from fa4opt.commands.showing import Compared, Shown, diff
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.core.outputs import TRACE, require_outputs
 from fa4opt.core.records import Record
-from fa4opt.core.remote import module_command
 from fa4opt.device.choice import Device, open_runner, uses_gpu
+from fa4opt.device.tools import launching
 from fa4opt.kernel import Kernel
+from fa4opt.spec import MAIN
 from fa4opt.trace.capture import Choice, Untraced, trace_program
 from fa4opt.trace.counters import read_counters
 from fa4opt.trace.file import SUFFIX, save_trace
 from fa4opt.trace.model import Counters, Trace
+from fa4opt.trace.paired import ROUNDS, diff_of_rounds, record_rounds
+from fa4opt.trace.probing import built_subject
 from fa4opt.trace.record import DEFAULT, Options, record_trace
 from fa4opt.trace.recorded import find_recording, open_trace
 from fa4opt.trace.summary import Summary, summarize
+from fa4opt.workloads import Workload
 
 PEER_KERNELS = {"cudnn": "sdpa|fmha|flash"}  # what their attention kernels are called
+FEWEST_ROUNDS = 4
 
 
 class TracedLaunches(Record):
@@ -53,9 +58,7 @@ def trace(
     patch: Path | None = None,
 ) -> Shown:
     """Trace one config on the GPU. With no GPU, find the recording of exactly that config."""
-    load_family(kernel)
-    (workload,) = workloads_of([shape])
-    source = Kernel.here(kernel, [workload])
+    workload, source = _read(shape, kernel)
     if not patch:
         config_of(source, workload, start, settings)  # refuses bad input before the GPU is started
     require_outputs(output, kind=TRACE, inputs=[patch] if patch else [])
@@ -109,7 +112,7 @@ def trace_launches(
     if not uses_gpu(device):
         raise RunFailed("tracing a program's or a peer's kernels needs a GPU; none is recorded")
     if peer and workload:
-        command = [*module_command("fa4opt.worker.peer_call"), peer, workload.key]
+        command = launching("peer", peer, workload.key)
         choice = replace(choice, pattern=choice.pattern or PEER_KERNELS[peer], limit=1)
     for earlier in range(choice.limit):
         require_outputs(_numbered(output or _dated("trace"), earlier), kind=TRACE)
@@ -127,6 +130,62 @@ def trace_launches(
     if not traces:
         raise RunFailed("\n".join(found.excuses))
     return found
+
+
+def diff_change(
+    shape: str,
+    *,
+    settings: Sequence[str] = (),
+    patch: Path | None = None,
+    start: str | None = None,
+    rounds: int = ROUNDS,
+    stage: str | None = None,
+    kernel: str | None = None,
+    device: Device = "auto",
+    say: Say = ignore,
+) -> Compared:
+    """Trace the starting config as A, and with the change as B. With no change, B is A again, which
+    shows the noise. The gate is not run, so a change may be faster and wrong."""
+    if rounds < FEWEST_ROUNDS:
+        raise BadInput(f"an interval needs at least {FEWEST_ROUNDS} rounds")
+    workload, source = _read(shape, kernel)
+    with patched(source, patch) as changed:
+        before = config_of(source, workload, start, ())
+        patched_config(source, changed, workload, start, settings)  # refused before the GPU starts
+        if (stage or MAIN) not in (stages := source.stages(workload, before)):
+            raise BadInput(f"the call has no stage {stage!r}; it has {', '.join(stages)}")
+        if not uses_gpu(device):
+            if patch:
+                raise BadInput("with no GPU, only recordings can be shown, and none has a patch")
+            if not settings:
+                raise RunFailed("a kernel's noise against itself can only be measured on a GPU")
+            a, b = (
+                find_recording(source.reference, workload, start == "plain", turned, "roles")
+                for turned in ({}, source.read_settings(list(settings)))
+            )
+            return diff(a, b, stage=stage)
+        with open_runner(source, device) as runner:
+            other, card = runner.with_kernel(changed), runner.environment.device
+            before = config_of(runner.kernel, workload, start, (), card)
+            after = patched_config(runner.kernel, other.kernel, workload, start, settings, card)
+            say("building")
+            sides = ((runner, before), (other, after))
+            for each, config in sides:
+                each.builder.submit(each.kernel, workload, config)
+            x, y = (built_subject(each, workload, config, stage or MAIN) for each, config in sides)
+            mine, theirs, timing = record_rounds(x, y, rounds, say)
+    say("comparing")
+    found = diff_of_rounds([*map(summarize, mine)], [*map(summarize, theirs)], timing)
+    if x.identity == y.identity:
+        same = "A and B are the same binary and launch, so any difference is noise."
+        found = found.but(warnings=(same, *found.warnings))
+    return Compared(found, (mine[0], theirs[0]))
+
+
+def _read(shape: str, kernel: str | None) -> tuple[Workload, Kernel]:
+    load_family(kernel)
+    (workload,) = workloads_of([shape])
+    return workload, Kernel.here(kernel, [workload])
 
 
 def _dated(name: str) -> Path:

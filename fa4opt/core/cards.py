@@ -20,6 +20,17 @@ class Arch:
     def capability(self) -> int:
         return int(self.name.removeprefix("sm_").removesuffix("a"))
 
+    @property
+    def zero_uniform(self) -> int:
+        """The number of URZ. Blackwell has more uniform registers, and UR63 is one of them."""
+        return 255 if self.blackwell else 63
+
+    @property
+    def unrated(self) -> tuple[str, ...]:
+        """Pipes whose load is not counted. A Blackwell product takes its shape from a register,
+        and there is no source for the rates of the packed arithmetic."""
+        return ("tensor", "FMA", "ALU", "shared memory") if self.blackwell else ()
+
 
 SM90 = Arch(
     "sm_90a",

@@ -1,8 +1,8 @@
 """Gains between paired samples, with confidence intervals."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean, median, stdev
-from typing import Protocol
 
 from fa4opt.core.records import Record
 
@@ -18,14 +18,9 @@ class Telemetry(Record):
     other_processes: int = 0  # that hold a compute context on the card
 
 
-class Samples(Protocol):
-    """Times of one launch, by contender and then by round. The worker's `Timings` is one."""
-
-    @property
-    def ms(self) -> tuple[tuple[float, ...], ...]: ...
-
-    @property
-    def telemetry(self) -> Telemetry | None: ...
+class Samples(Record):
+    ms: tuple[tuple[float, ...], ...]  # of one launch, by contender and then by round
+    telemetry: Telemetry | None = None
 
 
 class Comparison(Record):
@@ -52,13 +47,19 @@ class Comparison(Record):
         return max(abs(self.low_pct), abs(self.high_pct))
 
 
-def compare(timings: Samples, candidate: int = 0, reference: int = 1) -> Comparison:
-    """A Student's t interval on the mean of the rounds' log ratios."""
+def margin_of(samples: Sequence[float], tests: int = 1) -> float:
+    """Half of a Student's t interval on their mean, widened for that many `tests` (Bonferroni)."""
     from scipy.special import stdtrit
 
+    factor = float(stdtrit(len(samples) - 1, 1 - (1 - CONFIDENCE) / (2 * tests)))
+    return factor * stdev(samples) / math.sqrt(len(samples))
+
+
+def compare(timings: Samples, candidate: int = 0, reference: int = 1) -> Comparison:
+    """The interval is on the mean of the rounds' log ratios."""
     mine, theirs = timings.ms[candidate], timings.ms[reference]
     logs = [math.log(b / a) for a, b in zip(mine, theirs, strict=True)]
-    margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * stdev(logs) / math.sqrt(len(logs))
+    margin = margin_of(logs)
     gain, low, high = (round(100 * math.expm1(fmean(logs) + m), 3) for m in (0, -margin, margin))
     return Comparison(
         candidate_ms=mine,

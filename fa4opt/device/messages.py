@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import PositiveFloat
 
 from fa4opt.core.records import Record
-from fa4opt.core.stats import Telemetry
+from fa4opt.core.stats import Samples
 from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
 from fa4opt.workloads.gate import CaseResult
@@ -57,9 +57,8 @@ class PeerChoice(Record):
     nonzero_mean_error: float | None = None  # in FP8: the same, with V of non-zero mean
 
 
-class Timings(Record):
-    ms: tuple[tuple[PositiveFloat, ...], ...]  # a launch, by contender and then by round
-    telemetry: Telemetry | None = None
+class Timings(Samples):
+    ms: tuple[tuple[PositiveFloat, ...], ...]
     checks: tuple[CaseResult, ...] = ()  # of what patched contenders' timed launches wrote
 
     def undisturbed(self, rounds: int) -> Self:

@@ -1,11 +1,15 @@
 """A shape's result beside its baseline and the installed peers, in time and in energy."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import median
 
+from fa4opt.core.errors import RunFailed
 from fa4opt.core.paths import file_stem
-from fa4opt.core.records import Stored, now
-from fa4opt.core.stats import Comparison
-from fa4opt.device.bench import time_beside_peers
+from fa4opt.core.records import Record, Stored, now
+from fa4opt.core.stats import Comparison, Telemetry, compare
+from fa4opt.device.gpu import Gpu
+from fa4opt.device.messages import PeerChoice, Regime, Variant
 from fa4opt.device.runner import GpuRunner
 from fa4opt.knobs import Config
 from fa4opt.workloads import Workload
@@ -31,6 +35,45 @@ class Survey(Stored):
     @property
     def faster_peers(self) -> list[str]:
         return [peer for peer, gain in self.against.items() if gain.high_pct < 0]
+
+
+class SideBySide(Record):
+    """Our variants and the peers on one workload, all timed in the same rounds."""
+
+    ms: dict[str, float]  # the median time of one launch, by contender
+    against: dict[str, Comparison]  # the gain of our first variant over each peer
+    peers: dict[str, PeerChoice]  # those that ran
+    skipped: dict[str, str]  # why a peer did not run
+    telemetry: Telemetry | None
+
+
+def time_beside_peers(
+    gpu: Gpu,
+    workload: Workload,
+    ours: Mapping[str, Variant],
+    peers: Sequence[str],
+    rounds: int,
+    regime: Regime = "burst",
+    rivals: Mapping[str, PeerChoice] | None = None,
+) -> SideBySide:
+    """The one measurement behind both `bench` and a search's closing survey. `rivals` are those of
+    `ours` that count as peers."""
+    chosen, skipped = {}, {}
+    for peer in peers:
+        try:
+            chosen[peer] = gpu.choose_peer(peer, workload)
+        except RunFailed as error:
+            skipped[peer] = str(error)
+    names = [*ours, *chosen]
+    timings = gpu.time([*ours.values(), *chosen], workload, rounds, regime)
+    chosen |= rivals or {}
+    return SideBySide(
+        ms=dict(zip(names, map(median, timings.ms), strict=True)),
+        against={peer: compare(timings, 0, names.index(peer)) for peer in chosen},
+        peers=chosen,
+        skipped=skipped,
+        telemetry=timings.telemetry,
+    )
 
 
 def survey_path(run: Path, shape: str) -> Path:

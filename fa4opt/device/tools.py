@@ -19,17 +19,12 @@ def find_tool(name: str) -> str | None:
     return shutil.which(name) or shutil.which(name, path="/usr/local/cuda/bin")
 
 
-def _launching(variant: Variant, workload: Workload, cases: str) -> list[str]:
-    launch = module_command("fa4opt.worker.single_launch")
-    return [*launch, variant.model_dump_json(), workload.key, cases]
+def launching(*words: str) -> list[str]:
+    """The command that calls a function of `fa4opt.worker.once`."""
+    return [*module_command("fa4opt.worker.once"), *words]
 
 
-def run_under(tool: Sequence[str], variant: Variant, workload: Workload, cases: str) -> str | None:
-    """The tool's output for the `target` or the `hard` cases, or None if it ran out of time."""
-    return run_tool([*tool, *_launching(variant, workload, cases)], {})[0]
-
-
-def run_tool(command: Sequence[str], environment: dict[str, str]) -> tuple[str | None, int]:
+def run_tool(command: Sequence[str], **environment: str) -> tuple[str | None, int]:
     """Its output and exit status. The output is None if it ran out of time."""
     child = Child(command, env=os.environ | environment, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
     try:
@@ -49,9 +44,10 @@ def check_memory(
     command = [tool, "--tool", "memcheck", "--report-api-errors", "no"]
     for name in [symbol] if isinstance(symbol, str) else symbol:
         command += ["--kernel-name", f"kne={name}"]
+    command += launching("built", variant.model_dump_json(), workload.key, "hard")
     # Without torch's pooling, a step past a tensor is a step past an allocation.
     environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    return read_memcheck(*run_tool([*command, *_launching(variant, workload, "hard")], environment))
+    return read_memcheck(*run_tool(command, **environment))
 
 
 def read_memcheck(output: str | None, status: int = 0) -> str:

@@ -24,8 +24,7 @@ from fa4opt.render import charts
 from fa4opt.render.diff import draw_diff
 from fa4opt.render.search import outcome, ranked_credits
 from fa4opt.render.text import Lines, duration, energy, gain, printable
-from fa4opt.render.timeline import Selection
-from fa4opt.render.trace import draw_trace
+from fa4opt.render.trace import View, draw_trace
 from fa4opt.trace.diff import diff
 from fa4opt.trace.file import SUFFIX, load_header
 from fa4opt.trace.model import Trace
@@ -90,7 +89,7 @@ def _timelines(report: Report, history: ShapeHistory) -> tuple[str, Markup] | No
     elif only := before or after:
         what = "The baseline" if before else "The winner"
         what += "" if before and after else "; the other has no trace"
-        lines = draw_trace(screen, only, summarize(only), Selection(), False, [])
+        lines = draw_trace(View(screen), only, summarize(only), [])
     else:
         return None
     for line in lines:

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import TYPE_CHECKING
 
+from fa4opt.commands.benchmarking import Bench, Row
 from fa4opt.commands.doctor import Diagnosis
-from fa4opt.commands.staleness import Examined
 from fa4opt.core.paths import tuned_file
-from fa4opt.device.bench import Bench, Row
 from fa4opt.knobs import Knob, spell
 from fa4opt.render.text import Lines, heading, indented, table, text, warning
 from fa4opt.workloads.mix import Coverage, Mix
 from fa4opt.workloads.requests import starts_with_requests
+
+if TYPE_CHECKING:
+    from fa4opt.commands.tuned import Examined
 
 LISTED = 20  # unsupported calls
 
@@ -92,7 +95,7 @@ def draw_coverage(coverage: Coverage) -> Lines:
     return [*lines, *map(warning, coverage.notes)]
 
 
-def draw_tuned(found: Sequence[Examined]) -> Lines:
+def draw_tuned(found: Sequence["Examined"]) -> Lines:
     styles = {"current": "green", "stale": "bold yellow"}
     lines: Lines = []
     for (store, device), group in groupby(found, lambda each: (each.store, each.entry.device)):

@@ -14,6 +14,7 @@ from fa4opt.ledger.history import Result
 from fa4opt.ledger.report import Report
 from fa4opt.render.text import (
     Lines,
+    device_line,
     duration,
     energy,
     gain,
@@ -95,8 +96,7 @@ def disturbances(entry: Entry) -> dict[str, str]:
 
 
 def draw_log(report: Report, shown: Sequence[Entry], configs: Configs) -> Lines:
-    device = report.device
-    lines: Lines = [recorded_banner(device) if report.source == "recorded" else text(device, "dim")]
+    lines: Lines = [device_line(report.device, report.source)]
     by_shape: dict[str, list[Entry]] = {}
     for entry in shown:
         by_shape.setdefault(entry.shape, []).append(entry)

@@ -53,6 +53,10 @@ def recorded_banner(device: str) -> Text:
     return text(f" RECORDED on an {device}, not measured on this machine ", "bold reverse")
 
 
+def device_line(device: str, source: str) -> Text:
+    return recorded_banner(device) if source == "recorded" else text(device, "dim")
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> Table:
     """`align` has a letter a column: `l`eft, `r`ight, a whole `n`umber, or left and `w`rapped."""
     made = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))

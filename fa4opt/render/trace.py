@@ -3,24 +3,16 @@
 import textwrap
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from rich.console import Console, Group
 from rich.text import Text
 
 from fa4opt.core.symbols import kernel_name
 from fa4opt.knobs import spell_config
-from fa4opt.render import pipes, timeline
+from fa4opt.render import timeline
 from fa4opt.render.heat_map import heat_map
-from fa4opt.render.text import (
-    Lines,
-    duration,
-    heading,
-    indented,
-    recorded_banner,
-    table,
-    text,
-    warning,
-)
+from fa4opt.render.text import Lines, device_line, duration, heading, indented, table, text, warning
 from fa4opt.render.timeline import Selection
 from fa4opt.trace.findings import UNKNOWN, Finding, Suggestion
 from fa4opt.trace.lanes import Lane
@@ -33,35 +25,36 @@ TABLE_LANES = 4  # past this many, the summary's table leaves out the roles that
 NO_KNOB = "No knob is known to answer this; it may take a change to the source."
 
 
-def draw_stages(
-    console: Console,
-    trace: Trace,
-    summary: Summary,
-    selection: Selection,
-    everything: bool,
-    grid: bool,
-    footer: Lines,
-) -> Lines:
-    """A screen for each stage of the call, in launch order. `grid` draws the SMs instead.
+class View(NamedTuple):
+    """How a trace is to be drawn."""
+
+    console: Console
+    selection: Selection = Selection()
+    everything: bool = False  # and not only what fits one screen
+    grid: bool = False  # the SMs, in place of the roles
+
+
+def draw_stages(view: View, trace: Trace, summary: Summary, footer: Lines) -> Lines:
+    """A screen for each stage of the call, in launch order.
 
     A selection names SMs, CTAs and roles of one launch, so with one only the main stage is drawn.
     """
     summaries = {each.stage: each for each in (summary, *summary.others)}
-    stages = trace.stages if selection == Selection() else {summary.stage: trace}
+    stages = trace.stages if view.selection == Selection() else {summary.stage: trace}
     lines: Lines = []
     for number, (name, stage) in enumerate(stages.items(), 1):
-        if grid:
-            lines += _draw_grid(console, stage, summaries[name], selection, everything)
+        if view.grid:
+            lines += _draw_grid(view, stage, summaries[name])
         else:
-            ending = footer if number == len(stages) else []
-            lines += draw_trace(console, stage, summaries[name], selection, everything, ending)
+            lines += draw_trace(
+                view, stage, summaries[name], footer if number == len(stages) else []
+            )
         lines.append("")
     return lines[:-1]
 
 
-def _draw_grid(
-    console: Console, trace: Trace, summary: Summary, selection: Selection, everything: bool
-) -> Lines:
+def _draw_grid(view: View, trace: Trace, summary: Summary) -> Lines:
+    console, selection, everything, _ = view
     header: Lines = [*draw_header(summary), ""]
     if everything or selection.sm is not None:
         return header + timeline.sm_rows(trace, selection, console.width)
@@ -69,22 +62,16 @@ def _draw_grid(
     return [*header, *heat_map(trace, console.width, max(12, room), selection.window_us).lines]
 
 
-def draw_trace(
-    console: Console,
-    trace: Trace,
-    summary: Summary,
-    selection: Selection,
-    everything: bool,
-    footer: Lines,
-) -> Lines:
+def draw_trace(view: View, trace: Trace, summary: Summary, footer: Lines) -> Lines:
     """One screen, with as many findings as fit; or `everything`."""
+    console, selection, everything, _ = view
     width, grid = console.width, summary.grid
     pace = iteration_ns(summary)
     # In a short launch that is bound by memory, the start and the end matter as much as the loop.
     short = summary.stream and summary.stream.memory_bound and 1000 * grid.span_us < FEW_LAPS * pace
     window = timeline.choose_window(trace, selection, 0 if short else pace, width)
     rows = timeline.role_rows(trace, summary.roles, window, selection.role)
-    inferred = [] if selection.role else pipes.inferred_rows(trace, summary, window)
+    inferred = [] if selection.role else timeline.inferred_rows(trace, summary, window)
     lanes = [lane for lane in summary.roles if timeline.is_chosen(lane.name, selection.role)]
     tiles = f"{grid.tiles:,} tiles in " if grid.knows_tiles else ""
     ctas = f"{grid.ctas:,} CTAs on {grid.used_sms} SMs at {grid.ghz:.2f} GHz"
@@ -95,7 +82,7 @@ def draw_trace(
         timeline.axis(window),
         *rows,
         *inferred,
-        *(pipes.path_line(summary) if inferred and everything else []),
+        *(timeline.path_line(summary) if inferred and everything else []),
         *_tables(lanes, everything, summary.fidelity.empty_probe_cycles),
         "",
         heading("Grid", f"{tiles}{ctas}; SMs idle {1 - grid.occupied_share:.1%}"),
@@ -158,9 +145,7 @@ def fidelity(summary: Summary) -> str:
 
 
 def draw_header(summary: Summary) -> Lines:
-    recorded = summary.source == "recorded"
-    lines: Lines = [recorded_banner(summary.device) if recorded else text(summary.device, "dim")]
-    lines.append(heading(title(summary)))
+    lines: Lines = [device_line(summary.device, summary.source), heading(title(summary))]
     if summary.call:
         place = f"{duration(summary.ms)}, in the call {' → '.join(summary.call.stages)}"
         lines.append(heading(f"Stage {summary.stage}", place))

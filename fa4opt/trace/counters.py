@@ -2,9 +2,8 @@
 
 import csv
 
-from fa4opt.core.remote import module_command
 from fa4opt.device.messages import Variant
-from fa4opt.device.tools import TIMEOUT, find_tool, run_tool, run_under
+from fa4opt.device.tools import TIMEOUT, find_tool, launching, run_tool
 from fa4opt.trace.model import Counters
 from fa4opt.workloads import Workload
 
@@ -22,12 +21,11 @@ def read_counters(variant: Variant, workload: Workload | None = None) -> Counter
     if not (ncu := find_tool("ncu")):
         return Counters(missing="Nsight Compute (ncu) is not on PATH; the CUDA toolkit has it")
     options = ["--csv", "--clock-control", "none", "--profile-from-start", "off"]
-    tool = [ncu, *options, "--metrics", ",".join(METRICS.values())]
-    if workload:
-        output = run_under(tool, variant, workload, "target")
-    else:
-        once = [*module_command("fa4opt.worker.single_relaunch"), variant.model_dump_json()]
-        output, _ = run_tool([*tool, *once], {})
+    sent = variant.model_dump_json()
+    words = ("built", sent, workload.key, "target") if workload else ("captured", sent)
+    output, _ = run_tool(
+        [ncu, *options, "--metrics", ",".join(METRICS.values()), *launching(*words)]
+    )
     if output is None:
         return Counters(missing=f"Nsight Compute did not finish in {TIMEOUT} s")
     return parse_report(output)

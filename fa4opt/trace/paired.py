@@ -4,16 +4,15 @@ Phases are counted in cycles and turned into µs at one clock, since the clock d
 to launch by more than a small change does. What the clock did has a row of its own.
 """
 
-import math
 import random
 import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.core.stats import CONFIDENCE, Comparison, compare
+from fa4opt.core.stats import Comparison, compare, margin_of
 from fa4opt.trace import rivals
 from fa4opt.trace.diff import Diff, Row, diff, next_try
 from fa4opt.trace.model import Trace
@@ -137,16 +136,13 @@ def _clock_rows(pair: tuple[Summary, Summary], ghz: float) -> list[Row]:
 
 
 def _pooled(rounds: Sequence[Sequence[Row]], tests: int, floor: float) -> tuple[Row, ...]:
-    """Student's t intervals on the paired differences, widened for `tests` rows (Bonferroni)."""
-    from scipy.special import stdtrit
-
-    count, pooled = len(rounds), []
-    factor = float(stdtrit(count - 1, 1 - (1 - CONFIDENCE) / (2 * tests))) / math.sqrt(count)
+    """With intervals on the paired differences, which hold for `tests` rows together."""
+    pooled = []
     named = [{row.name: (row.a_us, row.b_us) for row in rows} for rows in rounds]
     for name in dict.fromkeys(name for rows in named for name in rows):
         mine, theirs = zip(*(rows.get(name, (0, 0)) for rows in named), strict=True)
         deltas = [y - x for x, y in zip(mine, theirs, strict=True)]
-        delta, margin = fmean(deltas), factor * stdev(deltas)
+        delta, margin = fmean(deltas), margin_of(deltas, tests)
         row = Row.of(name, fmean(mine), fmean(theirs), max(margin, floor))
         pooled.append(row.but(interval_us=(round(delta - margin, 3), round(delta + margin, 3))))
     return tuple(pooled)

@@ -39,15 +39,16 @@ class Relaunch:
         self._parameters = launch.parameters(starts)
         places = [self._parameters.ctypes.data + offset for offset in launch.offsets]
         self._table = (ctypes.c_void_p * max(1, len(places)))(*places)
-        self._stale: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.stale: list[tuple[torch.Tensor, torch.Tensor]] = []
         moves = [(r.start, r.size, new) for r, new in zip(launch.regions, starts, strict=True)]
         sums = [_word_sum(each) for each in self._before]
         for each in self._before:  # a workspace may hold pointers too, as TMA descriptors do
-            _move_pointers(each, moves)
+            for words in _words(each):
+                words.copy_(_moved(words, moves))
         self._spread = self._own_spread(cubin)
         self._check_against_program(sums, [(new, size, old) for old, size, new in moves])
         self.run(cubin)
-        self._stale = self._not_idempotent()
+        self.stale = self._not_idempotent()
         self.restore()
         self.run(cubin)
         self.run(cubin)
@@ -96,12 +97,8 @@ class Relaunch:
 
     def put_back(self) -> None:
         """Undo what the last launch did to the memory that the next one needs."""
-        for memory, before in self._stale:
+        for memory, before in self.stale:
             memory.copy_(before)
-
-    @property
-    def puts_back(self) -> bool:
-        return bool(self._stale)
 
     def launch_as_is(self, cubin: Path) -> None:
         launch = self.launch
@@ -147,11 +144,6 @@ def _moved(words: torch.Tensor, moves: Sequence[Move]) -> torch.Tensor:
     return moved
 
 
-def _move_pointers(memory: torch.Tensor, moves: Sequence[Move]) -> None:
-    for words in _words(memory):
-        words.copy_(_moved(words, moves))
-
-
 def _word_sum(memory: torch.Tensor, moves: Sequence[Move] = ()) -> int:
     return sum(int(_moved(words, moves).sum()) for words in _words(memory)) % 2**64
 
@@ -165,7 +157,7 @@ class RelaunchWorker(Worker):
         """The time that it takes to put memory back is left out."""
         timings = time_paired([*map(self._run, contenders)], rounds, regime, self._monitor)
         assert self._relaunch
-        if not self._relaunch.puts_back:
+        if not self._relaunch.stale:
             return timings
         (copying,) = time_briefly([self._relaunch.put_back])
         # The copies' own timing is noisy, and must not leave a tiny kernel with no time at all.

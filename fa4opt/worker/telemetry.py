@@ -1,6 +1,8 @@
-"""Clocks, power and throttle reasons from NVML. They are only ever read."""
+"""Clocks, power, energy and throttle reasons from NVML. They are only ever read."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from statistics import median
 
 import pynvml
@@ -10,6 +12,7 @@ from fa4opt.core.stats import Telemetry
 
 _REASONS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "hardware thermal"}
 _REASONS |= {0x80: "power brake"}
+Reading = tuple[float, int | None]  # seconds, and millijoules
 
 
 class Monitor:
@@ -59,3 +62,13 @@ class Monitor:
             ),
             other_processes=self._other_processes(),
         )
+
+
+def mean_watts(readings: Sequence[Reading]) -> float | None:
+    """Between the energy counter's first step and its last. A reading between steps is stale."""
+    known = [(seconds, count) for seconds, count in readings if count is not None]
+    steps = [later for earlier, later in pairwise(known) if later[1] != earlier[1]]
+    if len(steps) < 3:
+        return None
+    (start, before), (end, after) = steps[0], steps[-1]
+    return (after - before) / 1000 / (end - start)

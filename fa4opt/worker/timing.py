@@ -9,9 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from fa4opt.device.messages import Regime, Timings
-from fa4opt.worker.energy import Reading, mean_watts
 from fa4opt.worker.graphs import as_graph
-from fa4opt.worker.telemetry import Monitor
+from fa4opt.worker.telemetry import Monitor, Reading, mean_watts
 
 BURST_MS = 12
 PAUSE_S = 0.05

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fa4opt.commands.comparing import diff_change
+from fa4opt.commands.tracing import diff_change
 from fa4opt.device.choice import open_runner
 from fa4opt.kernel import Kernel
 from fa4opt.runtime.tuned import config_for
