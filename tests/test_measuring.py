@@ -105,7 +105,7 @@ def test_waiting_for_the_card_does_not_count_against_a_winner(monkeypatch, kerne
     claimed = Comparison(candidate_ms=(2000,), reference_ms=(100,), **figures)
     with open_runner(kernel) as runner:
         pair = [runner.variant(SMALL, kernel.info.plain)] * 2
-        runner.gpu.lock = lock = Contended()
+        runner.gpu.lock = lock = Contended
         cross_check(runner.gpu, SMALL, pair, claimed)
         assert runner.gpu.lock is lock
         with pytest.raises(KernelFailed, match="the judge's clock"):

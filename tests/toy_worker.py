@@ -4,7 +4,7 @@ import torch
 
 from fa4opt.build.device_code import Signature
 from fa4opt.core.remote import serve
-from fa4opt.worker import binding, server
+from fa4opt.worker import server
 from fa4opt.workloads.families import find_family
 from tests.pretend import pretend_card
 
@@ -33,7 +33,7 @@ def main():
 
         return launch
 
-    binding.load_function = load_function
+    server.load_function = load_function
     family = find_family("moments")
     peer = family.own_peers["torch"]
 

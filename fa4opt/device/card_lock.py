@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 VARIABLE = "FA4OPT_TURNS"  # names the folder of the lock to the workers that share it
 
@@ -13,8 +12,8 @@ _FOLDERS: dict[int, tempfile.TemporaryDirectory[str]] = {}  # of this process's 
 
 
 class CardLock:
-    """Many may hold it together, to prepare; one holds it alone, to measure. `with lock` holds it
-    alone. It works among threads and among processes, and is released when its holder dies."""
+    """Many may hold it together, to prepare; one holds it alone, to measure. It works among
+    threads and among processes, and is released when its holder dies."""
 
     def __init__(self, folder: str | None, finish: Callable[[], object] = lambda: None) -> None:
         """All who name the same `folder` share the lock; with no folder, nobody waits.
@@ -33,13 +32,6 @@ class CardLock:
 
     def alone(self) -> AbstractContextManager[None]:
         return self._hold(fcntl.LOCK_EX)
-
-    def __enter__(self) -> None:
-        (held := self.alone()).__enter__()
-        self._held = held
-
-    def __exit__(self, *error: Any) -> None:
-        self._held.__exit__(*error)
 
     @contextmanager
     def _hold(self, how: int) -> Iterator[None]:

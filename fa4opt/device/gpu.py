@@ -1,7 +1,7 @@
 """The parent's handle on the GPU worker. A worker that hangs or faults is replaced."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ class Gpu(Closing):
         `index` counts among the visible GPUs."""
         self._seed, self.patience, self.index, self._inputs = seed, patience, index, inputs
         # It is held during each call, so that no worker of this process disturbs another's timing.
-        self.lock: AbstractContextManager[object] = CardLock.of_card(index)
+        self.lock: Callable[[], AbstractContextManager[object]] = CardLock.of_card(index).alone
         self.variables = _only(index)
         self._worker = Remote(self.worker_module, self.variables)
         self._spare = Remote(self.worker_module, self.variables)
@@ -75,8 +75,8 @@ class Gpu(Closing):
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Keep the card across several calls, so that none of them has to wait for it."""
-        with (lock := self.lock):
-            self.lock = nullcontext()
+        with (lock := self.lock)():
+            self.lock = nullcontext
             try:
                 yield
             finally:
@@ -148,7 +148,7 @@ class Gpu(Closing):
         self._started = True
         try:
             self._worker.start()
-            with self.lock:
+            with self.lock():
                 request = {"seed": self._seed, "inputs": self._inputs}
                 found = self._worker.call("start", START_TIMEOUT, **request)
             return Environment.model_validate(found)
@@ -161,7 +161,7 @@ class Gpu(Closing):
         if not (self._started and self._worker.running):
             self._start()
         try:
-            with self.lock:
+            with self.lock():
                 return self._worker.call(method, seconds, **arguments)
         except RemoteTimeout as error:
             raise KernelFailed("hung", f"the GPU worker was killed: {error}") from None

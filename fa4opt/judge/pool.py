@@ -182,7 +182,7 @@ def _gating_runners(runner: GpuRunner, count: int) -> Iterator[list[GpuRunner]]:
 
         def start(_: int) -> GpuRunner:
             gpu = stack.enter_context(runner.gpu.twin())
-            gpu.lock = nullcontext()
+            gpu.lock = nullcontext
             return runner.with_gpu(gpu)
 
         with ThreadPoolExecutor() as threads:

@@ -1,6 +1,7 @@
 """Launches a kernel for a tool that watches this process: `once FUNCTION ARGUMENT...`."""
 
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -8,9 +9,9 @@ from fa4opt.core.errors import Fa4optError
 from fa4opt.device.captured_launch import read_captured
 from fa4opt.device.messages import Variant
 from fa4opt.spec import load_spec
-from fa4opt.worker.binding import bind_variant
 from fa4opt.worker.peers import modes_of
 from fa4opt.worker.relaunch import Relaunch
+from fa4opt.worker.server import bind_variant
 from fa4opt.workloads import parse_workload
 
 
@@ -50,7 +51,8 @@ def peer(name: str, shape: str) -> None:
 
 
 if __name__ == "__main__":
+    functions: dict[str, Callable[..., None]] = {"built": built, "captured": captured, "peer": peer}
     try:
-        {"built": built, "captured": captured, "peer": peer}[sys.argv[1]](*sys.argv[2:])
+        functions[sys.argv[1]](*sys.argv[2:])
     except Fa4optError as error:
         sys.exit(str(error))

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ from fa4opt.core.errors import RunFailed
 from fa4opt.core.remote import serve
 from fa4opt.device import card_lock
 from fa4opt.device.messages import PeerChoice, Regime, Timings, Variant
-from fa4opt.spec import load_spec
-from fa4opt.worker.binding import bind_variant
+from fa4opt.runtime.loader import load_function
+from fa4opt.spec import MAIN, load_spec
 from fa4opt.worker.gate import Launcher, poison, run_case, same_bits, snapshot
 from fa4opt.worker.graphs import as_graph
 from fa4opt.worker.integrity import Seal
@@ -221,6 +222,21 @@ class Worker:
                     f"the GPU has too little free memory for {case.workload.key} ({case.name})"
                 ) from None
         return self._problems[case]
+
+
+def bind_variant(variant: Variant, workload: Workload, sms: int) -> Launcher:
+    """A function that launches all of the variant's stages."""
+    functions = {
+        stage: _function(code.library, code.cubin, variant.instance)
+        for stage, code in variant.stages.items()
+    }
+    main = functions.pop(MAIN)
+    return load_spec(variant.kernel).bind(main, workload, variant.config, sms, **functions)
+
+
+@cache
+def _function(library: Path, cubin: Path | None, instance: int) -> Any:
+    return load_function(library, cubin)
 
 
 if __name__ == "__main__":
