@@ -1,4 +1,4 @@
-"""Measures FP8's speed and error beside bf16 and the peers, for docs/fp8.md. It needs an H100.
+"""Measures FP8's speed and error beside bf16 and the peers, for the docs. It needs an H100.
 
 python -m tools.fp8_study speed lengths tradeoff --inputs smollm2.safetensors
 
@@ -26,8 +26,7 @@ from fa4opt.core.errors import RunFailed
 from fa4opt.core.stats import tflops
 from fa4opt.device.card_lock import CardLock
 from fa4opt.flash import hadamard
-from fa4opt.kernel import Kernel, kernel_for
-from fa4opt.knobs import Config
+from fa4opt.kernel import kernel_for
 from fa4opt.runtime import tuned
 from fa4opt.runtime.loader import bind_artifact
 from fa4opt.worker.gate import poison, run_case
@@ -43,7 +42,6 @@ from fa4opt.workloads.families import FP8_PEERS
 from fa4opt.workloads.suites import CORE_SUITE
 
 ROOT = Path(__file__).parent.parent
-RELEASED = ROOT / "tests" / "released" / "0.1.0" / "shipped.json"
 ARCH, DEVICE, SMS = "sm_90a", "NVIDIA H100 80GB HBM3", 132
 FA3_BUILDS = ("vllm", "fa3")
 LENGTHS = [2**n for n in range(7, 18)]
@@ -67,11 +65,10 @@ class Ours:
     builder: Builder
     shape: Shape
     settings: str = ""
-    given: Config | None = None  # in place of the tuned config
 
     def __post_init__(self) -> None:
         self.kernel = kernel_for([self.shape], ARCH)
-        config = self.given or tuned.config_for(self.kernel, self.shape, DEVICE)
+        config = tuned.config_for(self.kernel, self.shape, DEVICE)
         settings = self.kernel.read_settings(self.settings.split())
         self.config = self.kernel.overridden(self.shape, config, settings)
         self._built = self.builder.submit(self.kernel, self.shape, self.config)
@@ -120,16 +117,12 @@ def timed(runs: dict[str, Run], shape: Shape, rounds: int) -> dict[str, float]:
 
 
 def speed(make: Make, options: argparse.Namespace) -> Iterator[Row]:
-    """FP8 beside bf16, today's and release 0.1.0's, on the long core shapes with large heads."""
-    entries = {entry.shape: entry for entry in tuned.Store.read(RELEASED).entries}
-    plans = []
-    for shape in map(parse_shape, CORE_SUITE):
-        if shape.seqlen_k >= 4096 and shape.head_dim >= 128:
-            entry = entries[shape.key]
-            old = make(shape, given=Kernel.named("hopper").read_stored(entry.config))
-            if old.identity != entry.identity:
-                raise RunFailed(f"{shape.key} no longer compiles to the released binary")
-            plans.append({OURS: make(in_fp8(shape)), "bf16": make(shape), "bf16 of 0.1.0": old})
+    """FP8 beside bf16, on the long core shapes with large heads."""
+    plans = [
+        {OURS: make(in_fp8(shape)), "bf16": make(shape)}
+        for shape in map(parse_shape, CORE_SUITE)
+        if shape.seqlen_k >= 4096 and shape.head_dim >= 128
+    ]
     return (_speed_row(ours, options.rounds) for ours in plans)
 
 
