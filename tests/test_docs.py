@@ -4,6 +4,7 @@ import pkgutil
 import re
 import shlex
 import tomllib
+from itertools import takewhile
 
 import pytest
 from typer.main import get_command
@@ -11,10 +12,18 @@ from typer.testing import CliRunner
 
 from fa4opt.cli import app
 from fa4opt.core.environment import sign_of_gpu
+from fa4opt.kernel import Kernel
+from fa4opt.knobs import read_config, split_settings
+from fa4opt.spec import bundled_kernels
+from fa4opt.workloads import parse_workload
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = sorted(ROOT.glob("docs/*/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS, *ROOT.glob("skills/*/SKILL.md")]
+COMMANDS = get_command(app).commands
+OWN_FOLDERS = "fa4opt|kernels|tests|tools|examples|experiments|traces|docs|\\.ci"
 replayed = pytest.mark.skipif(bool(sign_of_gpu()), reason="the page shows a replay")
+each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 
 
 def page(name):
@@ -25,25 +34,19 @@ def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def test_the_architecture_page_names_every_part_in_the_order_of_the_layers():
-    text = page("architecture")
-    parts = [*ROOT.glob("fa4opt/*.py"), *ROOT.glob("fa4opt/*/__init__.py")]
-    names = {p.name if p.parent.name == "fa4opt" else f"{p.parent.name}/" for p in parts}
-    names |= {f"kernels/{spec.parent.name}/" for spec in ROOT.glob("kernels/*/spec.py")}
-    assert {name for name in names if f"`{name}`" not in text} == set()
-
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"][::-1]
-    height = {name: n for n, layer in enumerate(layers) for name in re.findall(r"\w+", layer)}
-    heights = [
-        height[name]
-        for name in re.findall(r"(?m)^\| `([a-z]+)(?:/|\.py)` \|", text)
-        if name in height
-    ]
-    assert heights == sorted(heights) and len(heights) == len(height) - 1  # all but __main__
+def command_lines(text):
+    """The words after each `fa4opt`, in a block or in the prose, up to another program's."""
+    lines = re.split(r"\n|&&| \| | > ", "".join(blocks(text, "sh")))
+    for line in (*lines, *re.findall(r"`(fa4opt [a-z][^`]*)`", text)):
+        if line.strip().startswith("fa4opt "):
+            yield list(takewhile("--".__ne__, shlex.split(line, comments=True)[1:]))
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def values_of(option, words):
+    return [words[at + 1] for at, word in enumerate(words[:-1]) if word == option]
+
+
+@pytest.mark.parametrize("path", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
 def test_links_lead_to_a_file_and_a_heading(path):
     for link in re.findall(r"\]\((?!http)([^)\s]+)\)", path.read_text()):
         file, _, anchor = link.partition("#")
@@ -54,33 +57,73 @@ def test_links_lead_to_a_file_and_a_heading(path):
             assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
 
 
-def test_every_page_command_and_public_name_can_be_found():
-    readme = PAGES[0].read_text()
-    assert [path.name for path in PAGES[1:] if f"(docs/{path.name})" not in readme] == []
-    for command in get_command(app).commands:
-        assert re.search(rf"(?m)^\| `{command}\b", page("commands")), command
-        assert command == "mcp" or f"| `{command}` | `fa4opt.commands." in page("api"), command
-    for name in re.findall(r"`(fa4opt(?:\.\w+)+)`", page("api")):
-        assert pkgutil.resolve_name(name)
+@each_page
+def test_the_files_and_python_names_exist(path):
+    text = path.read_text()
+    for name in re.findall(rf"[` ]((?:{OWN_FOLDERS})/[\w./-]*)", text):
+        assert "NAME" in name or (ROOT / name.rstrip(".")).exists(), name
+    for name in re.findall(r"`(fa4opt(?:\.\w+)+)`", text):
+        assert name == "fa4opt.families" or pkgutil.resolve_name(name)  # that is an entry point's
+    for module, cell in re.findall(r"(?m)^\| `(fa4opt[\w.]+)` \| (`[^|]*)\|$", text):
+        for name in re.findall(r"`([\w.]+)`", cell):
+            assert pkgutil.resolve_name(f"{module}.{name}")
+
+
+@each_page
+def test_the_commands_take_the_options_shapes_and_knobs_that_are_shown(path):
+    for name, *words in command_lines(path.read_text()):
+        known = {flag for each in COMMANDS[name].params for flag in each.opts + each.secondary_opts}
+        assert {word for word in words if word.startswith("-")} <= known, words
+        for shape in values_of("--shape", words):
+            assert shape.isupper() or ":" in shape or parse_workload(shape.removesuffix("-clip8"))
+        settings = [each for each in values_of("--set", words) if not each.isupper()]
+        if settings and not values_of("--kernel", words):
+            assert read_config(Kernel.named("hopper").info.knobs, split_settings(settings))
+
+
+def test_every_page_command_and_kernel_can_be_found():
+    readme, commands = PAGES[0].read_text(), page("reference/commands")
+    assert [path.name for path in DOCS if f"({path.relative_to(ROOT)})" not in readme] == []
+    assert [name for name in COMMANDS if not re.search(rf"(?m)^\| `{name}\b", commands)] == []
+    internals = page("internals/kernels") + page("internals/structure")
+    assert [name for name in bundled_kernels() if f"`{name}`" not in internals] == []
+
+
+def test_the_structure_page_names_every_part_in_the_order_of_the_layers():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"][:0:-1]  # all but __main__
+    height = {name: n for n, layer in enumerate(layers) for name in re.findall(r"\w+", layer)}
+    names = re.findall(r"(?m)^\| `([a-z]+)(?:/|\.py)` \|", page("internals/structure"))
+    assert sorted(names) == sorted(height) and names == sorted(names, key=height.get)
 
 
 @replayed
-def test_the_tutorials_commands_print_what_it_shows(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "headings"),
+    [
+        ("guides/tune", ["A first run"]),
+        ("guides/trace", ["Read a trace", "Look closer", "Diffs"]),
+    ],
+)
+def test_a_guides_commands_print_what_it_shows(name, headings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    for step in page("tutorial").split("\n## ")[1:-1]:
-        printed = ""
-        for command in "".join(blocks(step, "sh")).splitlines():
-            result = CliRunner().invoke(app, shlex.split(command)[1:], catch_exceptions=False)
-            assert result.exit_code == 0, result.output
-            printed += result.stdout
-        shown = "".join(blocks(step, "text")).splitlines()
-        assert shown and [line for line in shown if line not in printed] == []
+    (tmp_path / "traces").symlink_to(ROOT / "traces")
+    sections = dict(each.split("\n", 1) for each in re.split(r"(?m)^#+ ", page(name))[1:])
+    text, printed = "".join(sections[each] for each in headings), ""
+    for line in "".join(blocks(text, "sh")).splitlines():
+        words = shlex.split(line, comments=True)[1:]
+        words += ["--json"] if words[0] == "view" else []  # there is no terminal
+        result = CliRunner().invoke(app, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        printed += result.stdout
+    shown = "".join(blocks(text, "text")).splitlines()
+    assert shown and [line for line in shown if line not in printed] == []
 
 
 @replayed
-def test_the_api_pages_example_runs(tmp_path, monkeypatch, capsys):
+def test_the_example_of_commands_as_functions_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(blocks(page("api"), "python")[0], {})
+    exec(blocks(page("reference/functions"), "python")[-1], {})
     speedup, entries = map(float, capsys.readouterr().out.split())
     assert speedup > 1.2 and entries > 5

@@ -1,4 +1,4 @@
-"""Draws the README's pictures from the shipped traces: python tools/screenshots.py"""
+"""Draws the docs' screens from the shipped traces: python tools/screenshots.py"""
 
 import asyncio
 import io

@@ -20,7 +20,7 @@ def root() -> Path:
     if not (folder / "PKG-INFO").is_file() or not (folder / HOME).is_dir():
         raise RunFailed(
             f"set {VARIABLE} to the unpacked source distribution of flash-attn {TESTED}. "
-            "docs/examples.md has the commands that fetch it."
+            "docs/guides/own-kernel.md has the commands that fetch it."
         )
     return folder
 

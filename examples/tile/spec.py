@@ -1,4 +1,4 @@
-"""A CUDA Tile kernel for `fa4opt --kernel examples/tile`. docs/examples.md explains it."""
+"""A CUDA Tile kernel for `fa4opt --kernel examples/tile`; see docs/guides/own-kernel.md."""
 
 import math
 from collections.abc import Callable

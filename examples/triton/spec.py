@@ -1,4 +1,4 @@
-"""A Triton kernel for `fa4opt --kernel examples/triton`. docs/other-kernels.md explains it."""
+"""A Triton kernel for `fa4opt --kernel examples/triton`; see docs/guides/own-kernel.md."""
 
 import math
 from collections.abc import Callable

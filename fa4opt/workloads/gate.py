@@ -7,7 +7,7 @@ from fa4opt.core.records import Record
 RATIO_LIMIT = 2.0
 LSE_LIMIT = 2e-4
 # FP8's floor is the root mean square of the relative error of rounding to e4m3, which is what
-# rounding the weights costs the output. docs/fp8.md explains these three.
+# rounding the weights costs the output. docs/internals/judge.md explains these three.
 FP8_FLOOR = 0.0265
 FP8_RATIO_LIMIT = 1.5
 FP8_LSE_LIMIT = 2**-4
