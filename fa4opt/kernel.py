@@ -1,6 +1,7 @@
 """A kernel as the rest of fa4opt sees it: a folder of source, and its spec's answers."""
 
 import inspect
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
@@ -294,15 +295,17 @@ def kernel_for(workloads: Sequence[Workload], arch: str | None = None) -> Kernel
     """The kernel to use when none is asked for: the bundled one that takes most of these.
 
     Among equals, one that calls itself the better default for all of them comes first, and then
-    the architecture's usual one. If none takes any, one that knows their features says why.
+    the architecture's usual one. If none takes any, the one that comes nearest says why.
     """
     if not workloads:
         return _bundled(default_kernel(arch), arch)
 
     def merit(kernel: Kernel) -> tuple[int, bool, int]:
         taken = [workload for workload in workloads if kernel.takes(workload)]
-        declared = 0 if taken else sum(not kernel._undeclared(each) for each in workloads)
-        return len(taken), bool(taken) and all(map(kernel.is_default_for, taken)), declared
+        lacking = [] if taken else [name for w in workloads for name in kernel._undeclared(w)]
+        # To be of another family or pass is further off than to lack any features.
+        misfit = sum(100 if re.search("^backward| workloads$", name) else 1 for name in lacking)
+        return len(taken), bool(taken) and all(map(kernel.is_default_for, taken)), -misfit
 
     return max(default_kernels(arch), key=merit)
 

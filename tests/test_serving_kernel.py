@@ -55,6 +55,12 @@ def test_a_head_size_that_no_kernel_takes_is_given_as_the_reason(shape):
         kernel_for([workload]).require_supported(workload)
 
 
+def test_a_feature_that_the_backward_pass_lacks_is_given_as_the_reason():
+    workload = parse_workload("4x1over512-p16-bwd")
+    with pytest.raises(BadInput, match="the backward kernel does not support page_size"):
+        kernel_for([workload]).require_supported(workload)
+
+
 def test_lengths_and_counts_are_not_compiled_in():
     config = SERVING.default(DECODE)
     one, other = (

@@ -6,12 +6,17 @@ from typing import Any
 from fa4opt.build.toolchain import installed_version
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.runtime.packing import Launch
+from fa4opt.spec import DENSE_FIELDS
+from fa4opt.workloads.families import family_of
 from fa4opt.workloads.ragged import Batch
+
+_HONOURED = ("requests", *DENSE_FIELDS, "head_dim_v", "window", "softcap", "sinks", "page_size")
 
 
 def upstream_launch(batch: Batch, knobs: str, idle_sms: int) -> Launch:
     """A function with the arguments of a ragged kernel's bound one."""
-    asked = {"batch_invariant": batch.batch_invariant, "config": knobs, "sm_margin": idle_sms}
+    unknown = [name for name in family_of(batch).fields_in_use(batch) if name not in _HONOURED]
+    asked = dict.fromkeys(unknown, "set") | {"config": knobs, "sm_margin": idle_sms}
     for name in filter(asked.get, asked):
         raise BadInput(f"on this GPU the call goes to flash-attn-4, which cannot honour `{name}`")
     if not installed_version("flash-attn-4"):

@@ -122,7 +122,7 @@ class TileConsumer(Consumer):
 
     def last_step(self) -> None:
         if self.plan.flush_blocks:
-            self.flusher.follow(self.steps.softmax.row_max)  # before the sinks move it
+            self.flusher.follow(self.steps.softmax.row_max)  # before the softmax's end moves it
         super().last_step()
 
     def normalized(self, item: Item, normalizers: Sequence[Float32]) -> list[Float32]:
