@@ -3,11 +3,12 @@
 from fa4opt.knobs import Knob
 from fa4opt.spec import Remedy
 
-OFF_ON = (False, True)
+from ..lib.knobs import KNOBS, OFF_ON, shared
+
 # What upstream's source says, where its config has no field.
 OWN_THRESHOLD, OWN_L2_GROUP_MB = 8, 50
 
-_SHARED = (
+_OF_BOTH = (
     Knob(
         name="tile_order",
         values=("linear", "lpt", "lpt_global"),
@@ -29,18 +30,7 @@ _SHARED = (
 )
 
 HOPPER_KNOBS = (
-    Knob(
-        name="overlap",
-        values=OFF_ON,
-        plain=False,
-        doc="Start a block's softmax while the warpgroup's previous PV product still runs.",
-    ),
-    Knob(
-        name="tile_n",
-        values=(64, 80, 96, 112, 128, 144, 160, 176, 192),
-        plain=64,
-        doc="Keys in a block.",
-    ),
+    *shared("overlap", "tile_n"),
     Knob(
         name="tile_m",
         values=(64, 128, 192),
@@ -53,32 +43,13 @@ HOPPER_KNOBS = (
         plain=True,
         doc="Feed P to the PV product from registers, and not through shared memory.",
     ),
-    *_SHARED,
-    Knob(
-        name="producer_registers",
-        values=(24, 32, 40, 56),
-        plain=32,
-        doc="Registers a producer thread keeps; the consumers share the rest.",
-    ),
+    *_OF_BOTH,
+    *shared("producer_registers"),
 )
 
 BLACKWELL_KNOBS = (
-    Knob(
-        name="exp_emu_ratio",
-        values=(0.0, 0.0625, 0.125, 0.1875, 0.25, 0.5),
-        plain=0.0,
-        changes_numerics=True,
-        doc="Share of the exponentials done by a polynomial on the FMA pipe.",
-    ),
-    Knob(
-        name="rescale_threshold",
-        values=(0, 2, 4, OWN_THRESHOLD, 12),
-        also=(1, 3, 5, 6, 7, 9, 10, 11),
-        plain=0,
-        changes_numerics=True,
-        doc="Rescale O only when a row's maximum rises by more than this many log2 units.",
-        limit="P reaches 2^threshold, which would overflow fp16 at 16.",
-    ),
+    KNOBS["exp_emu_ratio"].but(values=(0.0, 0.0625, 0.125, 0.1875, 0.25, 0.5)),
+    *shared("rescale_threshold"),
     Knob(
         name="persistence",
         values=("off", "static", "dynamic"),
@@ -92,7 +63,7 @@ BLACKWELL_KNOBS = (
         plain=False,
         doc="Let a pair of CTAs share each product, so that each loads half of K and V.",
     ),
-    *_SHARED,
+    *_OF_BOTH,
     Knob(
         name="softmax_registers",
         values=(168, 176, 184, 192, 200, 256),

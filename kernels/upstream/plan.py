@@ -148,11 +148,3 @@ def problem(work: Attention, arch: str, pack_gqa: bool | None = None) -> Any:
         requested_num_splits=1,
         requested_use_swapab=False,
     )
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(size: int, step: int) -> int:
-    return ceil_div(size, step) * step

@@ -7,9 +7,10 @@ from fa4opt.core.errors import BadInput
 from fa4opt.knobs import Config
 from fa4opt.spec import Labels
 
+from ..lib.hardware import ceil_div
 from . import package
 from .knobs import HOPPER_KNOBS, HOPPER_REMEDIES
-from .plan import ceil_div, supports
+from .plan import supports
 
 KNOBS, REMEDIES, CAVEAT = HOPPER_KNOBS, HOPPER_REMEDIES, ""
 HEAD_DIMS = range(8, 257, 8)

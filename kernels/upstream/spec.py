@@ -11,10 +11,11 @@ from fa4opt.knobs import Config, Value
 from fa4opt.spec import KernelInfo, KernelSpec, Labels, Launch
 from fa4opt.workloads.attention import Attention
 
+from ..lib.hardware import ceil_div
 from . import package, sm90, sm100
 from .adapter import Adapter
 from .edits import edited_files
-from .plan import TENSOR_MAP_WORDS, Plan, ceil_div, problem
+from .plan import TENSOR_MAP_WORDS, Plan, problem
 
 LARGEST_BLOCK = 192  # keys
 

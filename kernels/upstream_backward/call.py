@@ -8,7 +8,8 @@ import torch
 from fa4opt.workloads.arguments import PACKED_BACKWARD, Arguments
 from fa4opt.workloads.attention import Attention
 
-from ..upstream.plan import TENSOR_MAP_WORDS, Plan, ceil_div, round_up
+from ..lib.hardware import ceil_div, round_up
+from ..upstream.plan import TENSOR_MAP_WORDS, Plan
 
 
 def bind_stages(

@@ -3,7 +3,7 @@
 from fa4opt.knobs import Knob
 from fa4opt.spec import Remedy
 
-OFF_ON = (False, True)
+from ..lib.knobs import OFF_ON
 
 
 def _swap(product: str, name: str) -> Knob:

@@ -11,9 +11,10 @@ from fa4opt.knobs import Config, Value
 from fa4opt.spec import MAIN, KernelInfo, Labels, Launch, StageSpec
 from fa4opt.workloads.attention import Attention
 
+from ..lib.hardware import ceil_div, round_up
 from ..upstream import package, sm90
 from ..upstream.adapter import Adapter
-from ..upstream.plan import Plan, ceil_div, problem, round_up, supports
+from ..upstream.plan import Plan, problem, supports
 from .knobs import FIELDS, KNOBS, REMEDIES
 
 ARCH = "sm_90a"
