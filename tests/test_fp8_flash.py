@@ -11,7 +11,7 @@ from fa4opt.kernel import Kernel
 from fa4opt.runtime.choices import Card, choose_ragged
 from fa4opt.runtime.reach import reachable
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.models import Model, read_model
+from fa4opt.workloads.models import Model, read_served
 from fa4opt.workloads.profiles import read_profile
 from fa4opt.workloads.quantizing import E4M3
 from tests import ragged_stand_in
@@ -122,7 +122,7 @@ def test_quantizing_uses_each_heads_whole_range_and_survives_zeros_and_nan():
 def test_a_models_fp8_cache_reaches_only_the_fp8_kernel(tmp_path, kernel):
     config = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 8}
     (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 64}))
-    workloads = read_model(Model(tmp_path, fp8_cache=True)).workloads
+    workloads = read_served(Model(tmp_path, fp8_cache=True)).mix.workloads
     choices = reachable(workloads, [], [Card(kernel, "H100", 132)])
     assert {choice.kernel.info.name for choice in choices} == {"fp8"}
 

@@ -21,7 +21,7 @@ from fa4opt.knobs import read_config
 from fa4opt.runtime import tuned
 from fa4opt.runtime.loader import load_function
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.lists import CORE_SUITE
+from fa4opt.workloads.suites import CORE_SUITE
 from tests.conftest import EXPERIMENTS, FAST, RELEASED, ROOT
 
 CAUSAL = parse_workload("b32s1024-causal")

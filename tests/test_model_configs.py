@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from fa4opt.commands.shapes import shapes
 from fa4opt.core.errors import BadInput, RunFailed
-from fa4opt.workloads.models import KNOWN_TYPES, Model, read_model
+from fa4opt.workloads.models import KNOWN_TYPES, Model, read_served
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192}
 LLAMA |= {"num_attention_heads": 64, "num_key_value_heads": 8, "torch_dtype": "float16"}
@@ -26,7 +26,7 @@ def model(tmp_path):
 
 def layers(model):
     """How many layers have each set of features."""
-    mix = read_model(model)
+    mix = read_served(model).mix
     prefills = (each for each in mix.workloads if mix.names[each].startswith("prefill"))
     return {each.key.partition("-")[2]: mix.calls[each] // 5 for each in prefills}
 
@@ -42,7 +42,7 @@ def test_layers_are_those_that_transformers_derives(kind, model):
     expected = Counter(
         keys["sliding_window"] if "sliding" in each else 0 for each in kinds if "linear" not in each
     )
-    mix = read_model(model(keys))
+    mix = read_served(model(keys)).mix
     prefills = [each for each in mix.workloads if mix.names[each].startswith("prefill")]
     assert {each.window: mix.calls[each] // 5 for each in prefills} == expected
     size = keys.get("head_dim") or config.hidden_size // config.num_attention_heads
@@ -53,7 +53,7 @@ def test_heads_are_shared_among_gpus_and_kv_heads_are_copied(model):
     assert layers(model(LLAMA, "utf-16", tp=4)) == {"h16kv2d128p16-fp16-causal": 80}
     assert layers(model(LLAMA, "utf-8-sig", tp=16, page_size=1)) == {"h4kv1d128p1-fp16-causal": 80}
     with pytest.raises(BadInput, match="--tp 3 cannot share 64 heads"):
-        read_model(model(LLAMA, tp=3))
+        read_served(model(LLAMA, tp=3))
 
 
 def test_what_the_keys_do_not_say_comes_from_the_type(model):
@@ -134,7 +134,7 @@ def test_a_checkpoint_can_ask_for_an_fp8_cache(model, tmp_path, quantization):
 
 def test_a_model_that_embeds_or_scores_never_decodes(model, tmp_path):
     def steps(name):
-        return set(read_model(model(LLAMA | {"architectures": [name]})).names.values())
+        return set(read_served(model(LLAMA | {"architectures": [name]})).mix.names.values())
 
     assert steps("LlamaModel") == steps("LlamaForSequenceClassification") == {"prefill"}
     assert "decode" in steps("LlamaForCausalLM")
@@ -152,7 +152,7 @@ def test_a_vision_tower_is_said_to_be_left_out(model):
 def test_the_extra_is_named_if_transformers_is_missing(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(RunFailed, match="`models` extra"):
-        read_model(model(LLAMA))
+        read_served(model(LLAMA))
 
 
 def test_latent_decoding_is_listed_as_not_supported(model):
@@ -184,7 +184,7 @@ def test_latent_decoding_is_listed_as_not_supported(model):
 )
 def test_a_config_that_cannot_be_read_says_why(model, keys, message):
     with pytest.raises(BadInput, match=message):
-        read_model(model(keys))
+        read_served(model(keys))
 
 
 def test_the_command_line_takes_a_model(model, inline_cli):

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 from fa4opt.core.errors import BadInput
 from fa4opt.workloads.dense import Shape, parse_shape
 from fa4opt.workloads.features import Features
-from fa4opt.workloads.lists import CORE_SUITE, read_mix, read_workloads
+from fa4opt.workloads.lists import read_mix
+from fa4opt.workloads.mix import require_covered
 from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.suites import CORE_SUITE
 
 
 def test_defaults_are_filled_in_and_echoed():
@@ -95,7 +97,7 @@ def test_flops_count_the_area_under_the_mask():
 )
 def test_files_of_shapes_count_their_calls(tmp_path, content):
     (tmp_path / "shapes").write_bytes(content)
-    found = read_workloads([], [tmp_path / "shapes"])
+    found = read_mix([], [tmp_path / "shapes"]).calls
     assert found == {parse_shape("b8s8k"): 2, parse_shape("b2s1k-causal"): 1}
 
 
@@ -123,7 +125,7 @@ def test_files_of_shapes_count_their_calls(tmp_path, content):
 def test_a_bad_file_names_its_cause(tmp_path, content, cause):
     (tmp_path / "shapes").write_bytes(content)
     with pytest.raises(BadInput, match=cause):
-        read_workloads([], [tmp_path / "shapes"])
+        require_covered(read_mix([], [tmp_path / "shapes"]).coverage(), "shapes")
 
 
 def test_columns_go_by_their_common_names(tmp_path):
@@ -154,13 +156,13 @@ def test_coverage_weighs_calls_by_their_work_and_gives_reasons(tmp_path, kernel)
 def test_any_table_gives_shapes_or_a_clear_error(tmp_path_factory, words):
     (path := tmp_path_factory.getbasetemp() / "any.csv").write_text("".join(words))
     try:
-        assert read_workloads([], [path])
+        require_covered(read_mix([], [path]).coverage(), path)
     except BadInput as error:
         assert str(path) in str(error)
 
 
 def test_the_core_suite_is_twelve_distinct_shapes():
-    assert len(read_workloads(CORE_SUITE)) == 12
+    assert len(read_mix(CORE_SUITE).workloads) == 12
 
 
 @pytest.mark.parametrize("text", ["h32kv8d192dv128w64p16-fp8kv-causal-sinks-softcap2.5-lse", "d64"])

@@ -8,8 +8,8 @@ import pytest
 
 from fa4opt.core.errors import BadInput
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.lists import CORE_SUITE, names_a_file, read_mix
-from fa4opt.workloads.suites import name_of, title_of
+from fa4opt.workloads.lists import names_a_file, read_mix
+from fa4opt.workloads.suites import CORE_SUITE, name_of, title_of
 from fa4opt.workloads.table import parse_table
 
 

@@ -22,8 +22,7 @@ from fa4opt.judge.patches.unified import write_diff
 from fa4opt.kernel import Kernel
 from fa4opt.spec import default_kernel, load_spec
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.lists import CORE_SUITE
-from fa4opt.workloads.suites import named_rows
+from fa4opt.workloads.suites import CORE_SUITE, named_rows
 from tests.conftest import ROOT
 
 ARCHS = ("sm_90a", "sm_100a", "sm_103a")

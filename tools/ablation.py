@@ -21,7 +21,7 @@ from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config, config_key
 from fa4opt.runtime.tuned import config_for
 from fa4opt.workloads import Workload, parse_workload
-from fa4opt.workloads.lists import CORE_SUITE
+from fa4opt.workloads.suites import CORE_SUITE
 
 Pairs = dict[str, tuple[Config, Config]]
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from fa4opt.commands.benchmarking import OURS, Bench
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.lists import CORE_SUITE
+from fa4opt.workloads.suites import CORE_SUITE
 
 ROOT = Path(__file__).parent.parent
 BARS = {OURS: ("fa4opt", "#0072b2"), "fa3": ("FA3", "#009e73")}

@@ -26,7 +26,7 @@ from fa4opt.trace.file import save_trace
 from fa4opt.trace.model import Level, Trace
 from fa4opt.trace.record import Options, record_trace
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.lists import CORE_SUITE
+from fa4opt.workloads.suites import CORE_SUITE
 
 RUNNERS = 4  # they take turns on the card: one measures while the others splice and decode
 

@@ -18,7 +18,7 @@ from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.families import family_of
-from fa4opt.workloads.lists import read_workloads
+from fa4opt.workloads.lists import read_mix
 
 
 def modes(peer: str, workload: Attention) -> list[Mode]:
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--peers", default="flashinfer,upstream")
     parser.add_argument("--jobs", type=int, default=min(12, len(os.sched_getaffinity(0))))
     options = parser.parse_args()
-    workloads = [each.target_case().workload for each in read_workloads([], options.shapes)]
+    workloads = [each.target_case().workload for each in read_mix([], options.shapes).workloads]
     tasks = {
         depends_on: task
         for peer in options.peers.split(",")

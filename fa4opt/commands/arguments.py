@@ -6,7 +6,7 @@ from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config
 from fa4opt.runtime.tuned import config_for
 from fa4opt.workloads import Workload
-from fa4opt.workloads.lists import read_workloads
+from fa4opt.workloads.lists import read_mix
 from fa4opt.workloads.mix import Coverage, Mix, require_covered
 
 Say = Callable[[str], None]  # is told what a command is busy with
@@ -23,7 +23,7 @@ def load_family(kernel: str | None) -> None:
 
 
 def workloads_of(shapes: Sequence[str]) -> list[Workload]:
-    return list(read_workloads(shapes, []))
+    return read_mix(shapes).workloads
 
 
 def coverage_of(kernel: Kernel, mix: Mix, file: object) -> Coverage:

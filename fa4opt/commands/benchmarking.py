@@ -19,10 +19,10 @@ from fa4opt.runtime.tuned import config_for
 from fa4opt.workloads import Workload
 from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.families import family_of
-from fa4opt.workloads.lists import CORE_SUITE, read_mix
+from fa4opt.workloads.lists import read_mix
 from fa4opt.workloads.mix import Coverage
 from fa4opt.workloads.models import Model
-from fa4opt.workloads.suites import name_of
+from fa4opt.workloads.suites import CORE_SUITE, name_of
 
 OURS = "fa4opt"
 ROUNDS: dict[Regime, int] = {"burst": 12, "sustained": 5}

@@ -23,9 +23,9 @@ from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.run import Run, Settings, Start, StoredMix, entries_in, read_settings
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.attention import Attention
-from fa4opt.workloads.lists import CORE_SUITE
 from fa4opt.workloads.mix import Coverage, Mix
 from fa4opt.workloads.saved_inputs import SavedInputs, read_saved_inputs
+from fa4opt.workloads.suites import CORE_SUITE
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,12 @@ class Attention(Features, Workload):
         """The form whose arguments a kernel gets."""
         return self.as_batch() if self.runs_as_batch else self
 
+    def fields(self) -> dict[str, Any]:
+        """A batch has a dense shape's fields too, with the longest request's lengths."""
+        dense = {"batch": self.request_count, "seqlen_q": self.max_queries}
+        ragged = {"requests": self.requests} if self.ragged else {}
+        return dense | {"seqlen_k": self.max_keys} | ragged | self.features.feature_values()
+
     def distance(self, other: "Attention") -> float:
         if type(other) is type(self):
             pairs = zip(self.coordinates(), other.coordinates(), strict=True)

@@ -60,10 +60,6 @@ class Shape(Attention):
     def lengths(self) -> dict[Request, int]:
         return {(self.seqlen_q, self.seqlen_k): self.batch}
 
-    def fields(self) -> dict[str, Any]:
-        lengths = {"batch": self.batch, "seqlen_q": self.seqlen_q, "seqlen_k": self.seqlen_k}
-        return lengths | self.features.feature_values()
-
     def as_batch(self) -> Batch:
         """The same work, as a ragged batch of equal requests."""
         if self.batch > MAX_REQUESTS:

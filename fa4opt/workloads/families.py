@@ -48,62 +48,49 @@ class Family:
     # For the peers that fa4opt does not know. Each takes a workload and its inputs, and returns a
     # call that gives the first output, and its own version.
     own_peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    same_by_default: Mapping[str, str] = field(default_factory=dict)  # a field -> the one it copies
-    # Fields that choose test values, and mean nothing to a kernel.
-    of_inputs_only: tuple[str, ...] = ()
-    # For the workloads whose outputs or budgets are not `outputs`. It gives nothing for the rest.
-    other_outputs: Callable[[Any], tuple[Output, ...]] = lambda _: ()
-    other_peers: Callable[[Any], tuple[str, ...]] = lambda _: ()  # likewise
 
     def peers_of(self, workload: Any) -> tuple[str, ...]:
-        return self.other_peers(workload) or self.peers
+        return self.peers
 
     def budgets(self, workload: Any) -> tuple[Output, ...]:
-        return self.other_outputs(workload) or self.outputs
+        return self.outputs
 
     def fields_in_use(self, workload: Any) -> list[str]:
         """The fields that a kernel must understand: all that are not at their default."""
-        copied = self.same_by_default
         return [
             name
             for name, default in self._defaults.items()
-            if default is MISSING
-            or getattr(workload, name)
-            != (getattr(workload, copied[name]) if name in copied else default)
+            if default is MISSING or getattr(workload, name) != default
         ]
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:
-        return {
-            each.name: each.default
-            for each in fields(self.kind)
-            if each.name not in self.of_inputs_only
-        }
+        return {each.name: each.default for each in fields(self.kind)}
 
 
-def _attention(name: str, kind: type, parse: Callable[[str], Any]) -> Family:
+@dataclass(frozen=True)
+class _Attention(Family):
     """A backward pass has its forward's text and fields, but other tensors, budgets and peers."""
-    return Family(
-        name=name,
-        kind=kind,
-        parse=parse,
-        inputs=("q", "k", "v"),  # and what the features add
-        outputs=ATTENTION_OUTPUTS,
-        deterministic=lambda workload: workload.deterministic or not workload.backward,
-        same_by_default={"head_dim_v": "head_dim"},
-        of_inputs_only=("rising",),
-        other_outputs=outputs_of,
-        other_peers=_peers_of,
-    )
+
+    inputs: tuple[str, ...] = ("q", "k", "v")  # and what the features add
+    outputs: tuple[Output, ...] = ATTENTION_OUTPUTS
+    deterministic: Callable[[Any], bool] = lambda work: work.deterministic or not work.backward
+
+    def peers_of(self, workload: Any) -> tuple[str, ...]:
+        if workload.backward:
+            return BACKWARD_PEERS
+        return FP8_PEERS if workload.dtype == "fp8" else ATTENTION_PEERS
+
+    def budgets(self, workload: Any) -> tuple[Output, ...]:
+        return outputs_of(workload)
+
+    def fields_in_use(self, workload: Any) -> list[str]:
+        """`rising` only chooses test values, and V's head size is K's by default."""
+        idle = ("rising", "head_dim_v") if workload.head_dim_v == workload.head_dim else ("rising",)
+        return [name for name in super().fields_in_use(workload) if name not in idle]
 
 
-def _peers_of(features: Any) -> tuple[str, ...]:
-    if features.backward:
-        return BACKWARD_PEERS
-    return FP8_PEERS if features.dtype == "fp8" else ATTENTION_PEERS
-
-
-DENSE, RAGGED = _attention("dense", Shape, parse_shape), _attention("ragged", Batch, parse_batch)
+DENSE, RAGGED = _Attention("dense", Shape, parse_shape), _Attention("ragged", Batch, parse_batch)
 _by_name = {family.name: family for family in (DENSE, RAGGED)}
 _by_kind = {family.kind: family for family in _by_name.values()}
 

@@ -2,18 +2,14 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from fa4opt.workloads.interfaces import Workload
-from fa4opt.workloads.mix import Mix, require_covered
-from fa4opt.workloads.models import Model, read_model
+from fa4opt.workloads.mix import Mix
+from fa4opt.workloads.models import Model, read_served
 from fa4opt.workloads.profiles import is_profile, read_profile
-from fa4opt.workloads.suites import CORE_SUITE, SUITES, read_suite
+from fa4opt.workloads.suites import SUITES, read_suite
 from fa4opt.workloads.table import read_table, read_word
-
-__all__ = ["CORE_SUITE", "names_a_file", "read_mix", "read_workloads"]
 
 
 def names_a_file(word: str) -> bool:
@@ -34,14 +30,5 @@ def read_mix(texts: Iterable[str], files: Iterable[Path] = (), model: Model | No
         else:
             mix.extend(read_profile(path) if is_profile(path) else read_table(path))
     if model:
-        mix.extend(read_model(model))
+        mix.extend(read_served(model).mix)
     return mix
-
-
-def read_workloads(texts: Iterable[str], files: Iterable[Path] = ()) -> Counter[Workload]:
-    """Each workload once, in order of first mention, with how often it was mentioned."""
-    files = list(files)
-    mix = read_mix(texts, files)
-    if files:
-        require_covered(mix.coverage(), ", ".join(map(str, files)))
-    return Counter({workload: mix.calls[workload] for workload in mix.workloads})

@@ -94,10 +94,6 @@ class Served(NamedTuple):
     hybrid: bool  # some layers keep a recurrent state, to whose size vLLM raises its pages
 
 
-def read_model(model: Model) -> Mix:
-    return read_served(model).mix
-
-
 def read_served(model: Model) -> Served:
     path = model.config / "config.json" if model.config.is_dir() else model.config
     whole = _read_json(path)

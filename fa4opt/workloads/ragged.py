@@ -61,12 +61,6 @@ class Batch(Attention):
         count = f"{len(self.requests)} request{'s' if len(self.requests) > 1 else ''}"
         return f"{count}, {queries} queries, {keys} keys, {super().description}"
 
-    def fields(self) -> dict[str, Any]:
-        """A dense shape's fields too, with the longest request's lengths."""
-        dense = {"batch": len(self.requests), "seqlen_q": self.max_queries}
-        dense["seqlen_k"] = self.max_keys
-        return dense | {"requests": self.requests} | self.feature_values()
-
     def as_batch(self) -> "Batch":
         return self
 

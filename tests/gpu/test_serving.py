@@ -12,7 +12,7 @@ from fa4opt.kernel import Kernel
 from fa4opt.runtime.loader import bind_artifact
 from fa4opt.runtime.tuned import config_for
 from fa4opt.workloads import parse_workload
-from fa4opt.workloads.lists import read_workloads
+from fa4opt.workloads.lists import read_mix
 
 pytestmark = pytest.mark.gpu
 
@@ -86,7 +86,7 @@ def test_an_invariant_request_has_the_same_bits_in_the_decode_and_the_mixed_bina
 @pytest.mark.skipif(not find_tool(SANITIZER), reason=f"needs {SANITIZER}")
 def test_the_suites_binaries_pass_the_memory_check(serving):
     rows = [
-        row for row in read_workloads([], [Path("serving"), Path("model")]) if KERNEL.takes(row)
+        row for row in read_mix([], [Path("serving"), Path("model")]).workloads if KERNEL.takes(row)
     ]
     builds = {row: serving.builder.submit(KERNEL, row, config_for(KERNEL, row)) for row in rows}
     distinct = {build.result().cubin: row for row, build in builds.items()}
