@@ -16,6 +16,7 @@ import scipy.special  # noqa: F401 (the judge imports it late)
 
 from fa4opt.cli.process import stoppable
 from fa4opt.commands.session import Request, open_session
+from fa4opt.commands.watching import Watcher
 from fa4opt.search.loop import Budget, search
 
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
@@ -29,11 +30,12 @@ def sitting(folder, workers, seconds, how):
             signal.signal(signal.SIGINT, signal.default_int_handler)
             told = os.open(folder.parent / "told", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
-            def tell(entry):
-                os.write(told, f"{folder.name} {entry.model_dump_json()}\n".encode())
+            class Teller(Watcher):
+                def tell(self, entry):
+                    os.write(told, f"{folder.name} {entry.model_dump_json()}\n".encode())
 
             request = Request(folder, device="recorded", gpus=range(workers))
-            with stoppable(), open_session(request, tell) as session:
+            with stoppable(), open_session(request, Teller()) as session:
                 search(session, Budget())
             status = 0
         except (KeyboardInterrupt, SystemExit):

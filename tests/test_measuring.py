@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from fa4opt.commands.session import Request, open_session
 from fa4opt.commands.tuned import examine, judge_again
+from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import BadInput, GpuLost, KernelFailed
 from fa4opt.core.stats import Comparison
 from fa4opt.device.choice import open_runner
@@ -40,7 +41,9 @@ def own_files(tmp_path, monkeypatch):
 
 def measured(folder, *workloads, warn=print, **options):
     request = Request(folder / "run", workloads, start="plain", device="cuda", **options)
-    return open_session(request, warn=warn)
+    watcher = Watcher()
+    watcher.warn = warn
+    return open_session(request, watcher)
 
 
 def test_a_sweep_uses_every_card_of_one_model_and_keeps_and_surveys_its_winners(

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from fa4opt.commands.session import Request, open_session
+from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import GpuLost, KernelFailed, RunFailed
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.pool import Grid, grid_of, pools_in
@@ -38,7 +39,9 @@ LONG, SHORT = parse_workload("b8s8192"), parse_workload("b32s1024-causal")
 
 
 def replay(folder, *workloads, warn=print, **options):
-    return open_session(Request(folder, workloads, device="recorded", **options), warn=warn)
+    watcher = Watcher()
+    watcher.warn = warn
+    return open_session(Request(folder, workloads, device="recorded", **options), watcher)
 
 
 def model(long_calls, short_calls):

@@ -11,8 +11,8 @@ from fa4opt.agent.idea import Idea
 from fa4opt.agent.idea_judge import Answer, IdeaJudge
 from fa4opt.agent.prebuild import Built, prebuild
 from fa4opt.commands.searching import Searched, closing_report, search
-from fa4opt.commands.session import Request
-from fa4opt.commands.watching import Watcher, watched_session
+from fa4opt.commands.session import Request, open_session
+from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
 from fa4opt.ledger.run import has_entries
@@ -43,7 +43,7 @@ def try_ideas(
 ) -> Tried:
     """Judge the ideas in order, each on all of the run's shapes."""
     answers: list[Answer] = []
-    with watched_session(_for_whole_run(request), watcher) as session:
+    with open_session(_for_whole_run(request), watcher) as session:
         idea_judge = IdeaJudge(session, proposer, trace)
         for idea in ideas:
             try:
@@ -80,7 +80,7 @@ def agent(
         command.check()
     else:
         command = find_program(command)
-    with watched_session(_for_whole_run(request), watcher) as session:
+    with open_session(_for_whole_run(request), watcher) as session:
         steps = drive(session, command, limits, watcher.stepped)
         return AgentRun(**dict(closing_report(session)), steps=tuple(steps))
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import Field
 
 from fa4opt.commands.arguments import coverage_of, load_family, workloads_of
-from fa4opt.commands.session import Request
-from fa4opt.commands.watching import Watcher, watched_session
+from fa4opt.commands.session import Request, open_session
+from fa4opt.commands.watching import Watcher
 from fa4opt.core.paths import tuned_file
 from fa4opt.judge.session import Session
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
@@ -45,7 +45,7 @@ def search(
         source = replace(request, workloads=mix.workloads).source()
         watcher.covered(coverage := coverage_of(source, mix, shape_file or model))
         request = replace(request, coverage=coverage)
-    with watched_session(request, watcher) as session:
+    with open_session(request, watcher) as session:
         return closing_report(session, loop.search(session, budget, peers))
 
 

@@ -1,13 +1,14 @@
 """Opens a run for writing, with a lab for each of its shapes on each of its GPUs."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 
+from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.core.paths import MIX
 from fa4opt.device.choice import Device, more_runners, open_runner, uses_gpu
@@ -19,7 +20,6 @@ from fa4opt.judge.pool import Pool
 from fa4opt.judge.replay import RecordedLab, recorded_pools
 from fa4opt.judge.session import Session, Stations, Warn
 from fa4opt.kernel import Kernel, kernel_for
-from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.run import Run, Settings, Start, StoredMix, entries_in, read_settings
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.attention import Attention
@@ -62,9 +62,8 @@ class Request:
 
 
 @contextmanager
-def open_session(
-    request: Request, tell: Callable[[Entry], None] = lambda _: None, warn: Warn = lambda _: None
-) -> Iterator[Session]:
+def open_session(request: Request, watcher: Watcher | None = None) -> Iterator[Session]:
+    watcher = watcher or Watcher()
     folder, kernel = request.folder or _new_folder(), request.source()
     stored, kept_mix = read_settings(folder), StoredMix.of(folder)
     mix = StoredMix(weighted=True, coverage=request.coverage) if request.coverage else kept_mix
@@ -90,7 +89,7 @@ def open_session(
 
     with ExitStack() as stack:
         sources = stack.enter_context(Sources(folder, kernel))
-        stations = _stations(request, sources, workloads, pools, gate_seed, inputs, warn)
+        stations = _stations(request, sources, workloads, pools, gate_seed, inputs, watcher.warn)
         labs, *more_labs = stack.enter_context(stations)
         settings = Settings(
             kernel=kernel.reference,
@@ -108,7 +107,10 @@ def open_session(
         mix = mix or _each_once(labs)
         if mix != kept_mix:
             mix.write(folder / MIX)
-        yield Session(run, sources, labs, tell, more_labs, _costs(mix, labs), warn)
+        costs = _costs(mix, labs)
+        session = Session(run, sources, labs, watcher.tell, more_labs, costs, watcher.warn)
+        watcher.opened(session)
+        yield session
 
 
 def _workloads(request: Request, folder: Path, mix: StoredMix | None) -> list[Workload]:

@@ -8,8 +8,8 @@ from typing import Literal
 
 from fa4opt.build.builder import Builder, default_jobs
 from fa4opt.build.toolchain import TOOLCHAIN
-from fa4opt.commands.session import Request
-from fa4opt.commands.watching import Watcher, watched_session
+from fa4opt.commands.session import Request, open_session
+from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.paths import tuned_file
 from fa4opt.core.records import Record, now
@@ -53,7 +53,7 @@ def tuned(
             request = Request(
                 folder, workloads, source.reference, "plain", device="cuda", jobs=jobs
             )
-            with watched_session(request, watcher) as session:
+            with open_session(request, watcher) as session:
                 judge_again(session, stale)
             examined = examine(source, jobs)
         found += examined

@@ -1,11 +1,7 @@
 """How the commands that write to a run report their progress."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from fa4opt.agent.driver import Step
 from fa4opt.agent.idea_judge import Answer
-from fa4opt.commands.session import Request, open_session
 from fa4opt.judge.session import Session
 from fa4opt.ledger.entries import Entry
 from fa4opt.workloads.mix import Coverage
@@ -31,11 +27,3 @@ class Watcher:
 
     def warn(self, message: str) -> None:
         """Something went wrong that does not end the run."""
-
-
-@contextmanager
-def watched_session(request: Request, watcher: Watcher | None) -> Iterator[Session]:
-    watcher = watcher or Watcher()
-    with open_session(request, watcher.tell, watcher.warn) as session:
-        watcher.opened(session)
-        yield session
