@@ -3,8 +3,8 @@
 from fa4opt.knobs import Config, Knob
 from fa4opt.spec import Remedy
 
+from ..lib import remedies
 from ..lib.knobs import OFF_ON, shared
-from ..lib.remedies import HALF_DIAGONAL, MAIN_LOOP, STAGED_STORE
 
 KNOBS = (
     *shared("overlap", "tile_n"),
@@ -83,15 +83,8 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"store_columns": 128},),
 )
 
-_PERSIST = Remedy(
-    kind="waves",
-    options=({"persistence": "dynamic"},),
-    unless={"persistence": ("static", "dynamic")},
-    why="the next tile loads while this one ends",
-    recovers=0.5,
-)
 REMEDIES = (
-    *MAIN_LOOP,
+    *remedies.MAIN_LOOP,
     Remedy(
         kind="stall",
         causes=("wait K", "wait V"),
@@ -106,14 +99,8 @@ REMEDIES = (
         options=({"cluster": 2}, {"cluster": 2, "strips": True}),
         why="half as many reads of L2 leave more power for the clock",
     ),
-    _PERSIST,
-    Remedy(
-        kind="imbalance",
-        causes=("uneven tiles",),
-        options=({"tile_order": "lpt"},),
-        unless={"tile_order": ("lpt_global",), "persistence": ("static",)},
-        why="long tiles start first, and short ones fill the end",
-    ),
+    remedies.PERSIST,
+    remedies.LONGEST_FIRST,
     Remedy(
         kind="imbalance",
         causes=("uneven tiles",),
@@ -122,26 +109,15 @@ REMEDIES = (
         why="every CTA then gets pairs of equal length",
         recovers=0.85,
     ),
-    Remedy(
-        kind="imbalance",
-        causes=("uneven tiles",),
-        options=({"tile_order": "lpt_global"},),
-        unless={"tile_order": ("linear",)},
-        why="only the shortest tiles are left for the end",
-    ),
-    Remedy(
-        kind="imbalance",
-        options=({"persistence": "dynamic"},),
-        unless={"persistence": ("off",)},
-        why="a CTA that is done early takes more tiles",
-    ),
+    remedies.SHORTEST_LAST,
+    remedies.TAKE_MORE,
     Remedy(
         kind="pairing",
         options=({"tile_order": "paired"}, {"tile_order": "paired", "persistence": "static"}),
         why="each long tile shares its CTA with a short one",
         recovers=0.9,
     ),
-    _PERSIST.but(kind="boundary"),
+    remedies.PERSIST.but(kind="boundary"),
     Remedy(
         kind="boundary",
         causes=("wait Q",),
@@ -149,12 +125,12 @@ REMEDIES = (
         why="Q's slot is then free early for the next tile",
         recovers=0.1,
     ),
-    STAGED_STORE,
+    remedies.STAGED_STORE,
     Remedy(
         kind="boundary",
         options=({"chain_tiles": True},),
         why="the tensor core then stays busy from one tile into the next",
         recovers=0.2,
     ),
-    HALF_DIAGONAL,
+    remedies.HALF_DIAGONAL,
 )

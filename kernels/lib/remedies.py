@@ -1,4 +1,4 @@
-"""Which knob of the main loop answers which finding. Earlier remedies are suggested first."""
+"""Which of the shared knobs answers which finding. Earlier remedies are suggested first."""
 
 from fa4opt.spec import Remedy
 
@@ -11,7 +11,7 @@ _LESS_EMULATION = Remedy(
     why="emulation takes eight instructions, not one",
     recovers=0.48,
 )
-_FEWER_RESCALES = Remedy(
+FEWER_RESCALES = Remedy(
     kind="pipe",
     causes=("FMA", "ALU", "issue"),
     options=({"rescale_threshold": 8},),
@@ -26,12 +26,26 @@ _FEWER_MAXIMA = Remedy(
     why="most blocks then skip the search for a maximum",
     recovers=0.1,
 )
-_WIDER = Remedy(
+WIDER = Remedy(
     kind="pipe",
     options=({"tile_n": 128}, {"tile_n": 96}, {"tile_n": 80, "store_columns": 0}),
     unless={"tile_n": (128, 144, 160, 176, 192)},
     why="an iteration's fixed costs spread over more keys",
     recovers=0.3,
+)
+OVERLAP = Remedy(
+    kind="stall",
+    causes=_TENSOR_IDLE,
+    options=({"overlap": True},),
+    why="PV then runs during the next block's softmax",
+    recovers=0.4,
+)
+THIRD_WARPGROUP = Remedy(
+    kind="stall",
+    causes=_TENSOR_IDLE,
+    options=({"tile_m": 192},),
+    why="a third warpgroup fills the tensor core's gaps",
+    recovers=0.2,
 )
 
 MAIN_LOOP = (
@@ -55,17 +69,11 @@ MAIN_LOOP = (
         unless={"kv_stages": (1, 3, 4)},
         why="a deeper ring rides out slow loads",
     ),
-    Remedy(
-        kind="stall",
-        causes=_TENSOR_IDLE,
-        options=({"overlap": True},),
-        why="PV then runs during the next block's softmax",
-        recovers=0.4,
-    ),
+    OVERLAP,
     _LESS_EMULATION.but(kind="stall", causes=_TENSOR_IDLE),
-    _WIDER.but(kind="stall", causes=_TENSOR_IDLE),
+    WIDER.but(kind="stall", causes=_TENSOR_IDLE),
     _FEWER_MAXIMA.but(kind="stall", causes=_TENSOR_IDLE),
-    _FEWER_RESCALES.but(kind="stall", causes=_TENSOR_IDLE),
+    FEWER_RESCALES.but(kind="stall", causes=_TENSOR_IDLE),
     Remedy(
         kind="stall",
         causes=_TENSOR_IDLE,
@@ -84,14 +92,8 @@ MAIN_LOOP = (
         why="one's softmax then hides in the other's products",
         recovers=0.12,
     ),
-    Remedy(
-        kind="stall",
-        causes=_TENSOR_IDLE,
-        options=({"tile_m": 192},),
-        why="a third warpgroup fills the tensor core's gaps",
-        recovers=0.2,
-    ),
-    _WIDER.but(
+    THIRD_WARPGROUP,
+    WIDER.but(
         kind="stall",
         causes=_TENSOR_IDLE,
         options=({"tile_n": 160},),
@@ -100,7 +102,7 @@ MAIN_LOOP = (
     ),
     _LESS_EMULATION,
     _FEWER_MAXIMA,
-    _FEWER_RESCALES,
+    FEWER_RESCALES,
     Remedy(
         kind="pipe",
         causes=("exp2",),
@@ -114,7 +116,7 @@ MAIN_LOOP = (
         options=({"q_in_registers": True},),
         why="QK then reads only K from shared memory",
     ),
-    _WIDER,
+    WIDER,
 )
 STAGED_STORE = Remedy(
     kind="boundary",
@@ -134,4 +136,31 @@ EARLY_LAUNCH = Remedy(
     kind="launch",
     options=({"early_launch": True},),
     why="a launch then sets itself up while the one before it ends",
+)
+PERSIST = Remedy(
+    kind="waves",
+    options=({"persistence": "dynamic"},),
+    unless={"persistence": ("static", "dynamic")},
+    why="the next tile loads while this one ends",
+    recovers=0.5,
+)
+LONGEST_FIRST = Remedy(
+    kind="imbalance",
+    causes=("uneven tiles",),
+    options=({"tile_order": "lpt"},),
+    unless={"tile_order": ("lpt_global",), "persistence": ("static",)},
+    why="long tiles start first, and short ones fill the end",
+)
+SHORTEST_LAST = Remedy(
+    kind="imbalance",
+    causes=("uneven tiles",),
+    options=({"tile_order": "lpt_global"},),
+    unless={"tile_order": ("linear",)},
+    why="only the shortest tiles are left for the end",
+)
+TAKE_MORE = Remedy(
+    kind="imbalance",
+    options=({"persistence": "dynamic"},),
+    unless={"persistence": ("off",)},
+    why="a CTA that is done early takes more tiles",
 )

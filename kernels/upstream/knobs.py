@@ -3,6 +3,7 @@
 from fa4opt.knobs import Knob
 from fa4opt.spec import Remedy
 
+from ..lib import remedies
 from ..lib.knobs import KNOBS, OFF_ON, shared
 
 # What upstream's source says, where its config has no field.
@@ -80,60 +81,29 @@ BLACKWELL_KNOBS = (
     ),
 )
 
-_TENSOR_IDLE = ("tensor idle",)
-_LONGEST_FIRST = (
-    Remedy(
-        kind="imbalance",
-        causes=("uneven tiles",),
-        options=({"tile_order": "lpt"},),
-        unless={"tile_order": ("lpt_global",)},
-        why="long tiles start first, and short ones fill the end",
-    ),
-    Remedy(
-        kind="imbalance",
-        causes=("uneven tiles",),
-        options=({"tile_order": "lpt_global"},),
-        unless={"tile_order": ("linear",)},
-        why="only the shortest tiles are left for the end",
-    ),
-)
 
-HOPPER_REMEDIES = (
-    Remedy(
-        kind="stall",
-        causes=_TENSOR_IDLE,
-        options=({"overlap": True},),
-        why="PV then runs during the next block's softmax",
-    ),
-    Remedy(
-        kind="stall",
-        causes=_TENSOR_IDLE,
-        options=({"tile_m": 192},),
-        why="a third warpgroup fills the tensor core's gaps",
-    ),
+def _unmeasured(*listed: Remedy) -> tuple[Remedy, ...]:
+    """How much a remedy wins back in our own kernels says nothing of upstream's."""
+    return tuple(each.but(recovers=None) for each in listed)
+
+
+_ORDERS = remedies.LONGEST_FIRST.but(unless={"tile_order": ("lpt_global",)}), remedies.SHORTEST_LAST
+_PERSIST = remedies.PERSIST.but(unless={"persistence": ("static",)})
+
+HOPPER_REMEDIES = _unmeasured(
+    remedies.OVERLAP,
+    remedies.THIRD_WARPGROUP,
     Remedy(
         kind="pipe",
         causes=("shared memory",),
         options=({"p_in_registers": True},),
         why="PV then reads only V from shared memory",
     ),
-    Remedy(
-        kind="pipe",
-        options=({"tile_n": 128}, {"tile_n": 96}, {"tile_n": 80}),
-        unless={"tile_n": (128, 144, 160, 176, 192)},
-        why="an iteration's fixed costs spread over more keys",
-    ),
-    *_LONGEST_FIRST,
+    remedies.WIDER.but(options=({"tile_n": 128}, {"tile_n": 96}, {"tile_n": 80})),
+    *_ORDERS,
 )
 
-_PERSIST = Remedy(
-    kind="waves",
-    options=({"persistence": "dynamic"},),
-    unless={"persistence": ("static",)},
-    why="the next tile loads while this one ends",
-)
-
-BLACKWELL_REMEDIES = (
+BLACKWELL_REMEDIES = _unmeasured(
     Remedy(
         kind="pipe",
         causes=("exp2",),
@@ -159,19 +129,9 @@ BLACKWELL_REMEDIES = (
         options=({"two_cta": True},),
         why="each CTA then loads half of K and V",
     ),
-    Remedy(
-        kind="stall",
-        options=({"rescale_threshold": OWN_THRESHOLD},),
-        unless={"rescale_threshold": tuple(range(1, 13))},
-        why="most blocks then skip the rescale of O",
-    ),
+    remedies.FEWER_RESCALES.but(kind="stall", causes=()),
     _PERSIST,
     _PERSIST.but(kind="boundary"),
-    *_LONGEST_FIRST,
-    Remedy(
-        kind="imbalance",
-        options=({"persistence": "dynamic"},),
-        unless={"persistence": ("off",)},
-        why="a CTA that is done early takes more tiles",
-    ),
+    *_ORDERS,
+    remedies.TAKE_MORE,
 )

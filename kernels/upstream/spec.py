@@ -34,6 +34,7 @@ class Upstream(Adapter):
             caveat=self.family.CAVEAT,
             supports=self.family.SUPPORTS,
             backward="upstream_backward",
+            advice=("remedies.py",),
             fallback=False,  # it needs a package that may not be installed
         )
 

@@ -103,6 +103,7 @@ class UpstreamBackward(Stage, Adapter):
         labels=Labels(symbol="FlashAttentionBackwardSm90", roles=("producer", "consumer")),
         remedies=REMEDIES,
         supports=supports("backward", "deterministic", backward=(True,)),
+        advice=("remedies.py",),
         fallback=False,  # it needs a package that may not be installed
     )
 
