@@ -91,7 +91,7 @@ class _Attention(Family):
 
 
 DENSE, RAGGED = _Attention("dense", Shape, parse_shape), _Attention("ragged", Batch, parse_batch)
-_by_name = {family.name: family for family in (DENSE, RAGGED)}
+_by_name: dict[str, Family] = {family.name: family for family in (DENSE, RAGGED)}
 _by_kind = {family.kind: family for family in _by_name.values()}
 
 
