@@ -23,9 +23,9 @@ def serve(names: list[str]) -> None:
     from fa4opt.device.choice import open_runner
     from fa4opt.kernel import kernel_for
     from fa4opt.runtime.tuned import config_for
-    from fa4opt.workloads.lists import read_workloads
+    from fa4opt.workloads.lists import read_mix
 
-    workloads = read_workloads([], [Path(name) for name in names])
+    workloads = read_mix([], [Path(name) for name in names]).workloads
     kernels = {each: kernel_for([each], "sm_90a") for each in workloads}
     with open_runner(kernels[workloads[0]]) as runner:
         ours = {w.key: (runner.with_kernel(k), w, config_for(k, w)) for w, k in kernels.items()}
