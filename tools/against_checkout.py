@@ -31,7 +31,7 @@ def serve(names: list[str]) -> None:
         ours = {w.key: (runner.with_kernel(k), w, config_for(k, w)) for w, k in kernels.items()}
         for own, workload, config in ours.values():
             runner.builder.submit(own.kernel, workload, config)
-        identities = {key: own.identity(*variant) for key, (own, *variant) in ours.items()}
+        identities = {key: own.identity(w, config) for key, (own, w, config) in ours.items()}
         print(json.dumps([runner.environment.device, identities]), flush=True)
         for line in sys.stdin:
             own, workload, config = ours[line.strip()]
