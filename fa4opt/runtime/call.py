@@ -56,7 +56,6 @@ class Call(NamedTuple):
 
 TENSOR_FIELDS = Call._fields[2:]
 DIFFERENTIABLE = ("q", "k", "v", "sinks")  # they come first among the tensors
-DESCALES = ("q_descale", "k_descale", "v_descale")
 
 _STARTS = {"query_starts": "cu_seqlens_q", "key_starts": "cu_seqlens_k"}
 # What each interface calls the tensors, so that errors speak the caller's language.

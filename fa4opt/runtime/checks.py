@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.runtime.call import DESCALES, DTYPES, NAMES, Call, capacity, given_tensors
+from fa4opt.runtime.call import DTYPES, NAMES, Call, capacity, given_tensors
+from fa4opt.workloads.arguments import DESCALES
 from fa4opt.workloads.quantizing import E4M3
 
 _FLOATING = ("q", "k", "v", "out", "new_k", "new_v")

@@ -5,14 +5,17 @@ are recorded in the orders that `workloads/signatures.py` expects.
 """
 
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from fa4opt.runtime.call import UNBOUNDED, Call, mask_of, max_queries
+from fa4opt.runtime.call import DIFFERENTIABLE, UNBOUNDED, Call, mask_of, max_queries
+from fa4opt.workloads.arguments import DENSE, RAGGED
 
 is_profiling = torch._C._autograd._profiler_enabled
 _recorded = torch._C._profiler._RecordFunctionFast  # `record_function` would keep no argument
+_layout_of, _differentiable = attrgetter(*RAGGED[len(DENSE) :]), attrgetter(*DIFFERENTIABLE)
 
 
 def recorded_forward(call: Call, max_keys: Any) -> AbstractContextManager[Any]:
@@ -21,14 +24,15 @@ def recorded_forward(call: Call, max_keys: Any) -> AbstractContextManager[Any]:
     same_keys = options.same_key_length or 0
     if same_keys and call.new_k is not None and call.new_starts is None:
         same_keys += call.new_k.shape[1]
-    layout = call.query_starts, call.key_starts, call.key_lengths, call.page_table, call.sinks
     lengths = options.max_queries % UNBOUNDED, max_keys if type(max_keys) is int else 0, same_keys
     modes = options.causal, left, right, options.softcap, options.lse, options.batch_invariant
-    return _recorded("fa4opt::ragged", (call.q, call.k, call.v, *layout, *lengths, *modes))
+    return _recorded(
+        "fa4opt::ragged", (call.q, call.k, call.v, *_layout_of(call), *lengths, *modes)
+    )
 
 
 def recorded_backward(call: Call, deterministic: bool, d_lse: Any) -> AbstractContextManager[Any]:
-    tensors = call.q, call.k, call.v, call.sinks, call.query_starts, call.key_starts
+    tensors = *_differentiable(call), call.query_starts, call.key_starts
     modes = *mask_of(call), call.options.softcap, max_queries(call), deterministic
     arguments = *tensors, call.key_lengths, None, *modes, None, None, None, d_lse
     return _recorded("fa4opt::trainable_backward", arguments)

@@ -8,9 +8,10 @@ from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.runtime.packing import Launch
 from fa4opt.spec import DENSE_FIELDS
 from fa4opt.workloads.families import family_of
+from fa4opt.workloads.features import COMMON_FEATURES
 from fa4opt.workloads.ragged import Batch
 
-_HONOURED = ("requests", *DENSE_FIELDS, "head_dim_v", "window", "softcap", "sinks", "page_size")
+_HONOURED = ("requests", *DENSE_FIELDS, *COMMON_FEATURES, "page_size")
 
 
 def upstream_launch(batch: Batch, knobs: str, idle_sms: int) -> Launch:

@@ -15,6 +15,8 @@ from fa4opt.core.errors import BadInput
 
 MAX_SIZE = 2**30
 WIDE_WINDOW = 2**14  # a window of this many keys is tuned like none
+# Every kernel but the dense one takes these. A new feature is listed by each kernel that has it.
+COMMON_FEATURES = ("head_dim_v", "window", "softcap", "sinks")
 
 
 class Size(NamedTuple):

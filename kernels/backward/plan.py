@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fa4opt.workloads.features import COMMON_FEATURES
+
 from ..lib.hardware import (
     FLOAT_BYTES,
     PANEL_COLUMNS,
@@ -14,7 +16,7 @@ from ..lib.hardware import (
 from ..lib.roles import CtaPlan
 
 # What a workload may have beyond plain dense attention.
-FEATURES = ("head_dim_v", "window", "softcap", "sinks", "backward", "deterministic")
+FEATURES = (*COMMON_FEATURES, "backward", "deterministic")
 CONSUMERS = 2
 TILE_KEYS = CONSUMERS * WARPGROUP_ROWS
 STRIP_QUERIES = 8  # a strip is 8 queries by 64 columns of dQ: four floats for each of 128 threads

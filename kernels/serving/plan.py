@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from fa4opt.workloads.features import COMMON_FEATURES
+
 from ..lib.hardware import PANEL_COLUMNS, round_up
 from ..lib.pipeline import Pipeline
 
 # What a workload may have beyond plain dense attention.
-FEATURES = ("head_dim_v", "window", "softcap", "sinks", "page_size", "batch_invariant")
+FEATURES = (*COMMON_FEATURES, "page_size", "batch_invariant")
 SHORT_BOX_ROWS = 32
 
 # Offsets into dynamic shared memory, after the channels' barriers.

@@ -8,6 +8,7 @@ from fa4opt.core.dtypes import DTYPES
 from fa4opt.knobs import Value
 from fa4opt.spec import DENSE_FIELDS, MAIN, Support
 from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.features import COMMON_FEATURES
 
 from . import package
 from .knobs import OWN_L2_GROUP_MB, OWN_THRESHOLD
@@ -17,7 +18,7 @@ TENSOR_MAP_WORDS = 16  # of 64 bits; with packed keys, each CTA writes descripto
 
 def supports(*features: str, **values: tuple[Value, ...]) -> tuple[Support, ...]:
     """On Hopper: what both passes take, and these features too."""
-    taken = (*DENSE_FIELDS, "head_dim_v", "window", "softcap", "sinks", *features)
+    taken = (*DENSE_FIELDS, *COMMON_FEATURES, *features)
     dense = Support(family="dense", fields=taken, values={"dtype": ("bf16", "fp16"), **values})
     return dense, dense.but(family="ragged", fields=("requests", *taken))
 
