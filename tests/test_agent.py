@@ -148,6 +148,27 @@ def test_a_malformed_last_answer_fails_and_nothing_earlier_stands_in(before, fin
         last_answer(f"{before}\n{final}\n")
 
 
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [
+        ("<thought>", "</thought>"),
+        ("<reasoning>", "</reasoning>"),
+        ("<seed:think>", "</seed:think>"),
+        ("◁think▷", "◁/think▷"),
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<|START_THINKING|>", "<|END_THINKING|>"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    ],
+)
+def test_a_draft_is_no_answer_however_a_model_marks_its_reasoning(start, end):
+    draft = '{"why": "draft"}'
+    for reply in (start + draft + end, start + draft, draft + end):
+        with pytest.raises(BadInput, match="outside any reasoning"):
+            last_answer(reply)
+    assert last_answer(start + draft + end + '{"why": "meant"}') == {"why": "meant"}
+
+
 def test_an_echo_of_the_prompt_is_no_answer():
     for echo in (
         INSTRUCTIONS,

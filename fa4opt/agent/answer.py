@@ -25,9 +25,17 @@ Give "set", "patch" or both. {"why": "...", "drop": "NAME"} takes an accepted pa
 _KEYS = {*Idea.model_fields, "stop"}
 _START = re.compile(r"""\{\s*(?:\\?["'“‘]|//|#|\w+\s*:|\Z)""")
 # A chat template may open the reasoning itself, so its end alone marks all before it.
-_THOUGHT = r"[<\[◁]{}(?:\w+:)?think(?:ing)?[>\]▷]"
-_REASONING_STARTS = re.compile(_THOUGHT.format("") + r"|<\|channel\|>analysis", re.IGNORECASE)
-_REASONING_ENDS = re.compile(_THOUGHT.format("/") + r"|<\|channel\|>final", re.IGNORECASE)
+_WORD = "(?:think|thinking|thought|reasoning)"
+_REASONING_STARTS = re.compile(
+    rf"[<◁](?:\w+:)?{_WORD}[>▷]|\[think(?:ing)?\]|<\|(?:start|begin_of)_{_WORD}\|>"
+    r"|<\|channel\|>analysis|<\|channel>thought",
+    re.IGNORECASE,
+)
+_REASONING_ENDS = re.compile(
+    rf"[<◁]/(?:\w+:)?{_WORD}[>▷]|\[/think(?:ing)?\]|<\|end(?:_of)?_{_WORD}\|>"
+    r"|<\|channel\|>final|<channel\|>",
+    re.IGNORECASE,
+)
 _IS_VALUE = re.compile(r'"\s*:\s*\Z')
 
 
