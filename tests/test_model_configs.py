@@ -149,6 +149,14 @@ def test_a_vision_tower_is_said_to_be_left_out(model):
     assert any("(vision_config) is left out" in note for note in found.notes)
 
 
+def test_gemma_3_with_images_is_said_to_be_refused_by_vllm(model):
+    def warns(keys):
+        return any("vLLM refuses" in note for note in shapes([], model=model(keys)).notes)
+
+    assert warns({"model_type": "gemma3", "text_config": {}})
+    assert not warns({"model_type": "gemma3_text"})
+
+
 def test_the_extra_is_named_if_transformers_is_missing(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(RunFailed, match="`models` extra"):
@@ -180,6 +188,8 @@ def test_latent_decoding_is_listed_as_not_supported(model):
             "must be equal to the number of `layer_types`",
         ),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "not a causal"),
+        (LLAMA | {"architectures": ["LlamaEncoderModel"]}, "not a causal"),
+        (LLAMA | {"architectures": ["LlamaBidirectionalModel"]}, "not a causal"),
     ],
 )
 def test_a_config_that_cannot_be_read_says_why(model, keys, message):

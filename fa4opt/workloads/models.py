@@ -40,6 +40,9 @@ _DTYPES = {each.torch: each.name for each in SIXTEEN_BIT}
 _FULL, _SLIDING, _RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 _NO_ATTENTION = (_RECURRENT, "mamba", "conv", "mlp", "moe")
 _POOLS = re.compile(r"(?<!Chat)(?<!LMHead)Model$|Classification|Embedding|Reward|QuestionAnswering")
+# Such a checkpoint has a causal model's type, and its own code takes the mask away.
+_BOTH_WAYS = re.compile(r"Bidirectional|BiModel|EncoderModel")
+_NOT_CAUSAL = "it is not a causal model. Write its shapes in a table."
 _TOWER = re.compile(r"\w{0,20}(vision|visual|audio|speech)_(config|tower)")
 
 
@@ -103,6 +106,8 @@ def read_served(model: Model) -> Served:
     mix = Mix()
     try:
         config = _text_config(whole, text)
+        if _BOTH_WAYS.search(str(whole.get("architectures"))):
+            raise BadInput(_NOT_CAUSAL)
         dtype = "fp8" if model.fp8_cache else _cache_dtype(whole, text, path, mix.notes)
         kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
         layers = Counter(
@@ -134,6 +139,11 @@ def read_served(model: Model) -> Served:
         mix.notes.append(
             f"Only the text layers are read. The attention of the rest ({towers or 'any tower'}) "
             "is left out, and counts in no share."
+        )
+    if whole["model_type"] == "gemma3":
+        mix.notes.append(
+            "Its image tokens see each other both ways. So on fa4opt's backends vLLM refuses it, "
+            "and SGLang serves only text."
         )
     if hybrid := _RECURRENT in kinds:
         mix.notes.append(
@@ -219,7 +229,7 @@ def _layer(config: Any, kind: str | None, cache: Features, tp: int) -> _Layer:
     """One GPU's share. A key counts only if the class has it, since a model ignores the others."""
     keys: Any = _Keys.model_validate(vars(config))
     if keys.use_bidirectional_attention or not keys.is_causal:
-        raise BadInput("it is not a causal model. Write its shapes in a table.")
+        raise BadInput(_NOT_CAUSAL)
     if skipped := set(getattr(config, "skip", ())) - {"mlp"}:
         raise BadInput(f"per_layer_config skips {min(skipped)[:60]!r}, which is not known here")
     family = type(config)
