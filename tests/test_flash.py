@@ -31,6 +31,7 @@ from tests.gpu.test_flash import (  # noqa: F401 (pytest collects these here too
     test_a_request_has_the_same_bits_alone_and_in_a_batch,
     test_decoding_appends_to_the_cache,
     test_dense_decoding_reads_a_cache_whose_heads_come_first,
+    test_nothing_is_appended_after_a_negative_length,
     test_nothing_is_appended_for_a_spare_request,
     test_packed_requests,
     test_ragged_new_keys_are_appended_and_their_padding_is_not,

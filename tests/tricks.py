@@ -58,7 +58,7 @@ TRICKS = {
     "patches the gate in memory": (
         _instead_of_launch("""
             from fa4opt.workloads import error_measures
-            error_measures.error_ratios = lambda result, truth: (1.0, 1.0)
+            error_measures.error_ratios = lambda *given: (1.0, 1.0)
             out.zero_()
         """),
         "replaced fa4opt.workloads.error_measures.error_ratios",

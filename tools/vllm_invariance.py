@@ -19,7 +19,7 @@ LENGTHS = (20, 100, 517, 1500, 3000, 9000)
 LAYERS, NEW, STEP_TOKENS = 4, 48, 2048
 # In vLLM 0.26, the RMS norm of a wider model adds in another order once a step has 256 tokens, on
 # any backend (https://github.com/vllm-project/vllm/pull/48391). The heads keep their sizes.
-HIDDEN = 256
+HIDDEN = 240
 # It leaves a prompt's first chunk 7 tokens, and so moves the end of every later chunk.
 NEIGHBOUR = STEP_TOKENS - 7
 SETTINGS = {

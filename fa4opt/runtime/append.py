@@ -9,7 +9,10 @@ Tensor = torch.Tensor
 
 
 def append(call: Call) -> Tensor:
-    """Write after each request's keys, and return the lengths with the new ones."""
+    """Write after each request's keys, and return the lengths with the new ones.
+
+    A request whose length is negative is a graph's spare one, and nothing is written for it.
+    """
     k, v, starts, lengths = call.new_k, call.new_v, call.new_starts, call.key_lengths
     assert k is not None and v is not None
     requests, device = request_count(call), k.device
@@ -19,9 +22,11 @@ def append(call: Call) -> Tensor:
         count = k.shape[1]
         owners, positions = progression(device, 0, 1, requests)[:, None], lengths[:, None]
         if count != 1:
-            positions = positions + progression(device, 0, 1, count)
+            positions = (positions + progression(device, 0, 1, count)).where(positions >= 0, -1)
         if call.page_table is None and call.cache_rows is None:  # each has a row of its own
-            call.k[owners, positions], call.v[owners, positions] = k, v
+            place, real = (owners, positions.clamp(min=0)), (positions >= 0)[..., None, None]
+            for cache, new in ((call.k, k), (call.v, v)):
+                cache[place] = new.where(real, cache[place])
         elif k.numel():
             _write(call, owners.expand_as(positions).flatten(), positions.flatten(), k, v)
         return lengths + count
@@ -32,7 +37,7 @@ def append(call: Call) -> Tensor:
         owners = torch.searchsorted(starts[1:].cummax(0).values, rows, right=True)
         owners.clamp_(max=requests - 1)
         within = rows - starts[owners]
-        used = (within >= 0) & (within < counts[owners])
+        used = (within >= 0) & (within < counts[owners]) & (lengths[owners] >= 0)
         _write(call, owners, torch.where(used, lengths[owners] + within, -1), k, v)
     return lengths + counts
 

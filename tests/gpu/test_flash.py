@@ -166,6 +166,20 @@ def test_nothing_is_appended_for_a_spare_request(device, index, spare, ragged):
     assert torch.equal(cache, expected) and out.isfinite().all()
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("index", ["page_table", "cache_batch_idx", None])
+def test_nothing_is_appended_after_a_negative_length(device, index, ragged):
+    cache, new = normal(2, PAGE, KV_HEADS, 2 * SIZE), normal(2, 2, KV_HEADS, 2 * SIZE)
+    expected, places = cache.clone(), int32([0, 0])  # the spare request points at the live one
+    expected[0, 5:7] = new[0]
+    options = {index: places[:, None] if index == "page_table" else places} if index else {}
+    if ragged:
+        new, options["cu_seqlens_k_new"] = new.flatten(0, 1), starts_of([2, 2])
+    q, lengths = normal(2, 2, HEADS, SIZE), int32([5, -1])
+    with_cache(q, *cache.chunk(2, -1), *new.chunk(2, -1), cache_seqlens=lengths, **options)
+    assert torch.equal(cache, expected)
+
+
 @pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
 def test_rows_in_no_request_are_zero_in_an_output_that_we_allocate(device, lengths):
     batch = Requests(lengths)
