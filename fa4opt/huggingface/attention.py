@@ -8,17 +8,16 @@ import torch
 
 import fa4opt
 from fa4opt import flash
-from fa4opt.core.dtypes import SIXTEEN_BIT
 from fa4opt.core.environment import arch_of
 from fa4opt.core.errors import BadInput
 from fa4opt.huggingface.documents import Documents, separate
 from fa4opt.huggingface.masks import masked_attention
 from fa4opt.huggingface.step import Origin, origin_of
 from fa4opt.kernel import kernel_for
+from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.dense import Shape
 
 Tensor = torch.Tensor
-_DTYPES = {getattr(torch, each.torch): each.name for each in SIXTEEN_BIT}
 
 # Models pass their own arguments on to attention. Any that is set and is not listed is refused.
 HONOURED = frozenset({
@@ -229,11 +228,11 @@ def refusal(
     device: torch.device, dtype: torch.dtype, size: int, gradients: bool, ragged: bool
 ) -> str | None:
     """Why no kernel takes such tensors, if none does."""
-    if device.type != "cuda" or dtype not in _DTYPES:
+    if device.type != "cuda" or dtype not in DTYPES:
         return f"{dtype} tensors on {device}"
     arch = arch_of(*torch.cuda.get_device_capability(device))
     for backward in (False, True) if gradients else (False,):
-        shape = Shape(1, 1, 1, head_dim=size, dtype=_DTYPES[dtype], backward=backward)
+        shape = Shape(1, 1, 1, head_dim=size, dtype=DTYPES[dtype], backward=backward)
         workload = shape.as_batch() if ragged else shape
         kernel = kernel_for([workload], arch)
         if arch not in kernel.info.archs or not kernel.takes(workload):
