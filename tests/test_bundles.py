@@ -22,9 +22,10 @@ from fa4opt.runtime import bundle as bundles
 from fa4opt.runtime import launchers, tuned
 from fa4opt.runtime.binaries import Binaries, code_of
 from fa4opt.runtime.bundle import Bundle, Contents
-from fa4opt.runtime.choices import AsRagged, Card, Choice, SizeClass, choose_dense, choose_ragged
+from fa4opt.runtime.choices import AsRagged, Card, Choice, choose_dense, choose_ragged
 from fa4opt.runtime.reach import reachable
 from fa4opt.workloads import parse_workload
+from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.lists import read_mix
 from fa4opt.workloads.models import Model
 from tests.conftest import ROOT

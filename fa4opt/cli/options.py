@@ -57,7 +57,7 @@ SHAPES = option("--shape SHAPE", list[str], f"{SHAPE_HELP} Repeatable.", to="sha
 SHAPE_FILE = option(
     "--shapes FILE",
     Path,
-    "A list, a CSV, a PyTorch profiler trace, or a suite: core, serving, model or backward.",
+    "A list, a CSV, a PyTorch profiler trace, a suite such as serving, or random:N[:SEED].",
     to="shape_file",
 )
 MODEL = (

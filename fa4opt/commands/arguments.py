@@ -33,6 +33,13 @@ def coverage_of(kernel: Kernel, mix: Mix, file: object) -> Coverage:
     return coverage
 
 
+def coverage_by_any(name: str | None, mix: Mix, file: object) -> Coverage:
+    """The same for the named kernel, or with no name for each call's own default."""
+    coverage = mix.coverage(lambda each: Kernel.here(name, [each]).require_supported(each))
+    require_covered(coverage, file)
+    return coverage
+
+
 def config_of(
     kernel: Kernel,
     workload: Workload,

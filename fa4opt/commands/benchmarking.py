@@ -4,7 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from fa4opt.commands.arguments import Say, config_of, coverage_of, ignore, load_family, workloads_of
+from fa4opt.commands.arguments import (
+    Say,
+    config_of,
+    coverage_by_any,
+    ignore,
+    load_family,
+    workloads_of,
+)
 from fa4opt.core.environment import Environment
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record, Stored, now
@@ -83,7 +90,7 @@ def bench(
     mix = read_mix(shapes, [shape_file] if shape_file else [], model)
     source = Kernel.here(kernel, mix.workloads)
     if shape_file or model:
-        covered(coverage := coverage_of(source, mix, shape_file or model))
+        covered(coverage := coverage_by_any(kernel, mix, shape_file or model))
         shapes = [each.shape for each in coverage.covered]
     workloads = workloads_of(shapes or CORE_SUITE)
     sources = {each: Kernel.here(kernel, [each]) for each in workloads}

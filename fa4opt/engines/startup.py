@@ -7,7 +7,8 @@ import torch
 from fa4opt.core.errors import BadInput
 from fa4opt.engines.recorder import Steps, recorder
 from fa4opt.runtime import launchers
-from fa4opt.runtime.choices import AsRagged, SizeClass
+from fa4opt.runtime.choices import AsRagged
+from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.features import Features
 
 _DECODE, _PREFILL = SizeClass.of(8, 8, 1), SizeClass.of(1, 2048, 2048)

@@ -8,10 +8,10 @@ from torch.nn.functional import pad
 
 from fa4opt.runtime import launchers, tensors
 from fa4opt.runtime.call import Call, features_of, is_empty, max_queries, request_count
-from fa4opt.runtime.choices import SizeClass
 from fa4opt.runtime.layouts import once_for_layout
 from fa4opt.runtime.packing import Launch
 from fa4opt.runtime.profiling import is_profiling, recorded_backward
+from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.dense import Shape
 
 Tensor = torch.Tensor

@@ -10,13 +10,12 @@ from fa4opt.knobs import Config, Value, read_config
 from fa4opt.runtime import tuned
 from fa4opt.spec import DEFAULT_KERNEL, default_kernel
 from fa4opt.workloads import Workload
+from fa4opt.workloads.classes import NOMINAL_KEYS, SizeClass
 from fa4opt.workloads.dense import Shape, parse_shape
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.ragged import Batch
-from fa4opt.workloads.requests import MAX_REQUESTS
 
 EXACT_QUERIES = 16  # kernels for decoding are sized by the very number
-NOMINAL_KEYS = 4096  # the true lengths are on the device
 
 Overrides = tuple[tuple[str, Value], ...]
 
@@ -28,42 +27,12 @@ class Card(NamedTuple):
     tuned_file: Path | None = None  # in place of the user's own
 
 
-class SizeClass(NamedTuple):
-    """A ragged call's sizes, rounded so that a served model's batches fall into few classes."""
-
-    requests: int
-    max_queries: int  # an upper bound
-    other_queries: int  # the mean of the requests other than the longest
-
-    @classmethod
-    def of(cls, requests: int, total_queries: int, max_queries: int) -> "SizeClass":
-        longest = max(1, min(max_queries, total_queries))
-        others = (total_queries - longest) // max(1, requests - 1)
-        if longest > EXACT_QUERIES:
-            longest = 1 << (longest - 1).bit_length()
-        count = min(MAX_REQUESTS, _nearest_power(requests))
-        return cls(count, longest, min(longest, _nearest_power(others)))
-
-    def applied_to(self, features: Features) -> Batch:
-        longest, other = ((n, max(n, NOMINAL_KEYS)) for n in self[1:])
-        return Batch.of(features, (longest, *[other] * (self.requests - 1)))
-
-    def for_training(self, features: Features) -> Batch:
-        """A request that is trained on has as many keys as queries, as a rule."""
-        longest, other = ((n, n) for n in self[1:])
-        return Batch.of(features, (longest, *[other] * (self.requests - 1)))
-
-
 def rounded(length: int) -> int:
     """Up to two or three times a power of two, unless it is as short as a decoding step's."""
     if length <= EXACT_QUERIES:
         return length
     step = 1 << ((length - 1).bit_length() - 2)
     return -(-length // step) * step
-
-
-def _nearest_power(size: int) -> int:
-    return 1 << max(0, (size * 4 // 3).bit_length() - 1)
 
 
 class Choice(NamedTuple):

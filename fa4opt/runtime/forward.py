@@ -16,12 +16,13 @@ from fa4opt.runtime.call import (
     request_count,
     result_sizes,
 )
-from fa4opt.runtime.choices import AsRagged, SizeClass
+from fa4opt.runtime.choices import AsRagged
 from fa4opt.runtime.lasting import progression
 from fa4opt.runtime.layouts import checked_features, once_for_layout
 from fa4opt.runtime.packing import Launch
 from fa4opt.runtime.profiling import is_profiling, recorded_forward
 from fa4opt.runtime.tensors import addressable
+from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
 

@@ -11,13 +11,13 @@ from fa4opt.runtime.choices import (
     AsRagged,
     Card,
     Choice,
-    SizeClass,
     choose_backward,
     choose_dense,
     choose_ragged,
 )
 from fa4opt.workloads import Workload
 from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
 

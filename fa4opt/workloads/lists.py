@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from fa4opt.workloads.drawn import names_a_draw, read_draw
 from fa4opt.workloads.mix import Mix
 from fa4opt.workloads.models import Model, read_served
 from fa4opt.workloads.profiles import is_profile, read_profile
@@ -15,11 +16,12 @@ from fa4opt.workloads.table import read_table, read_word
 def names_a_file(word: str) -> bool:
     """Whether a word that may be either is for `read_mix`'s files, and not its texts."""
     dotted = "." in re.sub(r"(?<=[0-9kK]) *\.+ *(?=[0-9])", "", word)  # not 256..4096 or softcap2.5
-    return word in SUITES or os.path.exists(word) or "/" in word or dotted  # noqa: PTH110 (never raises)
+    named = word in SUITES or names_a_draw(word)
+    return named or os.path.exists(word) or "/" in word or dotted  # noqa: PTH110 (never raises)
 
 
 def read_mix(texts: Iterable[str], files: Iterable[Path] = (), model: Model | None = None) -> Mix:
-    """A file is a list, a table, a PyTorch profiler trace or the name of a suite."""
+    """A file is a list, a table, a PyTorch profiler trace, a suite's name or `random:N`."""
     mix = Mix()
     for text in texts:
         workload, name = read_word(text)
@@ -27,6 +29,8 @@ def read_mix(texts: Iterable[str], files: Iterable[Path] = (), model: Model | No
     for path in files:
         if str(path) in SUITES and not path.is_file():
             mix.extend(read_suite(str(path)))
+        elif names_a_draw(str(path)) and not path.is_file():
+            mix.extend(read_draw(str(path)))
         else:
             mix.extend(read_profile(path) if is_profile(path) else read_table(path))
     if model:

@@ -17,6 +17,7 @@ from fa4opt.workloads.features import Features
 from fa4opt.workloads.mix import Call, Foreign, Mix
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.requests import parse_requests
+from fa4opt.workloads.traffic import Traffic
 
 MAX_CONFIG_BYTES = 2**24
 MAX_LAYERS = 10_000
@@ -81,6 +82,7 @@ class Model:
     tp: int = 1  # the GPUs that share each layer's heads
     page_size: int = DEFAULT_PAGE_SIZE
     fp8_cache: bool = False  # the engines then round Q to e4m3 too
+    traffic: Traffic | None = None  # its requests, in place of the `STEPS`
 
     def __str__(self) -> str:
         return str(self.config)
@@ -95,6 +97,16 @@ class _Layer(NamedTuple):
 class Served(NamedTuple):
     mix: Mix  # one GPU's calls in 100 of the `STEPS`
     hybrid: bool  # some layers keep a recurrent state, to whose size vLLM raises its pages
+    layers: Counter[_Layer]
+    longest: int  # the most tokens in a request
+    pools: bool  # it embeds or scores its input, and so never decodes
+
+    def calls_of(self, requests: list[tuple[int, int]]) -> Counter[Call]:
+        """One GPU's calls in a step with these requests."""
+        calls: Counter[Call] = Counter()
+        for layer, count in self.layers.items():
+            calls.update(dict.fromkeys(_calls(layer, requests), count))
+        return calls
 
 
 def read_served(model: Model) -> Served:
@@ -122,7 +134,7 @@ def read_served(model: Model) -> Served:
         raise BadInput(f"{path}: {error}") from None
 
     steps: Any = STEPS
-    if _only_pools(whole, path):
+    if pools := _only_pools(whole, path):
         steps = [(*STEPS[-1][:2], 100)]
         mix.notes.append("The model embeds or scores its input, so it has no steps of decoding.")
     for step, lengths, times in steps:
@@ -131,9 +143,9 @@ def read_served(model: Model) -> Served:
             name = f"{step}-window" if layer.features.window else step
             for call in _calls(layer, requests):
                 mix.add(call, times * count, name=name)
-    mix.notes.append(
-        f"The lengths are assumed: of 100 steps, {', '.join(f'{n} {s}' for s, _, n in steps)}."
-    )
+    if not model.traffic:
+        assumed = ", ".join(f"{times} {step}" for step, _, times in steps)
+        mix.notes.append(f"The lengths are assumed: of 100 steps, {assumed}.")
     towers = ", ".join(key for key in whole if _TOWER.fullmatch(key) and whole[key])
     if towers or text is not whole:
         mix.notes.append(
@@ -149,7 +161,7 @@ def read_served(model: Model) -> Served:
         mix.notes.append(
             "vLLM enlarges a hybrid model's pages. To tune for that, give --page-size."
         )
-    return Served(mix, hybrid)
+    return Served(mix, hybrid, layers, longest, pools)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
