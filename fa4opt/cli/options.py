@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fa4opt.agent.endpoint import Endpoint
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_BATCHING = ("max_batched_tokens", "max_requests", "step_ms")
 _PART = r"([0-9]{1,9}(?:\.[0-9]+)?) *([smhd])(?:ec|in|r)?s? *"
 
 
@@ -67,6 +68,10 @@ MODEL = (
     option(
         "--kv-cache-dtype", Literal["auto", "fp8"], "Its cache's type [default: auto, its own]."
     ),
+    option("--traffic FILE", Path, "Its requests, as CSV or JSON lines, to form batches from."),
+    option("--max-batched-tokens N", int, "In one step [default: 8192].", min=1, max=2**20),
+    option("--max-requests N", int, "In one step [default: 1024].", min=1, max=2**14),
+    option("--step-ms MS", float, "A step's time to read the weights [default: 8]."),
 )
 LOAD = (SHAPES, SHAPE_FILE, *MODEL)
 
@@ -112,10 +117,19 @@ ENDPOINT = (
 def with_model(given: dict[str, Any]) -> dict[str, Any]:
     """With the options that describe a model made into one `model`."""
     from fa4opt.workloads.models import Model
+    from fa4opt.workloads.traffic import Traffic
 
     serving, cache = take(given, "tp", "page_size"), given.pop("kv_cache_dtype", None)
+    file, limits = given.pop("traffic", None), take(given, *_BATCHING)
+    if limits and not file:
+        raise BadInput("--max-batched-tokens, --max-requests and --step-ms need --traffic")
+    if not 0.01 <= limits.get("step_ms", 1) <= 10_000:
+        raise BadInput(f"--step-ms must be from 0.01 to 10000, not {limits['step_ms']:g}")
     if "model" in given:
-        return given | {"model": Model(given["model"], **serving, fp8_cache=cache == "fp8")}
+        serving |= {"fp8_cache": cache == "fp8", "traffic": file and Traffic(file, **limits)}
+        return given | {"model": Model(given["model"], **serving)}
+    if file:
+        raise BadInput("--traffic gives only lengths, so it needs --model for the heads")
     if serving:
         raise BadInput("--tp and --page-size describe a model, so they need --model")
     if cache:

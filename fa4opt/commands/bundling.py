@@ -20,7 +20,7 @@ from fa4opt.runtime.reach import reachable
 from fa4opt.spec import DEFAULT_KERNEL
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.dense import Shape
-from fa4opt.workloads.lists import read_mix
+from fa4opt.workloads.lists import mix_of, read_mix
 from fa4opt.workloads.mix import Coverage, Share, require_covered
 from fa4opt.workloads.models import DEFAULT_PAGE_SIZE, Model, read_served
 from fa4opt.workloads.ragged import Batch
@@ -71,13 +71,15 @@ def bundle(
                 f"{model} cannot be served by fa4opt's backends: {left_out[0].reason}. To bundle "
                 "its other calls, give the shapes that `fa4opt shapes --model` lists."
             )
-        mix.extend(served.mix)
+        mix.extend(mix_of(served, model))
         hybrid = served.hybrid and model.page_size % DEFAULT_PAGE_SIZE == 0
     coverage = mix.coverage(check)
     require_covered(coverage, shape_file or model)
     if shape_file or model:
         covered(coverage)
     workloads = [parse_workload(each.shape) for each in coverage.covered]
+    if model and model.traffic:  # tomorrow's traffic may take steps that today's did not
+        workloads += served.mix.workloads
     if invariant:
         attention = [each for each in workloads if isinstance(each, Shape | Batch)]
         workloads += [

@@ -24,13 +24,12 @@ from fa4opt.core.errors import BadInput
 from fa4opt.core.outputs import RECORDING, require_outputs
 from fa4opt.core.paths import record_file
 from fa4opt.core.records import read_text, replacing
-from fa4opt.workloads.attention import MAX_DECODE_QUERIES
+from fa4opt.workloads.attention import MAX_DECODE_QUERIES, QUERIES_PER_READ
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.table import MAX_BYTES
 
 KEPT_STEPS = 24  # for each kind of layer
 WRITE_SECONDS = 30
-QUERIES_PER_READ = 64  # about this many queries take as long over a key as reading it does
 
 _HEADER, _LESSER = "shape,calls", "# including "
 _GROUP = "[0-9]{1,9}x[0-9]{1,10}over[0-9]{1,10}"

@@ -12,6 +12,7 @@ from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.requests import Request
 
 MAX_DECODE_QUERIES = 16
+QUERIES_PER_READ = 64  # about this many queries take as long over a key as reading it does
 COLD_BYTES, MAX_CACHE_COPIES = 400 * 10**6, 500  # a timed burst has no more launches
 BACKWARD_FLOPS, BACKWARD_BYTES = 2.5, 2  # as multiples of the forward's
 

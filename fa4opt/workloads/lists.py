@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from fa4opt.workloads.batching import read_load
 from fa4opt.workloads.drawn import names_a_draw, read_draw
 from fa4opt.workloads.mix import Mix
-from fa4opt.workloads.models import Model, read_served
+from fa4opt.workloads.models import Model, Served, read_served
 from fa4opt.workloads.profiles import is_profile, read_profile
 from fa4opt.workloads.suites import SUITES, read_suite
 from fa4opt.workloads.table import read_table, read_word
@@ -34,5 +35,9 @@ def read_mix(texts: Iterable[str], files: Iterable[Path] = (), model: Model | No
         else:
             mix.extend(read_profile(path) if is_profile(path) else read_table(path))
     if model:
-        mix.extend(read_served(model).mix)
+        mix.extend(mix_of(read_served(model), model))
     return mix
+
+
+def mix_of(served: Served, model: Model) -> Mix:
+    return read_load(served, model.traffic) if model.traffic else served.mix

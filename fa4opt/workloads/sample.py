@@ -8,6 +8,8 @@ from typing import NamedTuple
 from fa4opt.workloads.families import parse_workload
 from fa4opt.workloads.interfaces import Workload
 
+TUNING, UNSEEN = 6, 12  # batches of a class that a search times, and that confirm its winner
+
 
 class Sample(NamedTuple):
     batches: tuple[Workload, ...]
