@@ -59,8 +59,8 @@ class Finisher:
 
     @cute.jit
     def _finish(self, place: Place, part: Int32) -> None:
-        plan, geometry, request = self.plan, self.geometry, place.request
-        chunk, visitors = geometry.chunk(*place), geometry.visitors(request, place.block)
+        plan, geometry = self.plan, self.geometry
+        chunk, visitors = geometry.chunk(*place), geometry.visitors(place)
         wait_for_count(self.scratch.visits(chunk), visitors, NAP, plan.bounded_waits)
         strips = plan.dq_queries // STRIP_QUERIES
         at_once = strips if const_expr(self.roomy) else 1

@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     window: Int32
     query_starts: Any  # None if dense
     key_starts: Any
+    added: Any = None  # by a kernel that builds on this one
 
 
 class Scratch(NamedTuple):
@@ -153,8 +154,12 @@ class Geometry(Layout):
         key = block * self.plan.tile_m + request.shift - (self.sizes.window - 1)
         return divide(cute.max(key, Int32(0)), TILE_KEYS)[0]
 
-    def visitors(self, request: Request, block: Int32) -> Int32:
-        keys = request.keys
+    def earlier_visitors(self, tile: Place, block: Int32) -> Int32:
+        """The tiles that visit a block of queries before this one does."""
+        return tile.block - self.first_visitor(tile.request, block)
+
+    def visitors(self, chunk: Place) -> Int32:
+        request, block, keys = chunk.request, chunk.block, chunk.request.keys
         if self.plan.causal:
             keys = cute.min((block + 1) * self.plan.tile_m, request.queries) + request.shift
         return divide_up(cute.max(keys, Int32(0)), TILE_KEYS) - self.first_visitor(request, block)

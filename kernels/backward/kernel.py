@@ -1,6 +1,6 @@
 """The kernel's entry: tensor maps and the launch on the host, then the split into roles."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import cutlass.cute as cute
 from cutlass import Float32, GridConstant, Int32, const_expr
@@ -28,6 +28,11 @@ CONSUMER_WARPS = 4 * CONSUMERS
 
 class Backward(Entry[Plan]):
     symbol = "backward"
+    geometry_class: ClassVar[type[Geometry]] = Geometry
+    consumer_class: ClassVar[type[Consumer]] = Consumer
+
+    def added(self) -> Any:
+        return None
 
     def fake_arguments(self) -> tuple[Any, ...]:
         fakes = Fakes.create(self.plan)
@@ -63,7 +68,9 @@ class Backward(Entry[Plan]):
             mDQ,
             mDK,
             mDV,
-            measure(mQ, mK, statistics, window, query_starts, key_starts),
+            measure(mQ, mK, statistics, window, query_starts, key_starts)._replace(
+                added=self.added()
+            ),
             Scratch(*(each.iterator.toint() for each in (statistics, sums, counters))),
             Scales(scale, exponent_scale, cap_scale),
             Teams(team_tiles, last_tiles),
@@ -85,7 +92,7 @@ class Backward(Entry[Plan]):
         scales: Scales,
         teams: Teams,
     ) -> None:
-        plan, geometry = self.plan, Geometry(self.plan, sizes)
+        plan, geometry = self.plan, self.geometry_class(self.plan, sizes)
         shared, warp = shared_memory(), own_warp()
         channels = Operands(*[Channel.open(plan, shared, name) for name in OPERANDS])
         tiles = TileRing(Mailbox(Channel.open(plan, shared, "tile"), MAILBOX, MAIL_BYTES), geometry)
@@ -115,7 +122,7 @@ class Backward(Entry[Plan]):
                     Finisher(*finisher, roomy=False, staging=staging).run()
         else:
             cute.arch.setmaxregister_increase(plan.consumer_registers)
-            Consumer(
+            self.consumer_class(
                 plan,
                 geometry,
                 tiles,

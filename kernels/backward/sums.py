@@ -55,7 +55,7 @@ class Sums:
     def _target(self, tile: Place, step: Int32) -> tuple[Int32, Int32]:
         """A step's chunk, and how many of its visitors come before this tile."""
         head, block = self.geometry.visit(tile, step)
-        before = tile.block - self.geometry.first_visitor(tile.request, block)
+        before = self.geometry.earlier_visitors(tile, block)
         return self.geometry.chunk(tile.request, head, block), before
 
     def _part(self, chunk: Int32, consumer: Int32 | int) -> Int64:

@@ -40,6 +40,7 @@ class Tensors(NamedTuple):
     scratch: Any
     counters: Any
     descales: Any  # of Q, K and V
+    added: Any  # by a kernel that builds on this one
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Serving(Entry[Plan]):
         maps = [self._map(name, tensor) for name, tensor in zip("QKV", (mQ, mK, mV), strict=True)]
         indices = Indices(query_starts, key_starts, key_lengths, page_table)
         descales = (q_descale, k_descale, v_descale)
-        tensors = Tensors(mK, mV, mO, mLSE, indices, scratch, counters, descales)
+        tensors = Tensors(mK, mV, mO, mLSE, indices, scratch, counters, descales, self.added())
         sizes = self._sizes(mQ, mK, indices, window)
         share_cost = Float32(share_percent) * 0.01
         policy = Policy(team, share_keys, share_ctas, share_cost, l2_bytes, scratch.shape[0])
@@ -175,7 +176,7 @@ class Serving(Entry[Plan]):
 
         if warp < 4:
             cute.arch.setmaxregister_decrease(plan.producer_registers)
-            scheduler = Scheduler(plan, geometry, policy, tensors.counters, items, demand)
+            scheduler = self.scheduler(geometry, policy, tensors, items, demand)
             if warp == 0:
                 scheduler.run()
             elif warp == 1:
@@ -186,11 +187,24 @@ class Serving(Entry[Plan]):
                 if clear_padding != 0:
                     Padding(geometry, tensors.mO, tensors.mLSE).clear()
             elif warp == 2:
-                Producer(plan, items, demand, key_loader(geometry, k, sources[1])).run()
+                loader = self.key_loader(geometry, k, sources[1], tensors)
+                Producer(plan, items, demand, loader).run()
             else:
-                Producer(plan, items, demand, key_loader(geometry, v, sources[2])).run()
+                loader = self.key_loader(geometry, v, sources[2], tensors)
+                Producer(plan, items, demand, loader).run()
         else:
             self.compute(warp - 4, items, (q, k, v), tensors, sizes.window, scores)
+
+    def added(self) -> Any:
+        return None
+
+    def scheduler(
+        self, geometry: Geometry, policy: Policy, tensors: Tensors, *rings: Any
+    ) -> Scheduler:
+        return Scheduler(self.plan, geometry, policy, tensors.counters, *rings)
+
+    def key_loader(self, geometry: Geometry, ring: Channel, source: Any, tensors: Tensors) -> Any:
+        return key_loader(geometry, ring, source)
 
     def query_loader(self, geometry: Geometry, q: Channel, source: Any, tensors: Tensors) -> Loader:
         return QueryLoader(self.plan, geometry, q, source)
@@ -204,7 +218,7 @@ class Serving(Entry[Plan]):
 
     def consume(
         self,
-        consumer: type[Consumer],
+        consumer: Any,
         epilogue: type[Epilogue],
         products: Any,
         warp: Int32,

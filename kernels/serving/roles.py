@@ -82,10 +82,13 @@ class Consumer(MainLoop):
         self.q.wait()
         self.walk(item)
 
+    def key_blocks(self, item: Item) -> KeyBlocks:
+        given = self.plan, item.blocks, item.origin, ItemRows(self.plan, item), self.warp
+        return KeyWindow(*given, self.window) if self.plan.windowed else KeyRange(*given)
+
     def walk(self, item: Item) -> None:
         """Go through the item's blocks, once its queries are there."""
-        given = self.plan, item.blocks, item.origin, ItemRows(self.plan, item), self.warp
-        blocks = KeyWindow(*given, self.window) if self.plan.windowed else KeyRange(*given)
+        blocks = self.key_blocks(item)
         self.begin(blocks)
         self.zero_tail(item, blocks)
         self.later_steps(blocks)
