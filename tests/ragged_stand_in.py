@@ -30,7 +30,7 @@ def install(monkeypatch, usual):
     for name in ("_dense_launcher", "ragged_launcher", "backward_launcher"):
         monkeypatch.setattr(launchers, name, getattr(launchers, name).__wrapped__)
     monkeypatch.setattr(layouts, "_kept", {})
-    monkeypatch.setattr(layouts, "_latest", [(None, None)])
+    monkeypatch.setattr(layouts, "_latest", {})
     return bindings
 
 

@@ -13,7 +13,7 @@ from tests.conftest import FAST
 def as_cuda(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
     monkeypatch.setattr(layouts, "_kept", {})
-    monkeypatch.setattr(layouts, "_latest", [(None, None)])
+    monkeypatch.setattr(layouts, "_latest", {})
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """Runs the backward pass of a call that is dense or packed."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -15,10 +17,12 @@ from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.dense import Shape
 
 Tensor = torch.Tensor
+# From the call, its two results and their gradients, to those of Q, K, V and any sinks.
+Backward = Callable[[Call, Tensor, Tensor, Tensor, Tensor | None], list[Tensor]]
 
 
-def launcher_for(call: Call) -> Launch | None:
-    """None if there is no work. Raises `BadInput` if no backward kernel takes such a call."""
+def backward_for(call: Call) -> Backward:
+    """Raises `BadInput` if no backward kernel takes such a call."""
     return once_for_layout(_prepare, call, _is_deterministic(call))
 
 
@@ -26,28 +30,30 @@ def _is_deterministic(call: Call) -> bool:
     return call.options.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
-def _prepare(call: Call, deterministic: bool) -> Launch | None:
-    if is_empty(call):
-        return None
+def _launcher(call: Call, deterministic: bool) -> Launch:
     q, features = call.q, replace(features_of(call), lse=False, batch_invariant=False)
     features = replace(features, backward=True, deterministic=deterministic)
     if call.query_starts is None:
-        workload = Shape.of(features, *q.shape[:2], call.k.shape[1])  # type: ignore[call-arg]
-        return tensors.on_device(launchers.backward_launcher(workload, q.device), q.device)
+        shape = Shape.of(features, len(q), q.shape[1], call.k.shape[1])
+        return launchers.backward_launcher(shape, q.device)
     batch = SizeClass.of(request_count(call), len(q), max_queries(call)).for_training(features)
-    return tensors.on_device(launchers.backward_launcher(batch, q.device), q.device)
+    return launchers.backward_launcher(batch, q.device)
 
 
-def backward(
-    call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None
-) -> list[Tensor]:
-    """The gradients of Q, K and V, and of the sinks if there are any."""
-    dq, dk, dv = (each.new_empty(each.shape) for each in (call.q, call.k, call.v))
-    sinks = None if call.sinks is None else tensors.as_floats(call.sinks)
-    d_sinks = None if sinks is None else torch.zeros_like(sinks)
-    lse, d_lse = (None if t is None else t.detach().contiguous() for t in (lse, d_lse))  # type: ignore[assignment]
-    if launch := launcher_for(call):
-        q, scale = call.q, call.q.shape[-1] ** -0.5 if call.scale is None else call.scale
+def _prepare(first: Call, deterministic: bool) -> Backward:
+    """A function for all calls of this layout. It keeps none of this one's tensors."""
+    if is_empty(first):
+        return _without_keys
+    launch, device = _launcher(first, deterministic), first.q.device
+    usual_scale, operands = first.q.shape[-1] ** -0.5, (first.q, first.k, first.v)
+    new_dq, new_dk, new_dv = (tensors.allocator(t.shape, t.dtype, device) for t in operands)
+
+    def run(call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any) -> list[Tensor]:
+        dq, dk, dv = new_dq(), new_dk(), new_dv()
+        sinks = None if call.sinks is None else tensors.as_floats(call.sinks)
+        d_sinks = None if sinks is None else torch.zeros_like(sinks)
+        lse, d_lse = lse.detach().contiguous(), d_lse if d_lse is None else tensors.as_floats(d_lse)
+        q, scale = call.q, usual_scale if call.scale is None else call.scale
         if (sign := (scale > 0) - (scale < 0)) <= 0:
             q, scale = tensors.with_positive_scale(q, scale)
         q, k, v, out, d_out = map(tensors.addressable, (q, call.k, call.v, out, d_out))
@@ -55,15 +61,20 @@ def backward(
         if call.query_starts is not None:
             starts, overlap = _covering_starts(call)
             lse = lse.masked_fill(overlap, torch.nan)
-        record = is_profiling() and recorded_backward(call, _is_deterministic(call), d_lse)
-        with record or nullcontext():
+        with recorded_backward(call, deterministic, d_lse) if is_profiling() else nullcontext():
             launch(q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, sinks, d_sinks, *starts)
         dq = dq if sign > 0 else dq.mul_(sign)
-    else:
-        dq, dk, dv = dq.zero_(), dk.zero_(), dv.zero_()
-        if d_sinks is not None and d_lse is not None:  # LSE is the sink itself, except in padding
-            d_sinks += d_lse.where(lse.isfinite(), 0).movedim(-2, 0).flatten(1).sum(1)
-    return [dq, dk, dv] if d_sinks is None else [dq, dk, dv, d_sinks.to(call.sinks)]
+        return [dq, dk, dv] if d_sinks is None else [dq, dk, dv, d_sinks.to(call.sinks)]
+
+    return tensors.on_device(run, device)
+
+
+def _without_keys(call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any) -> list[Tensor]:
+    given = call.q, call.k, call.v, call.sinks
+    gradients = [each.new_zeros(each.shape) for each in given if each is not None]
+    if call.sinks is not None and d_lse is not None:  # LSE is the sink itself, except in padding
+        gradients[-1] += d_lse.where(lse.isfinite(), 0).movedim(-2, 0).flatten(1).sum(1)
+    return gradients
 
 
 def _covering_starts(call: Call) -> tuple[tuple[Tensor, ...], Tensor]:

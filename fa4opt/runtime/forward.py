@@ -63,13 +63,10 @@ def _prepare(first: Call) -> Callable[[Call], Results]:
         lengths = call.key_lengths if call.new_k is None else append(call)
 
         target, queries_at, out_at = out, q.data_ptr(), 0 if given is None else out.data_ptr()
-        if (
-            not as_given
-            or (queries_at | k.data_ptr() | v.data_ptr() | out_at) % 16
-            or (q.requires_grad or k.requires_grad or v.requires_grad)
-            or (given is not None and out.requires_grad)
-        ):
+        if not as_given or (queries_at | k.data_ptr() | v.data_ptr() | out_at) % 16:
             q, k, v, target = addressable(q), addressable(k), addressable(v), addressable(out)
+        elif q.requires_grad or k.requires_grad or v.requires_grad or out.requires_grad:
+            q, k, v, target = q.detach(), k.detach(), v.detach(), tensors.detached(out)
         if queries_at == out_at:  # one CTA may store a row that another has yet to load
             q = tensors.contiguous_copy(q)
         launch(q, k, v, target, lse, scale, lengths, call)

@@ -1,9 +1,14 @@
 """The one cache of calls. Host time matters, so all that depends only on a layout is kept."""
 
 from collections.abc import Callable
+from functools import cache, partial
+from operator import itemgetter
+from types import NoneType
 from typing import Any, TypeVar
 
-from fa4opt.runtime.call import Call, features_of, given_tensors, max_queries, tensors_of
+import torch
+
+from fa4opt.runtime.call import Call, features_of, given_tensors, max_queries
 from fa4opt.runtime.checks import Checker
 from fa4opt.workloads.features import Features
 
@@ -12,20 +17,33 @@ KEPT_LAYOUTS = 4096
 Prepared = TypeVar("Prepared")
 
 _kept: dict[tuple[Any, ...], Any] = {}
-_latest: list[tuple[Any, Any]] = [(None, None)]
+_latest: dict[Any, tuple[Any, ...]] = {}  # for each function that prepares
+# TorchDynamo's guard compares a tensor's shape, strides, type and device with an earlier one's.
+_Guard: Any = torch._C._dynamo.guards.TensorGuards
+_guard_for = partial(_Guard, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+_fits = _Guard.check
 
 
 def once_for_layout(prepare: Callable[..., Prepared], call: Call, *more: Any) -> Prepared:
     """`prepare(call, *more)`, which may depend on the options and on no tensor's values."""
-    layout = [
-        t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors_of(call)
-    ]
-    key = prepare, more, call.options, layout
-    last_key, last = _latest[0]  # a model's next layer repeats it, and comparing beats hashing
-    if key == last_key:
-        return last
-    _latest[0] = key, (prepared := _once((*key[:-1], *layout), prepare, call, *more))
+    settings = more, call.options, *map(type, call)
+    if last := _latest.get(prepare):  # a model's next layer repeats it
+        same, tensors_in, guards, prepared = last
+        if settings == same and all(map(_fits, guards, tensors_in(call))):
+            return prepared
+    tensors_in = _picker(settings[2:])
+    tensors = tensors_in(call)
+    layout = [(each.shape, each.stride(), each.dtype, each.device) for each in tensors]
+    prepared = _once((prepare, settings, *layout), prepare, call, *more)
+    _latest[prepare] = settings, tensors_in, list(map(_guard_for, tensors)), prepared
     return prepared
+
+
+@cache
+def _picker(kinds: tuple[type, ...]) -> Callable[[Call], tuple[Any, ...]]:
+    """Takes the tensors that are given, from a call whose fields have these types."""
+    given = given_tensors(Call(*(None if kind is NoneType else kind for kind in kinds)))  # type: ignore[arg-type]
+    return itemgetter(*map(Call._fields.index, given))
 
 
 def checked_features(call: Call) -> Features:

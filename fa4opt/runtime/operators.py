@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.runtime import backward as backward_pass
+from fa4opt.runtime.backward import backward_for
 from fa4opt.runtime.call import (
     DIFFERENTIABLE,
     Call,
@@ -36,7 +36,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call, trains = _call_of(*arguments), arguments[3]
     out, lse = forward(call)
     if trains:
-        backward_pass.launcher_for(call)  # what has no backward pass is refused here already
+        backward_for(call)  # what has no backward pass is refused here already
     return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 
@@ -46,7 +46,7 @@ def _forward_into(written: Sequence[Tensor], read: Sequence[Tensor], *others: An
 
 
 def _backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, *arguments: Any) -> Any:
-    return backward_pass.backward(_call_of(*arguments), out, lse, d_out, d_lse)
+    return backward_for(call := _call_of(*arguments))(call, out, lse, d_out, d_lse)
 
 
 def _operator(name: str, function: Any, schema: str, *mutates: str) -> Any:

@@ -16,7 +16,7 @@ def allocator(
     for length in size[:0:-1]:
         strides.append(strides[-1] * max(1, length))
     allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
-    return partial(allocate, size, tuple(strides[::-1]), dtype)
+    return partial(allocate, tuple(size), tuple(strides[::-1]), dtype)
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:
