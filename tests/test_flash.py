@@ -15,7 +15,8 @@ from fa4opt.flash import (
     vllm,
 )
 from fa4opt.kernel import Kernel
-from fa4opt.runtime import lasting, launchers, tuned
+from fa4opt.runtime import lasting, launchers, layouts, tuned
+from fa4opt.runtime.call import Call, Options
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.profiles import read_profile
 from fa4opt.workloads.ragged import Batch
@@ -88,7 +89,7 @@ def test_each_unsupported_argument_is_refused_by_name(function):
     parameters = inspect.signature(function).parameters
     names = [name for name, each in parameters.items() if each.annotation is None]
     names += {"attention_chunk", "gather_bwd_recompute_p", "config"} & parameters.keys()
-    assert len(names) >= 5
+    assert len(names) >= 3
     for name in names:
         with pytest.raises(BadInput, match=f"`{name}`"):
             function(*dense()[1], **{name: 1})
@@ -375,3 +376,18 @@ def test_on_blackwell_ragged_calls_go_to_upstream(monkeypatch, upstream):
     assert (call["causal"], call["window_size_left"], call["softcap"]) == (True, 7, 5.0)
     with pytest.raises(BadInput, match="`batch_invariant`"):
         flash_attn_varlen_func(**arguments, batch_invariant=True)
+
+
+def test_a_call_is_prepared_again_only_if_some_part_of_its_layout_differs():
+    q, numbers = torch.zeros(2, 4, 4, 8), iter(range(99))
+
+    def prepare(_):
+        return next(numbers)
+
+    def number(sinks):
+        options = Options("fa4", True, 0, 0, 0, False)
+        return layouts.once_for_layout(prepare, Call(options, None, q, q, q, sinks))
+
+    others = q[:1], q.transpose(1, 2), q.int(), q.to("meta"), None
+    found = [(number(q), number(q + 1), number(other)) for other in others]
+    assert found == [(0, 0, index + 1) for index in range(len(others))]

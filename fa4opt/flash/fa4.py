@@ -4,16 +4,8 @@ from typing import Any
 
 import torch
 
-from fa4opt.runtime.arguments import (
-    descales_in,
-    knob_words,
-    query_bound,
-    real_number,
-    refuse,
-    scale_of,
-    window_sides,
-)
-from fa4opt.runtime.call import Call, Options
+from fa4opt.runtime.arguments import descales_in, options_of, refuse, scale_of
+from fa4opt.runtime.call import Call
 from fa4opt.runtime.dispatch import attend
 
 Tensor = torch.Tensor
@@ -70,8 +62,8 @@ def flash_attn_func(
         gather_bwd_recompute_p=gather_bwd_recompute_p or None,
         gather_bwd_token_chunk=gather_bwd_token_chunk,
     )
-    modes = return_lse, batch_invariant, deterministic
-    options = _options(causal, window_size, softcap, modes, None, config)
+    modes = return_lse, None, deterministic, batch_invariant, config
+    options = options_of("fa4", causal, window_size, softcap, *modes)
     tensors = q, k, v, learnable_sink, out, None, None, None, None, *descales_in(q, k, scales)
     return attend(Call(options, scale_of(softmax_scale), *tensors))
 
@@ -143,8 +135,8 @@ def flash_attn_varlen_func(
             gather_bwd_token_chunk=gather_bwd_token_chunk,
         )
     invariant = batch_invariant or seqlen_k_per_split is not None
-    modes = return_lse, invariant, deterministic
-    options = _options(causal, window_size, softcap, modes, max_seqlen_q, config)
+    modes = return_lse, max_seqlen_q, deterministic, invariant, config
+    options = options_of("fa4", causal, window_size, softcap, *modes)
     layout = cu_seqlens_q, cu_seqlens_k, seqused_k, page_table
     tensors = q, k, v, learnable_sink, out, *layout, *descales_in(q, k, scales)
     return attend(Call(options, scale_of(softmax_scale), *tensors), max_seqlen_k)
@@ -173,8 +165,8 @@ class Plan:
         config: Any = None,
     ) -> None:
         self._layout = cu_seqlens_q, cu_seqlens_k, seqused_k, page_table
-        modes = return_lse, batch_invariant, False
-        self._options = _options(causal, window_size, softcap, modes, max_seqlen_q, config)
+        modes = return_lse, max_seqlen_q, False, batch_invariant, config
+        self._options = options_of("fa4", causal, window_size, softcap, *modes)
 
     def __call__(
         self,
@@ -189,17 +181,3 @@ class Plan:
     ) -> tuple[Tensor, Tensor | None]:
         tensors = q, k, v, learnable_sink, out, *self._layout, *descales_in(q, k, scales)
         return attend(Call(self._options, scale_of(softmax_scale), *tensors))
-
-
-def _options(
-    causal: Any,
-    window_size: Any,
-    softcap: Any,
-    modes: tuple[Any, Any, Any],
-    max_seqlen_q: Any,
-    config: Any,
-) -> Options:
-    """`modes` says whether the call is to give LSE, be batch-invariant and be deterministic."""
-    (left, right), cap = window_sides(window_size), real_number("softcap", softcap)
-    rest = bool(modes[0]), bool(modes[1]), bool(modes[2]), query_bound(max_seqlen_q), None, 0
-    return Options("fa4", bool(causal), left, right, cap, *rest, knob_words(config))

@@ -4,15 +4,8 @@ from typing import Any
 
 import torch
 
-from fa4opt.runtime.arguments import (
-    descales,
-    query_bound,
-    real_number,
-    refuse,
-    scale_of,
-    window_sides,
-)
-from fa4opt.runtime.call import Call, Options
+from fa4opt.runtime.arguments import descales, options_of, refuse, scale_of
+from fa4opt.runtime.call import Call
 from fa4opt.runtime.dispatch import attend
 
 Tensor = torch.Tensor
@@ -63,15 +56,8 @@ def flash_attn_varlen_func(
         cp_rank=cp_rank or None,
         **others,
     )
-    options = Options(
-        "vllm",
-        bool(causal),
-        *window_sides(window_size),
-        softcap=real_number("softcap", softcap),
-        lse=bool(return_softmax_lse),
-        batch_invariant=bool(batch_invariant) or num_splits == 1,
-        max_queries=query_bound(max_seqlen_q),
-    )
+    modes = return_softmax_lse, max_seqlen_q, False, batch_invariant or num_splits == 1
+    options = options_of("vllm", causal, window_size, softcap, *modes)
     layout = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table
     scales = descales(q, k, q_descale, k_descale, v_descale)
     call = Call(options, scale_of(softmax_scale), q, k, v, s_aux, out, *layout, *scales)

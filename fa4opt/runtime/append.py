@@ -31,15 +31,20 @@ def append(call: Call) -> Tensor:
             _write(call, owners.expand_as(positions).flatten(), positions.flatten(), k, v)
         return lengths + count
 
-    counts = starts.diff().clamp_(min=0) * (starts[:-1] >= 0)
     if k.numel() and requests:
-        rows = torch.arange(len(k), dtype=torch.int32, device=device)
-        owners = torch.searchsorted(starts[1:].cummax(0).values, rows, right=True)
-        owners.clamp_(max=requests - 1)
-        within = rows - starts[owners]
-        used = (within >= 0) & (within < counts[owners]) & (lengths[owners] >= 0)
-        _write(call, owners, torch.where(used, lengths[owners] + within, -1), k, v)
-    return lengths + counts
+        owners, within, used = place_rows(starts, len(k))
+        before = lengths[owners]
+        _write(call, owners, torch.where(used & (before >= 0), before + within, -1), k, v)
+    return lengths + starts.diff().clamp_(min=0) * (starts[:-1] >= 0)
+
+
+def place_rows(starts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each packed row: its request, its place in that, and whether it is in any."""
+    rows = torch.arange(count, dtype=torch.int32, device=starts.device)
+    owners = torch.searchsorted(starts[1:].cummax(0).values, rows, right=True)
+    owners.clamp_(max=len(starts) - 2)
+    first = starts[owners]
+    return owners, rows - first, (first >= 0) & (first <= rows) & (rows < starts[1:][owners])
 
 
 def _write(call: Call, owners: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> None:

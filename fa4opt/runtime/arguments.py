@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.runtime.call import UNBOUNDED
+from fa4opt.runtime.call import UNBOUNDED, Options
 from fa4opt.workloads.quantizing import E4M3
 
 
@@ -71,6 +71,40 @@ def knob_words(config: Any) -> str:
             "it takes a mapping of its own kernel's knobs to values"
         )
     return " ".join([f"{name}={value}" for name, value in config.items()])
+
+
+def options_of(
+    caller: str,
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    lse: Any,
+    max_seqlen_q: Any = None,
+    deterministic: Any = False,
+    batch_invariant: Any = False,
+    config: Any = None,
+    sm_margin: Any = 0,
+    same_key_length: int | None = None,
+) -> Options:
+    """From the arguments that FlashAttention's functions have in common."""
+    (left, right), cap = window_sides(window_size), real_number("softcap", softcap)
+    modes = bool(lse), bool(batch_invariant), bool(deterministic)
+    sizes = query_bound(max_seqlen_q), same_key_length, whole_number("sm_margin", sm_margin)
+    return Options(caller, bool(causal), left, right, cap, *modes, *sizes, knob_words(config))
+
+
+def cache_lengths(cache_seqlens: Any) -> tuple[torch.Tensor | None, int | None]:
+    """Each request's length, or else the one that they share."""
+    if cache_seqlens is None or isinstance(cache_seqlens, torch.Tensor):
+        return cache_seqlens, None
+    return None, whole_number("cache_seqlens, unless it is a tensor,", cache_seqlens)
+
+
+def unpacked(name: str, packed: Any) -> Any:
+    """Views of the tensors in `qkv` or `kv`, one for each letter."""
+    if not isinstance(packed, torch.Tensor) or packed.ndim < 4 or packed.shape[-3] != len(name):
+        raise BadInput(f"{name} must be a tensor of (..., length, {len(name)}, heads, head size)")
+    return packed.unbind(-3)
 
 
 def descales(q: Any, k: Any, of_q: Any, of_k: Any, of_v: Any) -> tuple[Any, Any, Any]:

@@ -58,6 +58,8 @@ TENSOR_FIELDS = Call._fields[2:]
 DIFFERENTIABLE = ("q", "k", "v", "sinks")  # they come first among the tensors
 
 _STARTS = {"query_starts": "cu_seqlens_q", "key_starts": "cu_seqlens_k"}
+_CACHE = {"k": "k_cache", "v": "v_cache", "key_lengths": "cache_seqlens", "new_k": "k"}
+_CACHE |= {"new_v": "v", "cache_rows": "cache_batch_idx", "left_padding": "cache_leftpad"}
 # What each interface calls the tensors, so that errors speak the caller's language.
 NAMES: dict[str, dict[str, str]] = {
     "attention": {},
@@ -65,11 +67,13 @@ NAMES: dict[str, dict[str, str]] = {
     | {"key_lengths": "seqused_k", "sinks": "learnable_sink"}
     | {f"{name}_descale": f"scales.{name}" for name in "qkv"},
     "vllm": _STARTS | {"key_lengths": "seqused_k", "page_table": "block_table", "sinks": "s_aux"},
-    "fa3": _STARTS
-    | {"k": "k_cache", "v": "v_cache", "key_lengths": "cache_seqlens"}
-    | {"cache_rows": "cache_batch_idx", "left_padding": "cache_leftpad"}
-    | {"new_k": "k", "new_v": "v", "new_starts": "cu_seqlens_k_new"},
+    "fa2": _STARTS
+    | {"key_lengths": "the differences of cu_seqlens_k", "page_table": "block_table"},
+    "fa3": _STARTS | {"key_lengths": "seqused_k"},
+    "fa2_cache": _CACHE | {"page_table": "block_table"},
+    "fa3_cache": _STARTS | _CACHE | {"new_starts": "cu_seqlens_k_new"},
 }
+CACHE_CALLERS = ("fa2_cache", "fa3_cache")
 
 
 def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
@@ -94,6 +98,12 @@ def max_queries(call: Call) -> int:
 def capacity(call: Call) -> int:
     """The most keys that a request can have."""
     return call.k.shape[-3] * (1 if call.page_table is None else call.page_table.shape[1])
+
+
+def is_paged(call: Call) -> bool:
+    """A row of a cache is one page, unless its first keys are to be skipped."""
+    by_rows = call.cache_rows is not None and call.left_padding is None
+    return by_rows or call.page_table is not None
 
 
 def is_empty(call: Call) -> bool:
@@ -131,7 +141,6 @@ def features_of(call: Call) -> Features:
     q, k, options = call.q, call.k, call.options
     *_, heads, head_dim = q.shape
     causal, window = mask_of(call)
-    paged = call.page_table is not None or call.cache_rows is not None
     return Features(
         heads=heads,
         kv_heads=k.shape[-2],
@@ -141,7 +150,7 @@ def features_of(call: Call) -> Features:
         wide_queries=q.dtype != k.dtype,
         causal=causal,
         window=window,
-        page_size=k.shape[1] if paged else 0,
+        page_size=k.shape[1] if is_paged(call) else 0,
         sinks=call.sinks is not None,
         softcap=options.softcap,
         lse=options.lse,

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.runtime.call import DTYPES, NAMES, Call, capacity, given_tensors
+from fa4opt.runtime.call import CACHE_CALLERS, DTYPES, NAMES, Call, capacity, given_tensors
 from fa4opt.workloads.arguments import DESCALES
 from fa4opt.workloads.quantizing import E4M3
 
-_FLOATING = ("q", "k", "v", "out", "new_k", "new_v")
+FLOATING = ("q", "k", "v", "out", "new_k", "new_v")
 _PER_REQUEST = ("key_lengths", "cache_rows", "left_padding")
 _STARTS = ("query_starts", "key_starts", "new_starts")
 _INDICES = (*_PER_REQUEST, *_STARTS, "page_table")
@@ -17,7 +17,6 @@ _EXCLUSIVE = (
     ("page_table", "key_starts"),
     ("page_table", "cache_rows"),
     ("left_padding", "page_table"),
-    ("left_padding", "cache_rows"),
 )
 _NEEDS = (("new_k", "new_v"), ("new_v", "new_k"), ("new_starts", "new_k"))
 _LOGITS = (torch.float32, *DTYPES)
@@ -74,8 +73,8 @@ class Checker:
                     f"with keys in {E4M3}, {self._name(field)} must be "
                     f"{' or '.join(map(str, _IN_FP8[field]))}, not {tensor.dtype}"
                 )
-            if not in_fp8 and field in _FLOATING and (tensor.dtype != usual or usual not in DTYPES):
-                raise self._unlike(_FLOATING, "all be bfloat16 or all float16", "dtype")
+            if not in_fp8 and field in FLOATING and (tensor.dtype != usual or usual not in DTYPES):
+                raise self._unlike(FLOATING, "all be bfloat16 or all float16", "dtype")
 
     def _check_devices(self) -> None:
         q = self.given["q"]
@@ -112,7 +111,7 @@ class Checker:
         rows = self._rows("key_starts")
         if "page_table" in self.given:
             rows = {"pages": None, "page_size": None}
-        elif "batch" in rows and self.options.caller != "fa3":
+        elif "batch" in rows and self.options.caller not in CACHE_CALLERS:
             rows["batch"] = requests
         self._expect("k", **rows, kv_heads=None, head_size=q.shape[-1])
         leading = dict(zip([*rows, "kv_heads"], k.shape[:-1], strict=True))

@@ -12,7 +12,7 @@ from fa4opt.runtime.forward import forward
 from fa4opt.workloads.quantizing import E4M3
 
 Tensor = torch.Tensor
-_TRAINING_CALLERS = ("attention", "fa4")
+_TRAINING_CALLERS = ("attention", "fa2", "fa3", "fa4")
 _WITH_GRADIENTS = (*DIFFERENTIABLE, "query_starts", "key_starts", "key_lengths")
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -132,13 +132,15 @@ def _ragged(bound: Launch, requests: int, same_length: int) -> Launch:
             lengths = starts.diff()
         elif lengths is None:
             lengths = progression(q.device, same_length, 0, requests)
-        if call.cache_rows is not None:
-            table = call.cache_rows.contiguous().view(requests, 1)  # one page a request
+        rows, skipped = call.cache_rows, call.left_padding
+        if rows is not None and skipped is None:
+            table = rows.contiguous().view(requests, 1)  # one page a request
         elif table is None and starts is None:
-            k, v, starts = packing.packed_keys(k, v, requests)
-            if call.left_padding is not None:
-                starts = starts + torch.nn.functional.pad(call.left_padding, (0, 1))
-                lengths = (lengths - call.left_padding).clamp_(min=0)
+            k, v, starts = packing.packed_keys(k, v, requests if rows is None else len(k))
+            if skipped is not None:
+                firsts = starts[:-1] if rows is None else starts[rows.clamp(min=0)]
+                starts = torch.cat([firsts + skipped, starts[-1:]])
+                lengths = (lengths - skipped).clamp_(min=0)
         elif table is not None and table.stride(1) != 1:
             table = tensors.contiguous_copy(table)
         bound(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fa4opt.runtime.call import Call, features_of, given_tensors, max_queries
+from fa4opt.runtime.call import Call, features_of, given_tensors, is_paged, max_queries
 from fa4opt.runtime.checks import Checker
 from fa4opt.workloads.features import Features
 
@@ -78,7 +78,7 @@ def _without_lengths(call: Call) -> tuple[Any, ...] | None:
         return None
     if "page_table" in shapes:
         shapes["page_table"].pop()  # its width only bounds the lengths
-    page_size = keys if "page_table" in shapes or "cache_rows" in shapes else 0
+    page_size = keys if is_paged(call) else 0
     longest = max_queries(call)
     mask = longest > 1, longest > options.right + 1
     return options._replace(max_queries=0), page_size, mask, *shapes, *map(tuple, shapes.values())

@@ -143,6 +143,14 @@ def apply(call: Call, trains: bool) -> tuple[Tensor, Tensor]:
     return forward_operator(tensors, fields, *settings)
 
 
+def apply_backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
+    """Run the backward pass of a checked call by itself."""
+    given = given_tensors(call)
+    arguments = list(given.values()), " ".join(list(given)), call.scale, True, *call.options
+    run: Any = _backward if _is_unwatched(d_out, out, call.q, call.k, call.v) else backward_operator
+    return run(out, lse, d_out, None, *arguments)
+
+
 def _is_unwatched(*operands: Tensor) -> bool:
     """Compilers, dispatch modes, transforms and tensor subclasses all need operators."""
     return not (
