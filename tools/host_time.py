@@ -1,10 +1,12 @@
-"""Times the host's share of eager calls from a bundle: the first, new lengths and repeats.
+"""Times the host's share of eager calls from a bundle: the first, new lengths, repeats,
+and both passes beside PyTorch's attention.
 
 Run it with no arguments, on an H100. It builds the bundle and then measures in a fresh process
 that has no build cache and no `gcc`.
 """
 
 import json
+import math
 import os
 import random
 import subprocess
@@ -14,12 +16,14 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median, quantiles
+from timeit import timeit
 from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-SHAPES = ("1x1over900-h24kv8p16", "b1s1024h24kv8-causal")
-LONGEST, LENGTHS, REPEATS = 4096, 400, 4
+SHAPES = ("1x1over900-h24kv8p16", "b1s1024h24kv8-causal", "b1s128h8-causal-bwd")
+LONGEST, LENGTHS, REPEATS, ROUNDS = 4096, 400, 4, 20
 
 Call = Callable[[], Any]
 
@@ -100,6 +104,32 @@ def steady_times(calls: Calls) -> dict[str, dict[str, float]]:
     return found
 
 
+def beside_pytorch() -> dict[str, float]:
+    """Microseconds of a small causal call that trains, in alternating rounds, each at its best."""
+    from fa4opt import attention
+
+    ours = [torch.randn(1, 128, 8, 128, dtype=torch.bfloat16, device="cuda") for _ in range(4)]
+    contenders: dict[str, tuple[Any, list[torch.Tensor]]] = {
+        "fa4opt": (partial(attention, causal=True), ours),
+        "pytorch": (partial(sdpa, is_causal=True), [each.transpose(1, 2) for each in ours]),
+    }
+    calls: dict[str, Call] = {}
+    for name, (function, (*tensors, d_out)) in contenders.items():
+        leaves = [each.detach().requires_grad_() for each in tensors]
+        calls[f"{name}_forward_us"] = forward = partial(function, *leaves)
+        calls[f"{name}_both_us"] = partial(_both_passes, forward, leaves, d_out)
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            best[name] = min(best[name], timeit(call, number=50) / 50)
+    return {name: round(1e6 * seconds, 1) for name, seconds in best.items()}
+
+
+def _both_passes(forward: Call, leaves: list[torch.Tensor], d_out: torch.Tensor) -> Any:
+    return torch.autograd.grad(forward(), leaves, d_out)
+
+
 def measure() -> dict[str, Any]:
     """The first call includes importing fa4opt and checking the bundle, but not starting CUDA."""
     calls = Calls("cuda")
@@ -108,7 +138,7 @@ def measure() -> dict[str, Any]:
     calls.paged_prefill(1)()
     torch.cuda.synchronize()
     found = {"first_call_s": round(time.perf_counter() - start, 3)} | steady_times(calls)
-    return found | {"compiler_loaded": "cutlass" in sys.modules}
+    return found | beside_pytorch() | {"compiler_loaded": "cutlass" in sys.modules}
 
 
 def main() -> None:
