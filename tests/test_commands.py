@@ -60,6 +60,8 @@ TRACE = "--shape b1s64 -o t --level grid --counters --events 1 --max-overhead 1 
 CALLS = [
     (f"trace {TRACE} {VARIANT}", "tracing.trace"),
     (f"trace {TRACE} -k k --skip 1 --launches 1 --in-graphs -- true", "tracing.trace_launches"),
+    (f"whatif --shape b1s64 -o t --quick --all --device cuda {VARIANT}", "whatif.whatif"),
+    ("whatif -o t --quick -k k --skip 1 --in-graphs -- true", "whatif.whatif_launch"),
     (
         "show t --stage s --role r --all --sm 0 --cta 0 --window 0:1 --grid --export e",
         "showing.show",

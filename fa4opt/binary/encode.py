@@ -75,6 +75,10 @@ def skip(instructions: int) -> int:
     return retarget(_word(0x947, 0x3800000), "BRA", 0, (1 + instructions) * INSTRUCTION)
 
 
+def trap() -> int:
+    return _word(0x95C, 0x300000, b=4)
+
+
 def read_clock(d: int) -> int:
     return _word(0x805, 0x5000, d)
 
@@ -89,6 +93,10 @@ def read_special(d: int, register: int) -> int:
 
 def move(d: int, value: int) -> int:
     return _word(0x802, 0xF00, d, b=value)
+
+
+def uniform_move(uniform: int, value: int) -> int:
+    return _word(0x882, 0, uniform, b=value)
 
 
 def from_uniform(d: int, uniform: int) -> int:
@@ -128,6 +136,10 @@ def shift_right(d: int, a: int, bits: int) -> int:
     return _word(0x819, 0x11600 | a, d, RZ, bits)
 
 
+def uniform_shift_right(uniform: int, source: int, bits: int, zero: int) -> int:
+    return _word(0x899, 0x8011600 | source, uniform, zero, bits)
+
+
 def tag(register: int, byte: int) -> int:
     """register = register << 8 | byte"""
     return _word(0x811, 0x78E40FF, register, register, byte)
@@ -140,6 +152,12 @@ def mask(d: int, a: int, value: int) -> int:
 def below(predicate: int, a: int, value: int, also: int = PT) -> int:
     """predicate = a < value, unsigned, and `also`"""
     return _word(0x80C, 0x701070 | predicate << 17 | also << 23, 0, a, value)
+
+
+def positive(predicate: int, register: int, uniform: bool) -> int:
+    """predicate = 0 < register"""
+    high = 0x3F01270 & ~(7 << 17) | predicate << 17
+    return _word(0xC0C if uniform else 0x20C, high | uniform << 27, 0, RZ, register)
 
 
 def load_shared(d: int, address: int, base: int = RZ) -> int:

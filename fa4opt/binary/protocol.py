@@ -25,7 +25,7 @@ from fa4opt.core.records import Record
 from fa4opt.spec import Labels
 
 MOST_HELD = 16  # no ring has as many slots, so a count that gets here grows without end
-_ARRIVALS = ("SYNCS.ARRIVE", "ARRIVES.LDGSTSBAR")
+ARRIVALS = ("SYNCS.ARRIVE", "ARRIVES.LDGSTSBAR")
 _NAME = re.compile(r"\b(?:U?[RP]\d+|SR_[\w.]+)\b|c\[")
 
 Fault = Literal["missing arrival", "missing wait"]
@@ -60,7 +60,7 @@ class Protocol:
         self._waits = [wait for wait in flow.find_waits(code, self._graph) if not wait.problem]
         tries = (wait for wait in self._waits if wait.kind == "mbarrier")
         self._awaited = {wait.head: self._barrier(wait.blocker) for wait in tries}
-        arrivals = (each for each in code.values() if each.opcode.startswith(_ARRIVALS))
+        arrivals = (each for each in code.values() if each.opcode.startswith(ARRIVALS))
         self._signalled = {each.offset: self._barrier(each) for each in arrivals}
 
     def problems(self) -> list[Unpaired]:

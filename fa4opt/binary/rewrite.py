@@ -41,6 +41,7 @@ class Edit:
         self._cubin, self._code = cubin, code
         self.prologue: list[int] = []
         self.at: defaultdict[int, Insertion] = defaultdict(Insertion)
+        self.landing: dict[int, int] = {}  # once applied: where each instruction's `before` starts
 
     def on_edge(self, source: int, target: int, words: list[int]) -> None:
         """Run `words` on the way from one instruction to another."""
@@ -50,7 +51,8 @@ class Edit:
         if each.next == target:
             self.at[source].after += words
 
-    def apply(self) -> Cubin:
+    def apply(self, check: bool = True) -> Cubin:
+        """The check takes a second. Leave it out only for a part of an edit that has passed it."""
         words = list(self.prologue)
         moved, landing, bypass = {}, {}, {}
         for offset, each in self._code.items():
@@ -90,6 +92,9 @@ class Edit:
         words += padding((len(self._code) - len(words)) % (GROWTH_STEP // INSTRUCTION))
         code = b"".join(word.to_bytes(INSTRUCTION, "little") for word in words)
         result = self._cubin.with_code(code, moved, landing)
+        self.landing = landing
+        if not check:
+            return result
         new = disassemble(result)
         for offset, old in expected.items():
             found, table = new[moved[offset]], tuple(landing[target] for target in old.table)

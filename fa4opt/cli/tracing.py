@@ -1,4 +1,4 @@
-"""`trace`, `show`, `view`, `diff` and `inspect`."""
+"""`trace`, `whatif`, `show`, `view`, `diff` and `inspect`."""
 
 import gc
 import math
@@ -20,12 +20,15 @@ ALL = option("--all", bool, "Every finding and step, past one screen.", "everyth
 STAGE = option("--stage NAME", str, "One launch of a call that has several.")
 ROLE = option("--role NAME", str, "Only roles whose name starts so.")
 MATCH = option("--match -k REGEX", str, "Which kernels, by symbol.", to="pattern")
+SKIP = option("--skip N", int, "Matching launches of COMMAND's to let pass first.", min=0)
+IN_GRAPHS = option("--in-graphs", bool, "Only launches that COMMAND replays in a CUDA graph.")
+OUTPUT = option("--output -o FILE", Path, "[default: a new file here]")
 
 
 @JOB.command(
     argument("-- COMMAND", list[str], "command", False, "A program whose launches to trace."),
     (o.SHAPE, *o.VARIANT, o.DEVICE, ALL),
-    option("--output -o FILE", Path, "[default: a new file here]"),
+    OUTPUT,
     option("--level", Literal["roles", "grid"], "grid records only which tile ran where and when."),
     option("--counters", bool, "Add utilization from Nsight Compute."),
     option(
@@ -44,7 +47,7 @@ MATCH = option("--match -k REGEX", str, "Which kernels, by symbol.", to="pattern
         min=0,
     ),
     MATCH,
-    option("--skip N", int, "Matching launches of COMMAND's to let pass first.", min=0),
+    SKIP,
     option(
         "--launches N",
         int,
@@ -53,21 +56,36 @@ MATCH = option("--match -k REGEX", str, "Which kernels, by symbol.", to="pattern
         min=1,
         max=100,
     ),
-    option("--in-graphs", bool, "Only launches that COMMAND replays in a CUDA graph."),
+    IN_GRAPHS,
 )
 def trace(as_json: bool, everything: bool, **given: Any) -> None:
     """Trace each warp role, and say what limits the kernel.
 
     With a COMMAND, or with --kernel cudnn, the kernel needs no source and no spec.
     """
-    from fa4opt.commands.tracing import PEER_KERNELS, trace
+    from fa4opt.commands.tracing import trace
     from fa4opt.render.trace import View, draw_stages
     from fa4opt.trace.record import Options
 
     given["options"] = Options(**take(given, "level", "max_events", "max_overhead_pct"))
     choice = take(given, "pattern", "skip", "limit", "in_graphs")
-    if "command" in given or given.get("kernel") in PEER_KERNELS:
+    if _has_no_spec(given, choice):
         return _trace_launches(as_json, everything, choice, **given)
+    with progress() as tell:
+        summary, made = trace(**given, say=tell)
+    saved = _saved(summary.path) if "output" in given or made.header.source == "measured" else []
+    view = View(console(), everything=everything)
+    emit(as_json, summary, lambda _: draw_stages(view, made, summary, saved))
+
+
+def _has_no_spec(given: dict[str, Any], choice: dict[str, Any]) -> bool:
+    """Whether the kernel is a program's or a peer's. Options for the other kind are refused."""
+    from fa4opt.commands.tracing import PEER_KERNELS
+
+    if "command" in given or given.get("kernel") in PEER_KERNELS:
+        if given.keys() & {"settings", "start", "patch"} or given.keys() >= {"kernel", "command"}:
+            raise BadInput("--patch, --set, --from and --kernel are for a kernel with a spec")
+        return True
     if choice:
         raise BadInput(
             "-k, --skip, --launches and --in-graphs choose among a program's launches: "
@@ -75,11 +93,7 @@ def trace(as_json: bool, everything: bool, **given: Any) -> None:
         )
     if "shape" not in given:
         raise BadInput("give --shape, or a program after --")
-    with progress() as tell:
-        summary, made = trace(**given, say=tell)
-    saved = _saved(summary.path) if "output" in given or made.header.source == "measured" else []
-    view = View(console(), everything=everything)
-    emit(as_json, summary, lambda _: draw_stages(view, made, summary, saved))
+    return False
 
 
 def _trace_launches(
@@ -90,8 +104,6 @@ def _trace_launches(
     from fa4opt.render.trace import View, draw_trace
     from fa4opt.trace.capture import Choice
 
-    if take(given, "settings", "start", "patch") or (kernel and "command" in given):
-        raise BadInput("--patch, --set, --from and --kernel are for a kernel with a spec")
     # The program writes to stderr too, so there is no spinner.
     found = trace_launches(**given, peer=kernel, choice=Choice(**choice), say=say)
 
@@ -102,6 +114,34 @@ def _trace_launches(
         yield from map(text, found.excuses)
 
     emit(as_json, found.kernels[0] if kernel else found, draw)
+
+
+@JOB.command(
+    argument("-- COMMAND", list[str], "command", False, "A program whose launch to delay."),
+    (o.SHAPE, *o.VARIANT, o.DEVICE, ALL, OUTPUT),
+    option("--quick", bool, "One short delay in each of the longer phases: slopes, but no slack."),
+    (MATCH, SKIP, IN_GRAPHS),
+)
+def whatif(as_json: bool, everything: bool, **given: Any) -> None:
+    """Measure which phases the launch waits for, by delaying each.
+
+    A slope of 1 means that a cycle added there is a cycle added to the launch. With a slope of 0,
+    making the phase faster gains nothing. Slack is how many cycles it could take on for free.
+    """
+    from fa4opt.commands.whatif import whatif, whatif_launch
+    from fa4opt.render.trace import View
+    from fa4opt.render.whatif import draw_whatif
+    from fa4opt.trace.capture import Choice
+
+    if _has_no_spec(given, choice := take(given, "pattern", "skip", "in_graphs")):
+        peer = given.pop("kernel", None)
+        report, summary, made = whatif_launch(**given, peer=peer, choice=Choice(**choice), say=say)
+    else:
+        with progress() as tell:
+            report, summary, made = whatif(**given, say=tell)
+    saved = _saved(report.path) if "output" in given or report.source == "measured" else []
+    view = View(console(), everything=everything)
+    emit(as_json, report, lambda _: draw_whatif(view, made, summary, saved))
 
 
 def _saved(path: object) -> Lines:

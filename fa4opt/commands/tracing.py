@@ -79,7 +79,8 @@ def trace(
         raise RunFailed("tracing a patch needs a GPU; `build --patch` compiles it without one")
     else:
         turned = source.read_settings(list(settings))
-        path = find_recording(source.reference, workload, start == "plain", turned, options.level)
+        asked = (start == "plain", turned, options.level, bool(options.whatif))
+        path = find_recording(source.reference, workload, *asked)
         made = open_trace(path)
         if counters and not made.header.counters:
             made = made.with_header(counters=Counters(missing="none were recorded"))

@@ -130,6 +130,28 @@ class Gpu(Closing):
         request = {"probed": probed, "plain": plain, "shape": workload.key, "path": path}
         return bool(self._call("record", self._allowance(workload, launches=4), **request))
 
+    def time_groups(
+        self,
+        groups: Sequence[Sequence[Variant]],
+        workload: Workload,
+        rounds: int,
+        sample_ms: float,
+        rest: float,
+    ) -> list[list[list[float]]]:
+        """Milliseconds by group, member and round. No verdict may rest on them."""
+        samples = sum(map(len, groups)) * (rounds + 2)
+        seconds = self._allowance(workload, samples) + samples * 0.05
+        request = {"groups": groups, "rounds": rounds, "sample_ms": sample_ms, "rest": rest}
+        return list(self._call("time_groups", seconds, shape=workload.key, **request))
+
+    def same_outputs(
+        self, variants: Sequence[Variant], plain: Variant, workload: Workload
+    ) -> list[bool]:
+        """Whether each gives the plain one's output, in the sense of `record`."""
+        seconds = self._allowance(workload, 2 * len(variants))
+        request = {"variants": variants, "plain": plain, "shape": workload.key}
+        return list(self._call("same_outputs", seconds, **request))
+
     def _check_seal(self, ran: Sequence[Variant | str]) -> None:
         if any(isinstance(each, Variant) and each.patched for each in ran):
             self._spare.start()  # it imports while this worker is still in use

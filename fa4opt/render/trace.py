@@ -10,7 +10,7 @@ from rich.text import Text
 
 from fa4opt.core.symbols import kernel_name
 from fa4opt.knobs import spell_config
-from fa4opt.render import timeline
+from fa4opt.render import slopes, timeline
 from fa4opt.render.heat_map import heat_map
 from fa4opt.render.text import Lines, device_line, duration, heading, indented, table, text, warning
 from fa4opt.render.timeline import Selection
@@ -62,15 +62,19 @@ def _draw_grid(view: View, trace: Trace, summary: Summary) -> Lines:
     return [*header, *heat_map(trace, console.width, max(12, room), selection.window_us).lines]
 
 
+def window_of(view: View, trace: Trace, summary: Summary) -> timeline.Window:
+    pace, span_ns = iteration_ns(summary), 1000 * summary.grid.span_us
+    # In a short launch that is bound by memory, the start and the end matter as much as the loop.
+    short = summary.stream and summary.stream.memory_bound and span_ns < FEW_LAPS * pace
+    return timeline.choose_window(trace, view.selection, 0 if short else pace, view.console.width)
+
+
 def draw_trace(view: View, trace: Trace, summary: Summary, footer: Lines) -> Lines:
     """One screen, with as many findings as fit; or `everything`."""
     console, selection, everything, _ = view
     width, grid = console.width, summary.grid
-    pace = iteration_ns(summary)
-    # In a short launch that is bound by memory, the start and the end matter as much as the loop.
-    short = summary.stream and summary.stream.memory_bound and 1000 * grid.span_us < FEW_LAPS * pace
-    window = timeline.choose_window(trace, selection, 0 if short else pace, width)
-    rows = timeline.role_rows(trace, summary.roles, window, selection.role)
+    window = window_of(view, trace, summary)
+    rows = slopes.role_rows(trace, summary.roles, window, selection.role)
     inferred = [] if selection.role else timeline.inferred_rows(trace, summary, window)
     lanes = [lane for lane in summary.roles if timeline.is_chosen(lane.name, selection.role)]
     tiles = f"{grid.tiles:,} tiles in " if grid.knows_tiles else ""
@@ -84,6 +88,7 @@ def draw_trace(view: View, trace: Trace, summary: Summary, footer: Lines) -> Lin
         *inferred,
         *(timeline.path_line(summary) if inferred and everything else []),
         *_tables(lanes, everything, summary.fidelity.empty_probe_cycles),
+        *(slopes.slope_table(summary.whatif) if summary.whatif and everything else []),
         "",
         heading("Grid", f"{tiles}{ctas}; SMs idle {1 - grid.occupied_share:.1%}"),
         timeline.occupancy(trace, width),

@@ -16,6 +16,7 @@ from fa4opt.core.stats import Comparison
 from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
 from fa4opt.trace.findings import Advice
+from fa4opt.trace.sensitivity import WhatIf
 from fa4opt.trace.spans import Warp, kinds_of, spans_of
 from fa4opt.trace.tables import Column, Table, take
 
@@ -118,6 +119,7 @@ class Header(Stored):
     call: Call | None = None
     bytes: int = 0  # that the workload must move to or from memory; 0 where that is not known
     memory_bound: bool = False  # if so, it was timed on caches that L2 does not hold
+    whatif: WhatIf | None = None
 
     def lane_names(self) -> dict[int, str]:
         """Warps that share a role are numbered: `consumer 1`, `consumer 2`."""

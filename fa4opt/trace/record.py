@@ -18,6 +18,7 @@ from fa4opt.trace.model import Call, Level, Trace
 from fa4opt.trace.physics import is_streaming
 from fa4opt.trace.plan import Plan, plans, weight
 from fa4opt.trace.probing import Probed, Probing, Subject, built_subject
+from fa4opt.trace.whatif import Effort, measure
 from fa4opt.workloads import Workload
 
 CHOOSING_ROUNDS = 3
@@ -37,6 +38,7 @@ class Options:
     rounds: int = 10  # for measuring the overhead; 0 leaves it unknown
     borrow: bool = False
     listing: bool = True  # keep the instructions and their source lines
+    whatif: Effort | None = None  # also measure what delays do
 
 
 DEFAULT = Options()
@@ -107,7 +109,10 @@ def record_subject(
         trace = probing.trace(launch, recording, options.level, options.max_events // len(launches))
         traces.append(trace.with_cost(cost, cost.ms) if cost else trace)
     listing = list_code(binary, subject.sources or {}) if options.listing else None
-    return replace(traces[0], later=tuple(traces[1:]), listing=listing)
+    trace = replace(traces[0], later=tuple(traces[1:]), listing=listing)
+    if options.whatif and subject.stage == MAIN:
+        return measure(subject, trace, options.whatif, say=say)
+    return trace
 
 
 def _timed_launches(

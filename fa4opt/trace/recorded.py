@@ -39,10 +39,16 @@ def open_trace(path: Path) -> Trace:
 
 
 def find_recording(
-    kernel: str, workload: Workload, plain: bool, settings: Config, level: Level
+    kernel: str,
+    workload: Workload,
+    plain: bool,
+    settings: Config,
+    level: Level,
+    whatif: bool = False,
 ) -> Path:
     """The recording of exactly this: the plain or the tuned config, with `settings` on top."""
-    headers = {path: load_header(path) for path in sorted(bundled("traces").glob(f"*{SUFFIX}"))}
+    paths = sorted(bundled("traces").glob(f"{'whatif/' if whatif else ''}*{SUFFIX}"))
+    headers = {path: load_header(path) for path in paths}
     same = {p: h for p, h in headers.items() if (h.kernel, h.shape) == (kernel, workload.key)}
     start = "plain" if plain else "tuned"
     base = next((h.config for p, h in same.items() if p.stem.endswith(f"-{start}")), None)

@@ -14,6 +14,7 @@ from fa4opt.trace.lanes import Lane
 from fa4opt.trace.losses import losses
 from fa4opt.trace.merge import merged_lanes
 from fa4opt.trace.model import Call, Counters, Fidelity, Level, Trace
+from fa4opt.trace.sensitivity import WhatIf
 from fa4opt.trace.stream import Stream, analyse_stream
 
 
@@ -44,6 +45,7 @@ class Summary(Record):
     stream: Stream | None = None
     tensor_pct: float | None = None  # of the launch, for which the counted products keep it busy
     critical_path: tuple[PathShare, ...] = ()
+    whatif: WhatIf | None = None
 
     def lanes_of(self, role: str | None) -> list[Lane]:
         return [lane for lane in self.roles if lane.role == role]

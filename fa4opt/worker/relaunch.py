@@ -156,12 +156,7 @@ class RelaunchWorker(Worker):
     def time(self, contenders: list[Any], shape: str, rounds: int, regime: Regime) -> Timings:
         """The time that it takes to put memory back is left out."""
         timings = time_paired([*map(self._run, contenders)], rounds, regime, self._monitor)
-        assert self._relaunch
-        if not self._relaunch.stale:
-            return timings
-        (copying,) = time_briefly([self._relaunch.put_back])
-        # The copies' own timing is noisy, and must not leave a tiny kernel with no time at all.
-        copying = min(copying, 0.9 * min(map(min, timings.ms)))
+        copying = self._copying_ms(min(map(min, timings.ms)))
         return timings.but(ms=tuple(tuple(ms - copying for ms in row) for row in timings.ms))
 
     def launch(self, variant: dict[str, Any], shape: str, times: int) -> None:
@@ -188,6 +183,29 @@ class RelaunchWorker(Worker):
         as_graph(second_of_two).replay()
         buffer.cpu().numpy().tofile(path)
         return relaunch.gave_the_result()
+
+    def time_groups(self, groups: list[list[Any]], shape: str, **how: Any) -> Any:
+        ms = np.array(super().time_groups(groups, shape, **how))
+        return (ms - self._copying_ms(ms.min())).tolist()
+
+    def same_outputs(self, variants: list[Any], plain: Any, shape: str) -> list[bool]:
+        same = []
+        for run in map(self._run, variants):
+            assert self._relaunch
+            self._relaunch.restore()
+            run()
+            same.append(self._relaunch.gave_the_result())
+        return same
+
+    def _timed_run(self, variant: Any, shape: str) -> Callable[[], object]:
+        return self._run(variant)
+
+    def _copying_ms(self, least_ms: float) -> float:
+        """The copies' own timing is noisy, and must not leave a tiny kernel with no time at all."""
+        assert self._relaunch
+        if not self._relaunch.stale:
+            return 0
+        return min(*time_briefly([self._relaunch.put_back]), 0.9 * least_ms)
 
     def _run(self, sent: dict[str, Any]) -> Callable[[], None]:
         variant = Variant.model_validate(sent)

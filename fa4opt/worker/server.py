@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from fa4opt.runtime.loader import load_function
 from fa4opt.spec import MAIN, load_spec
 from fa4opt.worker.gate import Launcher, poison, run_case, same_bits, snapshot
 from fa4opt.worker.graphs import as_graph
+from fa4opt.worker.groups import time_groups
 from fa4opt.worker.integrity import Seal
 from fa4opt.worker.peers.choice import Chosen, choose
 from fa4opt.worker.rotation import Rotation
@@ -183,6 +184,32 @@ class Worker:
                 identical = not result.failure()
         records.numpy().tofile(path)
         return identical
+
+    def time_groups(self, groups: list[list[Any]], shape: str, **how: Any) -> Any:
+        runs = {str(each): self._timed_run(each, shape) for group in groups for each in group}
+        return time_groups([[runs[str(each)] for each in group] for group in groups], **how)
+
+    def same_outputs(self, variants: list[Any], plain: Any, shape: str) -> list[bool]:
+        workload = parse_workload(shape)
+        problem, family = self._problem(self._target(workload)), family_of(workload)
+
+        def outputs(variant: Any) -> Sequence[torch.Tensor]:
+            poison(problem)
+            self._bind(variant, workload)(*problem.arguments)
+            return problem.outputs
+
+        def within_budget(_: object) -> bool:
+            budgets = family.budgets(workload)
+            return not CaseResult(case="", errors=problem.errors(), budgets=budgets).failure()
+
+        exact = partial(same_bits, snapshot(outputs(plain)))
+        holds = exact if family.deterministic(workload) else within_budget
+        return [holds(outputs(each)) for each in variants]
+
+    def _timed_run(self, variant: Any, shape: str) -> Callable[[], object]:
+        workload = parse_workload(shape)
+        fresh = self._last and self._last.problem is self._problem(self._target(workload))
+        return self._runner(variant, self._last if self._last and fresh else self._timed(workload))
 
     def _target(self, workload: Workload) -> Case:
         """What is timed: the user's own tensors, where they gave some."""
