@@ -8,12 +8,10 @@ from fa4opt.judge.judge import Judge
 from fa4opt.judge.lab import Proposal
 from fa4opt.judge.pool import Grid, bundled_pools
 from fa4opt.judge.replay import RecordedLab
-from fa4opt.knobs import changes
 from fa4opt.ledger.entries import Ledger
 from fa4opt.search import benchmark
 from fa4opt.search.loop import Budget, search
-from fa4opt.search.proposers import Neighbours, Untried
-from fa4opt.search.steering import Likely
+from fa4opt.search.strategy import Strategy
 from fa4opt.workloads import parse_workload
 from tests.conftest import EXPERIMENTS, SMALL_POOLS
 
@@ -47,24 +45,12 @@ def test_findings_reach_the_best_in_fewer_trials_than_random_search_and_optuna(n
     assert trials["no list"] <= min(trials["random"] / 3, trials["optuna"] / 2)
 
 
-def test_remedies_that_tie_are_traced_and_built_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(Likely, "upcoming", lambda self, count: [])
-    first, tie, built = replayed(tmp_path, SHORT, 3).trials
-    assert (tie.reason, built.verdict) == ("inconclusive", "accepted")
-    assert tie.findings and f"the trace of #{tie.id}" in built.why
-    assert built.parent == first.id
-    assert changes(tie.config, built.config) == {"pingpong": True, "early_exps": 32}
-
-
 def test_a_turn_that_does_not_fit_gets_room_from_another_knob(tmp_path):
     judge = judge_at(tmp_path, LONG, LAZY | {"tile_n": 176})
-    lab, start = judge.lab, judge.history.incumbent.config
     with pytest.raises(BadInput, match="registers"):
-        lab.check(start | {"early_exps": 32})
-    near = Neighbours(lab, judge.history, Untried(lab, judge.history)).upcoming(99)
-    (mended,) = [each for each in near if each.config["early_exps"] == 32]
-    assert changes(start, mended.config) == {"tile_n": 128, "early_exps": 32}
-    assert "with tile_n=128 to make room" in mended.why
+        judge.lab.check(judge.history.incumbent.config | {"early_exps": 32})
+    first = Strategy(judge.lab, judge.history).propose().config
+    assert (first["tile_n"], first["early_exps"]) == (128, 32)
 
 
 @pytest.mark.parametrize(("frugal", "rounds"), [(True, 4), (False, 12)])

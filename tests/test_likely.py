@@ -13,8 +13,7 @@ from fa4opt.kernel import Kernel
 from fa4opt.knobs import changes, read_config, with_needs
 from fa4opt.ledger.entries import Ledger
 from fa4opt.ledger.history import ShapeHistory
-from fa4opt.search.proposers import Neighbours, Tpe, Untried
-from fa4opt.search.steering import Likely
+from fa4opt.search.strategy import Strategy
 from fa4opt.workloads import parse_workload
 
 POOL = bundled_pools("hopper")[parse_workload("b8s8192").key]
@@ -29,12 +28,14 @@ def first_entry(tmp_path_factory):
 
 @pytest.fixture
 def desk(first_entry):
-    """A proposer's arguments, with a kernel's real knobs and constraints."""
+    """A strategy's arguments, with a kernel's real knobs and constraints."""
 
     def at(shape, kernel="hopper", **turned):
         lab = Lab(Kernel.named(kernel), parse_workload(shape), POOL.environment)
-        history = ShapeHistory([first_entry.but(config=lab.baseline("plain") | turned)])
-        return lab, history, Untried(lab, history)
+        history = ShapeHistory(
+            [first_entry.but(config=lab.baseline("plain") | turned, findings=())]
+        )
+        return lab, history
 
     return at
 
@@ -72,27 +73,35 @@ def test_a_need_that_a_pool_did_not_record_is_left_out():
     ],
 )
 def test_one_list_backs_off_where_each_shapes_constraints_refuse(desk, shape, expected):
-    (opening,) = Likely(*desk(shape)).upcoming(1)
+    opening = Strategy(*desk(shape)).propose()
     assert opening.config.items() >= (LAZY | expected).items()
 
 
-def test_the_serving_list_soon_offers_a_tile_for_decode(desk):
-    proposals = Likely(*desk("b32s4096q1h32kv8", "serving")).upcoming(4)
-    assert {"tile_m": 64, "tile_n": 64} in [
-        {name: each.config[name] for name in ("tile_m", "tile_n")} for each in proposals
-    ]
+def test_the_opening_for_decode_has_a_small_tile(desk):
+    opening = Strategy(*desk("b32s4096q1h32kv8", "serving")).propose().config
+    assert (opening["tile_m"], opening["tile_n"]) == (64, 64)
 
 
-def test_no_proposer_parts_a_knob_from_one_that_is_not_searched(desk):
+def test_pending_proposals_differ_and_those_at_hand_need_no_compile(desk):
+    kernel, batch = Kernel.named("serving"), parse_workload("mixed-chunk")
+    start = kernel.default(batch)
+    strategy, binary = Strategy(*desk(batch.key, "serving", **start)), kernel.code_parameters
+    ahead = [strategy.propose() for _ in range(4)]
+    quick = [strategy.propose(lambda c: binary(batch, c) == binary(batch, start)) for _ in range(2)]
+    assert len({str(each.config) for each in ahead + quick}) == 6
+    assert all(binary(batch, each.config) == binary(batch, start) for each in quick)
+
+
+def test_no_proposal_parts_a_knob_from_one_that_is_not_searched(desk):
     for turned in ({}, LAZY):
-        given = desk("b8s8192", **turned)
-        proposals = Neighbours(*given).upcoming(99) + Tpe(*given, seed=0).upcoming(10)
+        strategy = Strategy(*desk("b8s8192", **turned))
+        proposals = [strategy.propose() for _ in range(5)]
         lazy = [each.config for each in proposals if each.config["lazy_max"]]
         assert lazy and all(config["adaptive_max"] for config in lazy)
 
 
 def test_the_closing_ablation_keeps_a_needed_knob_whose_worth_it_cannot_see(desk):
-    lab, history, _ = desk("b8s8192", **LAZY | {"adaptive_max": False})
+    lab, history = desk("b8s8192", **LAZY | {"adaptive_max": False})
     still = SimpleNamespace(
         **{name: getattr(lab, name) for name in ("knobs", "complete", "check")},
         prepare=lambda configs: None,

@@ -21,7 +21,7 @@ from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Ledger, read_entries
 from fa4opt.ledger.run import read_run
 from fa4opt.search.loop import Budget, search
-from fa4opt.search.proposers import Tpe, Untried
+from fa4opt.search.strategy import Strategy
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import GateReport
 from tests.conftest import SMALL_POOLS
@@ -64,7 +64,7 @@ def test_a_replay_finds_a_config_within_noise_of_the_pools_best(tmp_path, shape)
     assert result.interval[0] < result.speedup < result.interval[1]
     tried = [config_key(entry.config) for entry in history.trials]
     assert len(tried) == len(set(tried)) == len(pool.points) - 1
-    assert {entry.proposer for entry in history.trials} == {"findings", "neighbour", "optuna"}
+    assert {entry.proposer for entry in history.trials} == {"findings", "surrogate"}
     assert not tuned_file().exists()
 
 
@@ -115,7 +115,7 @@ def test_after_a_hang_the_baseline_is_checked_and_the_config_not_proposed_again(
     altered(judge, {"overlap": True}, errors=None, failure=("hung", "no answer"))
     entry = turn(judge, overlap=True)
     assert entry.reason == "hung"
-    assert entry.config not in Untried(judge.lab, judge.history)
+    assert not Strategy(judge.lab, judge.history).is_untried(entry.config)
 
     def broken(config, thorough):
         raise KernelFailed("crashed", "the card fell off the bus")
@@ -163,21 +163,23 @@ def test_resuming_keeps_every_entry_and_repeats_none(tmp_path):
     assert ledger.read_bytes() == finished
 
 
-def test_the_study_is_rebuilt_from_the_ledger(tmp_path):
-    (history,) = run_search(tmp_path, trials=12)
-    lab = RecordedLab(POOL)
-    tpe = Tpe(lab, history, Untried(lab, history), seed=0)
-    assert tpe.upcoming(0) == []
-    assert len(tpe.study.trials) == 13
-    assert tpe.study.best_value == pytest.approx(math.log(max(history.speedups.values())))
+def test_a_replayed_search_repeats_itself(tmp_path):
+    one, same = (run_search(tmp_path / name, trials=12)[0].trials for name in "ab")
+    assert [entry.config for entry in one] == [entry.config for entry in same]
 
 
-def test_a_seed_repeats_a_search(tmp_path):
-    one, same, other = (
-        [entry.config for entry in run_search(tmp_path / name, trials=20, seed=seed)[0].trials]
-        for name, seed in (("a", 1), ("b", 1), ("c", 2))
-    )
-    assert one == same != other
+@pytest.mark.parametrize(("frugal", "gates"), [(True, ["target"]), (False, [False])])
+def test_a_search_checks_a_loser_on_the_target_and_a_winner_on_every_case(
+    judge, monkeypatch, frugal, gates
+):
+    report, asked = judge.history.baseline.errors, []
+    monkeypatch.setattr(judge.lab, "check_target", lambda _: asked.append("target") or report)
+    monkeypatch.setattr(judge.lab, "gate", lambda _, thorough: asked.append(thorough) or report)
+    for change in ({"overlap": True}, {"pingpong": True}):
+        config = judge.history.incumbent.config | change
+        judge.judge(Proposal(config=config, proposer="test", why="because"), frugal)
+    assert [entry.reason for entry in judge.history.trials] == ["faster", "slower"]
+    assert asked == [*gates, True, *gates]
 
 
 def test_a_second_writer_is_refused_and_a_reader_is_not(tmp_path):

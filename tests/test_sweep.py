@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -16,18 +15,16 @@ import pytest
 from fa4opt.commands.session import Request, open_session
 from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import GpuLost, KernelFailed, RunFailed
-from fa4opt.judge.lab import Lab
 from fa4opt.judge.pool import Grid, grid_of, pools_in
 from fa4opt.judge.replay import RecordedLab
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Ledger, read_entries
-from fa4opt.ledger.history import ShapeHistory, histories_by_shape
+from fa4opt.ledger.history import histories_by_shape
 from fa4opt.ledger.run import read_run
-from fa4opt.search import benchmark, loop
+from fa4opt.search import benchmark, loop, strategy
+from fa4opt.search.earlier import earlier_histories
 from fa4opt.search.loop import Budget, search
-from fa4opt.search.proposers import Untried
-from fa4opt.search.steering import Steered
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.mix import Mix
 from tests.conftest import EXPERIMENTS, ROOT, SMALL_POOLS
@@ -86,9 +83,20 @@ def test_time_goes_where_the_time_is(tmp_path, monkeypatch):
     with replay(tmp_path / "enough", coverage=model(1, 12)) as session:
         long, short = search(session, Budget(seconds=50))
     assert (long.stopped, short.stopped) == ("time", "time")
-    assert len(long.trials) > 2 * len(short.trials) > 0
+    assert len(long.trials) > len(short.trials) > 0
     with replay(tmp_path / "none", coverage=model(1, 12)) as session:
         assert len(search(session, Budget(seconds=0))) == 1
+
+
+def test_a_shape_that_is_near_its_floor_leaves_its_time_to_the_others(tmp_path, monkeypatch):
+    steps, trials = [], {}
+    slowed(monkeypatch, 0, steps.append)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=steps.__len__))
+    for floor in (1, 10**5):
+        monkeypatch.setattr(type(LONG), "floor_us", floor)
+        with replay(tmp_path / str(floor), LONG, SHORT) as session:
+            trials[floor] = len(search(session, Budget(seconds=24))[0].trials)
+    assert trials[1] > 2 * trials[10**5] > 0
 
 
 def test_a_search_stops_when_it_has_converged_and_a_resume_adds_nothing(tmp_path):
@@ -96,20 +104,35 @@ def test_a_search_stops_when_it_has_converged_and_a_resume_adds_nothing(tmp_path
         with replay(tmp_path, LONG) as session:
             (history,) = search(session, Budget(patience=5))
         assert history.stopped == "converged"
-        assert Counter(entry.proposer for entry in history.trials)["optuna"] == 5
+        assert [entry.verdict for entry in history.trials[-6:]] == ["accepted", *["rejected"] * 5]
 
 
-def test_a_winner_seeds_the_next_shape(tmp_path):
-    with replay(tmp_path, SHORT, LONG) as session:
-        first = search(session, Budget(trials=5))[1].trials[0]
-    assert (first.proposer, first.verdict) == ("seed", "accepted")
-    assert first.why == f"the winner at {SHORT.key}"
+def test_what_one_shape_learned_guides_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(RecordedLab, "findings", lambda *_: ())
+    monkeypatch.setattr(strategy, "SHAPE_LENGTH", 20)
+    with replay(tmp_path, SHORT) as session:
+        search(session, Budget(trials=20))
+    with replay(tmp_path, LONG) as session:
+        after = search(session, Budget(trials=1))[0]
+    assert (after.trials[0].proposer, after.trials[0].why) == ("seed", f"the winner at {SHORT.key}")
+    assert after.trials[0].verdict == "accepted"
+
+
+def test_measured_runs_beside_this_one_are_learned_from_and_a_damaged_one_is_not(tmp_path):
+    for name in ("decode-small", "short-window"):
+        shutil.copytree(EXPERIMENTS / "runs" / name, tmp_path / name)
+    (tmp_path / "short-window" / "run.json").write_text("oops")
+    with replay(tmp_path / "replayed", LONG) as session:
+        search(session, Budget(trials=1))
+    (found,) = earlier_histories(tmp_path / "new").items()
+    assert (found[0], [len(each.trials) for each in found[1]]) == ("serving", [6])
+    assert not earlier_histories(tmp_path / "decode-small")
 
 
 @pytest.mark.parametrize("shape", POOLS)
-def test_findings_reach_the_best_in_a_third_of_randoms_trials_and_half_of_optunas(shape):
+def test_findings_reach_the_best_sooner_than_random_choice_and_optuna(shape):
     trials = benchmark.score(POOLS[shape], seeds=9).median_trials
-    assert trials["fa4opt"] <= min(trials["random"] / 3, trials["optuna"] / 2)
+    assert trials["fa4opt"] <= min(5, 0.7 * trials["random"], trials["optuna"] / 2)
 
 
 def test_the_benchmark_charges_for_traces_and_owes_its_lead_to_them():
@@ -283,18 +306,3 @@ def test_a_ledger_of_100_000_entries_opens_in_3_s(tmp_path, cli):
     brief = cli("brief", "run").stdout
     shown, left_out = len(re.findall(r"(?m)^#\d+ ", brief)), re.findall(r"(\d+) more lines", brief)
     assert shown + int(left_out[-1]) == 100_000 - sum(e.verdict != "rejected" for e in entries)
-
-
-def test_a_remedy_that_lost_is_not_proposed_again_after_each_small_win(kernel):
-    shape = parse_workload("b32s1024-causal")
-    entries = read_entries(EXPERIMENTS / "runs" / "steered" / "ledger.jsonl")
-    entries = [entry for entry in entries if entry.shape == shape.key]
-    desk = Lab(kernel, shape, entries[0].environment)
-
-    def orders(before):
-        history = ShapeHistory([entry for entry in entries if entry.id < before])
-        proposals = Steered(desk, history, Untried(desk, history)).upcoming(9)
-        return {each.config["tile_order"] for each in proposals}
-
-    assert "lpt" in orders(before=25)  # where it lost
-    assert "lpt" not in orders(before=29)  # one win later

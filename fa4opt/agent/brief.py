@@ -14,7 +14,7 @@ from fa4opt.core.records import Record, Source
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.replay import recorded_pools
 from fa4opt.knobs import Knob, changes, plain_config, spell, spell_config
-from fa4opt.ledger.entries import OPTUNA, Entry
+from fa4opt.ledger.entries import SURROGATE, Entry
 from fa4opt.ledger.history import Result, ShapeHistory, current_patches, histories_by_shape
 from fa4opt.ledger.run import kernel_of, read_run
 
@@ -168,7 +168,7 @@ def _rejections(budget: int, ordered: Sequence[ShapeHistory]) -> list[str]:
     configs = {e.id: e.config for s in ordered[:DETAILED_SHAPES] for e in s.entries}
     place = {s.baseline.shape: n for n, s in enumerate(ordered[:DETAILED_SHAPES], 1)}
     rejected = [e for s in ordered[:DETAILED_SHAPES] for e in s.trials if e.verdict == "rejected"]
-    rejected.sort(key=lambda entry: (entry.searched, entry.proposer == OPTUNA, -entry.id))
+    rejected.sort(key=lambda entry: (entry.searched, entry.proposer == SURROGATE, -entry.id))
 
     def line(entry: Entry) -> str:
         turned = spell_config(changes(configs.get(entry.parent or 0, {}), entry.config))

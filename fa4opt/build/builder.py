@@ -63,6 +63,16 @@ class Builder(Closing):
             if kernel.allows(workload, config):
                 self.submit(kernel, workload, config)
 
+    def has_built(self, kernel: Kernel, workload: Workload, config: Config) -> bool:
+        """Whether `build` would return or fail at once. This starts no compile."""
+        kernel = kernel.for_arch(self.arch)
+        for stage in kernel.stages(workload, config):
+            parameters = kernel.for_stage(stage).code_parameters(workload, config)
+            build = self._builds.get(cache_key(kernel.digest, parameters, self.arch, stage))
+            if not (build and build.done()):
+                return False
+        return True
+
     def submit(self, kernel: Kernel, workload: Workload, config: Config) -> Future[Artifact]:
         """Start on every stage of the call at once."""
         kernel.require_arch(self.arch)

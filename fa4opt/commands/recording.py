@@ -10,7 +10,7 @@ from fa4opt.core.records import MAX_STORED_BYTES, Record, read_text
 from fa4opt.device.choice import open_runner
 from fa4opt.judge.pool import Grid, Pool, add_findings, grid_of, record_pool
 from fa4opt.kernel import Kernel, kernel_for
-from fa4opt.knobs import find_knob, split_settings
+from fa4opt.knobs import find_knob, read_config, split_settings
 
 
 class Recorded(Record):
@@ -43,11 +43,14 @@ def record(
     knobs, configs = grid_of(source, values)
     if len(configs) < 2:
         raise BadInput("the grid holds only the plain config; give an axis another value")
-    source.check(workload, source.info.plain)
+    fixed = read_config(source.info.knobs, wanted.fixed)
+    if both := fixed.keys() & values.keys():
+        raise BadInput(f"{min(both)} is both fixed and an axis")
+    source.check(workload, source.info.plain | fixed)
     require_outputs(output, kind=JSON, inputs=[grid])  # what is no pool is refused next
     pool = Pool.read(output) if output.exists() else None
-    same = (workload.key, source.digest, tuple(knobs))
-    if pool and (pool.shape, pool.kernel_digest, pool.axes) != same:
+    same = (workload.key, source.digest, tuple(knobs), source.info.plain | fixed)
+    if pool and (pool.shape, pool.kernel_digest, pool.axes, pool.baseline) != same:
         raise BadInput(f"{output} holds another grid or another kernel's; choose a new --output")
 
     with open_runner(source, jobs=jobs) as runner:
@@ -55,7 +58,9 @@ def record(
             raise BadInput(f"{output} was begun on an {pool.environment.device}")
         if not pool:
             gated = output.with_name(f"{output.name}.gated")
-            pool = record_pool(runner, workload, values, say, gated, workers, wanted.short_bursts)
+            pool = record_pool(
+                runner, workload, values, say, gated, workers, wanted.short_bursts, fixed
+            )
             pool.write(output, indent=None)
             gated.unlink(missing_ok=True)
         for traced in add_findings(runner, pool, findings, say, workers):

@@ -1,6 +1,7 @@
 """The parent's handle on the GPU worker. A worker that hangs or faults is replaced."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -56,6 +57,7 @@ class Gpu(Closing):
         self._worker = Remote(self.worker_module, self.variables)
         self._spare = Remote(self.worker_module, self.variables)
         self._started = self._closed = False
+        self.calling = threading.RLock()  # several threads of a search share one worker
         self.environment = self._start()
 
     def close(self) -> None:
@@ -75,7 +77,7 @@ class Gpu(Closing):
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Keep the card across several calls, so that none of them has to wait for it."""
-        with (lock := self.lock)():
+        with self.calling, (lock := self.lock)():
             self.lock = nullcontext
             try:
                 yield
@@ -86,8 +88,11 @@ class Gpu(Closing):
         """As the worker sees them: all of ours if this is the first, else one."""
         return int(self._call("cards", self.patience))
 
-    def gate(self, variant: Variant, workload: Workload, thorough: bool) -> list[CaseResult]:
+    def gate(
+        self, variant: Variant, workload: Workload, thorough: bool, target_only: bool = False
+    ) -> list[CaseResult]:
         request = {"variant": variant, "shape": workload.key, "thorough": thorough}
+        request |= {"target_only": target_only}
         results = self._call("gate", self._allowance(workload, launches=6), **request)
         self._check_seal([variant])
         return _held_to_budgets(map(CaseResult.model_validate, results), workload)
@@ -109,6 +114,20 @@ class Gpu(Closing):
         if checks and (failure := judge_cases(checks).failure):
             raise KernelFailed("tampered", f"it passed the gate, but not so its {failure}")
         return timings
+
+    def time_batches(
+        self,
+        variants: Sequence[Variant],
+        batches: Sequence[Workload],
+        rounds: int,
+        regime: Regime = "burst",
+    ) -> list[Timings]:
+        """Quickly, and by batch. Outputs are not checked, so no variant may be patched."""
+        launches = 2 * len(variants) * (rounds + 3)
+        seconds = self.patience + launches * sum(each.flops for each in batches) / SLOWEST_FLOPS
+        request = {"variants": variants, "shapes": [each.key for each in batches]}
+        found = self._call("time_batches", seconds, rounds=rounds, regime=regime, **request)
+        return [*map(Timings.model_validate, found)]
 
     def joules(self, contender: Variant | str, workload: Workload) -> float | None:
         seconds = self._allowance(workload, launches=6) + ENERGY_SECONDS
@@ -180,11 +199,12 @@ class Gpu(Closing):
             raise GpuLost(f"{name} cannot be used: {error}") from None
 
     def _call(self, method: str, seconds: float, **arguments: Any) -> Any:
-        if not (self._started and self._worker.running):
-            self._start()
         try:
-            with self.lock():
-                return self._worker.call(method, seconds, **arguments)
+            with self.calling:
+                if not (self._started and self._worker.running):
+                    self._start()
+                with self.lock():
+                    return self._worker.call(method, seconds, **arguments)
         except RemoteTimeout as error:
             raise KernelFailed("hung", f"the GPU worker was killed: {error}") from None
         except RemoteError as error:

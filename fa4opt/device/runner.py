@@ -67,6 +67,10 @@ class GpuRunner(Closing):
             self.builder.submit(self.kernel, each, config)
         return companions
 
+    def check_target(self, workload: Workload, config: Config) -> GateReport:
+        variant = self.variant(workload, config)
+        return judge_cases(self.gpu.gate(variant, workload, thorough=False, target_only=True))
+
     def gate(
         self, workload: Workload, config: Config, thorough: bool, companions: bool = True
     ) -> GateReport:

@@ -88,13 +88,20 @@ def read_survey(run: Path, shape: str, identity: str | None) -> Survey | None:
 
 
 def take_survey(
-    runner: GpuRunner, workload: Workload, config: Config, baseline: Config, peers: bool
+    runner: GpuRunner,
+    workload: Workload,
+    config: Config,
+    baseline: Config,
+    peers: bool,
+    hurried: bool = False,
 ) -> Survey:
+    """A `hurried` one has short bursts, and leaves out the energy."""
     ours = {TUNED: runner.variant(workload, config), BASELINE: runner.variant(workload, baseline)}
     names = family_of(workload).peers_of(workload) if peers else ()
-    timed = time_beside_peers(runner.gpu, workload, ours, names, ROUNDS)
+    regime: Regime = "short" if hurried else "burst"
+    timed = time_beside_peers(runner.gpu, workload, ours, names, ROUNDS, regime)
     joules: dict[str, float | None] = {}
-    for name in timed.ms:
+    for name in () if hurried else timed.ms:
         same = name == BASELINE and config == baseline
         joules[name] = joules[TUNED] if same else runner.gpu.joules(ours.get(name, name), workload)
     return Survey(

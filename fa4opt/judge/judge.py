@@ -5,7 +5,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from fa4opt.core.environment import peak_cache_bytes, peak_flops
 from fa4opt.core.errors import BadInput, KernelFailed, RunFailed
@@ -13,7 +13,7 @@ from fa4opt.core.paths import require_room
 from fa4opt.core.records import now
 from fa4opt.core.stats import Comparison, compare
 from fa4opt.device.messages import Regime, Timings
-from fa4opt.judge.ablation import ablate
+from fa4opt.judge.ablation import Lean, ablate
 from fa4opt.judge.lab import Lab, Proposal, Reference
 from fa4opt.knobs import Config
 from fa4opt.ledger.entries import Entry, Ledger, Reason
@@ -27,6 +27,8 @@ HOPEFUL_ROUNDS = 4  # the first of those, after which a frugal judge may give up
 SUSTAINED_ROUNDS = 5
 LAYOUT_PCT = 2  # code layout alone moves time by up to 1.3%
 KEPT_FINDINGS = 4
+
+Cases = Literal["target", "cheap", "all"]  # of the gate
 
 
 def new_gate_seed() -> int:
@@ -58,8 +60,12 @@ class Judge:
         start: Start,
         tell: Callable[[Entry], None] = lambda _: None,
         max_error: float | None = None,
+        hurried: bool = False,
     ) -> None:
+        """A `hurried` judge makes no traces, resets no knobs of a winner, and checks the config in
+        use on the target alone."""
         self.lab, self._ledger, self._tell, self._max_error = lab, ledger, tell, max_error
+        self.hurried = hurried
         earlier = [entry for entry in ledger.entries if entry.shape == lab.workload.key]
         history = histories_by_shape(earlier).get(lab.workload.key)
         self.history = history or ShapeHistory([self._measure_baseline(start)])
@@ -70,18 +76,10 @@ class Judge:
         other.lab = lab
         return other
 
-    def judge(
-        self, proposal: Proposal, trace_above_pct: float | None = None, frugal: bool = False
-    ) -> Entry:
-        """A winner that gains more than `trace_above_pct` is traced, and so is a bold proposal
-        that does not lose as much."""
+    def judge(self, proposal: Proposal, frugal: bool = False) -> Entry:
         while True:
             outcome = self.evaluate(proposal, frugal)
-            won, timing = outcome.reason == "faster", outcome.evidence.get("timing")
-            if trace_above_pct and timing and (won or proposal.bold):
-                least = -trace_above_pct if proposal.bold else trace_above_pct
-                if timing.gain_pct > least:
-                    self.explain(proposal, outcome)
+            won = outcome.reason == "faster"
             with self._ledger.writing():
                 # If another GPU found a winner meanwhile, this one has yet to beat that.
                 if not won or outcome.evidence["parent"] == self.history.incumbent.id:
@@ -91,7 +89,8 @@ class Judge:
         return entry
 
     def evaluate(self, proposal: Proposal, frugal: bool = False) -> Outcome:
-        """`frugal` gives up early on a tie, whose exact size a search has no use for."""
+        """`frugal` gives up early on a tie, whose exact size a search has no use for, and checks
+        a loser on the target alone."""
         incumbent = self.history.incumbent
         return self._attempt(partial(self._trial, incumbent, frugal), proposal, parent=incumbent.id)
 
@@ -101,7 +100,7 @@ class Judge:
 
     def explain(self, proposal: Proposal, outcome: Outcome) -> None:
         """Add a trace's findings to the outcome of a variant that was timed."""
-        if outcome.sound and "timing" in outcome.evidence:
+        if outcome.sound and "timing" in outcome.evidence and not self.hurried:
             findings = self.lab.patched(proposal.patches).findings(proposal.config)
             outcome.evidence["findings"] = findings[:KEPT_FINDINGS]
 
@@ -129,7 +128,7 @@ class Judge:
 
     def _check_after(self, outcome: Outcome) -> None:
         if outcome.reason in ("hung", "crashed"):
-            self._require_sound(self.history.baseline.config, thorough=False)
+            self._require_sound(self.history.baseline.config, "cheap")
 
     def confirm(self) -> None:
         """Reset the winner's idle knobs, and measure it against the baseline. If it fails, the one
@@ -137,7 +136,9 @@ class Judge:
         history = self.history
         while not history.final and history.incumbent.verdict == "accepted":
             best = history.incumbent
-            lean = ablate(self.lab, best, history.baseline, DECIDING_ROUNDS, self._max_error)
+            lean = Lean(best.config, best.identity, ())
+            if not self.hurried:
+                lean = ablate(self.lab, best, history.baseline, DECIDING_ROUNDS, self._max_error)
             why = f"confirm #{best.id}"
             again = Proposal(config=lean.config, patches=best.patches, proposer="judge", why=why)
             known = {"stage": "final", "identity": lean.identity, "credits": lean.credits}
@@ -170,7 +171,7 @@ class Judge:
             outcome.reason = "same_binary"
             outcome.detail = f"{what}: it has the binary and the launch of #{twin.id}"
             return
-        self._gate(lab, config, outcome, thorough=False)
+        self._gate(lab, config, outcome, "target" if frugal and not proposal.patches else "cheap")
         screen = outcome.evidence["timing"] = _compare(lab, config, incumbent, SCREENING_ROUNDS)
         pairs = zip(screen.candidate_ms, screen.reference_ms, strict=True)
         if all(mine > theirs * (1 + floor / 100) for mine, theirs in pairs):
@@ -186,7 +187,7 @@ class Judge:
                 outcome.reason = "inconclusive"
                 outcome.detail = f"it gains only {aligned.gain_pct:+.2f}% across code alignments"
         if outcome.reason == "faster":
-            self._gate(lab, config, outcome, thorough=True)
+            self._gate(lab, config, outcome, "all")
             if proposal.patches:
                 outcome.detail = lab.audit(config, incumbent, timing)
 
@@ -205,13 +206,13 @@ class Judge:
         config, incumbent = proposal.config, self.history.incumbent
         lab.check(config)
         outcome.evidence["identity"] = lab.identity(config)
-        self._gate(lab, config, outcome, thorough=True)
+        self._gate(lab, config, outcome, "all")
         self._weigh(_compare(lab, config, incumbent, DECIDING_ROUNDS), outcome)
 
     def _final(self, lab: Lab, proposal: Proposal, outcome: Outcome) -> None:
         config, baseline = proposal.config, self.history.baseline
         if baseline.error is not None:  # knobs have been reset, so the error may have changed
-            self._gate(lab, config, outcome, thorough=False)
+            self._gate(lab, config, outcome, "target" if self.hurried else "cheap")
         self._weigh(_compare(lab, config, baseline, DECIDING_ROUNDS), outcome)
         if outcome.reason == "faster" and "sustained" in lab.regimes:
             sustained = _compare(lab, config, baseline, SUSTAINED_ROUNDS, "sustained")
@@ -239,8 +240,9 @@ class Judge:
             outcome.reason = "inconclusive"
             outcome.detail = f"the interval does not clear the noise floor of {floor:.2f}%"
 
-    def _gate(self, lab: Lab, config: Config, outcome: Outcome, thorough: bool) -> None:
-        report = outcome.evidence["errors"] = lab.gate(config, thorough).held_to(self._max_error)
+    def _gate(self, lab: Lab, config: Config, outcome: Outcome, cases: Cases) -> None:
+        report = lab.check_target(config) if cases == "target" else lab.gate(config, cases == "all")
+        report = outcome.evidence["errors"] = report.held_to(self._max_error)
         if report.failure:
             raise KernelFailed("incorrect", report.failure)
 
@@ -248,7 +250,8 @@ class Judge:
         config = self.lab.baseline(start)
         baseline = Proposal(config=config, proposer="judge", why=f"the {start} config")
         self.lab.check(config)
-        outcome = self._require_sound(config, thorough=True)
+        trusted = self.hurried and start == "tuned" and not self._max_error
+        outcome = self._require_sound(config, "target" if trusted else "all")
         noise = outcome.evidence["timing"] = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
         self.explain(baseline, outcome)
         return self._write(
@@ -257,15 +260,15 @@ class Judge:
             verdict="baseline",
             reason=None,
             identity=self.lab.identity(config),
-            noise_floor_pct=noise.reach_pct,
+            noise_floor_pct=max(noise.reach_pct, self.lab.resolution_pct),
             **outcome.evidence,
         )
 
-    def _require_sound(self, baseline: Config, thorough: bool) -> Outcome:
+    def _require_sound(self, baseline: Config, cases: Cases) -> Outcome:
         """If the baseline fails, the fault is in the machine or the kernel, and not in a change."""
         outcome = Outcome()
         try:
-            self._gate(self.lab, baseline, outcome, thorough)
+            self._gate(self.lab, baseline, outcome, cases)
         except KernelFailed as failure:
             hint = ". A new run --from plain may meet it" if "--max-error" in str(failure) else ""
             raise RunFailed(
@@ -277,6 +280,7 @@ class Judge:
         lab, workload = self.lab, self.lab.workload
         fields |= {"flops": workload.flops, "bytes": getattr(workload, "bytes", None)}
         fields |= {"source": lab.source, "environment": lab.environment, "card": lab.card}
+        fields |= {"kernel": lab.kernel}
         entry = Entry(time=now(), shape=workload.key, **dict(proposal), **fields)
         with self._ledger.writing():
             self._tell(entry := self._ledger.append(entry))
@@ -289,9 +293,16 @@ def _compare(
     """A time that the hardware cannot reach means that launches were skipped."""
     timing, workload = compare(lab.time(config, reference, rounds, regime)), lab.workload
     dtype = workload.dtype if isinstance(workload, Attention) else "bf16"
-    limits = {"TFLOPS": (workload.flops, peak_flops(lab.environment, dtype))}
-    if isinstance(workload, Attention) and workload.memory_bound:
-        limits["TB/s"] = workload.cache_bytes, peak_cache_bytes(lab.environment)
+    batches: Any = lab.sample.batches
+    limits = {
+        "TFLOPS": (
+            lab.sample.mean(each.flops for each in batches),
+            peak_flops(lab.environment, dtype),
+        )
+    }
+    if isinstance(workload, Attention):
+        cold = lab.sample.mean(each.cache_bytes * each.memory_bound for each in batches)
+        limits["TB/s"] = cold, peak_cache_bytes(lab.environment)
     for unit, (work, peak) in limits.items():
         if (rate := work / timing.ms / 1e9) > (limit := peak / 1e12):
             problem = f"{rate:,.1f} {unit} is past the hardware's {limit:,.1f}"

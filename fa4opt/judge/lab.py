@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from fa4opt.core.environment import Environment
+from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record, Source
 from fa4opt.core.stats import Comparison
 from fa4opt.device.messages import Regime, Timings
 from fa4opt.device.survey import Survey
-from fa4opt.kernel import Kernel
+from fa4opt.kernel import Kernel, SpecFailed
 from fa4opt.knobs import Config, Knob, Value, read_config
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.run import Start
@@ -15,6 +16,7 @@ from fa4opt.runtime import tuned
 from fa4opt.trace.findings import Finding
 from fa4opt.workloads import Workload
 from fa4opt.workloads.gate import GateReport
+from fa4opt.workloads.sample import Sample
 
 
 class Proposal(Record):
@@ -24,7 +26,6 @@ class Proposal(Record):
     patches: tuple[str, ...] = ()  # the whole stack
     patch: str | None = None  # the one that this proposal adds
     predicted_gain_pct: float | None = None
-    bold: bool = False  # it answers large findings, so a tie means that something else now limits
 
 
 Reference = Entry | Proposal  # what a candidate is timed against
@@ -38,10 +39,12 @@ class Lab:
     regimes: Sequence[Regime] = ("burst", "sustained")
     card: str | None = None  # which of the run's GPUs
     lookahead = 1  # how many configs are worth preparing ahead
+    lanes = 1  # how many threads it takes to keep the GPU busy, while some wait for compiles
+    resolution_pct = 0.0  # a smaller gain counts as noise, however steady the samples are
 
     def __init__(self, kernel: Kernel, workload: Workload, environment: Environment) -> None:
         self._kernel, self.workload, self.environment = kernel, workload, environment
-        self.kernel = kernel.reference
+        self.kernel, self.sample = kernel.reference, Sample.of(workload)
         self.knobs: Sequence[Knob] = kernel.info.knobs
         self.likely: Sequence[Sequence[Config]] = kernel.info.likely
 
@@ -49,6 +52,10 @@ class Lab:
         if start == "plain":
             return self._kernel.info.plain
         return tuned.config_for(self._kernel, self.workload, self.environment.device)
+
+    def default(self) -> Config:
+        """What the kernel's own rule chooses."""
+        return self._kernel.default(self.workload)
 
     def complete(self, config: Config) -> Config:
         """With exactly this source's knobs: new ones at their plain value."""
@@ -62,11 +69,24 @@ class Lab:
         """Raise `BadInput` if the config cannot be tried."""
         self._kernel.check(self.workload, config)
 
+    def allows(self, config: Config) -> bool:
+        try:
+            self.check(config)
+        except SpecFailed:
+            raise
+        except BadInput:
+            return False
+        return True
+
     def canonical(self, config: Config) -> Config:
         return self._kernel.canonical(self.workload, config)
 
     def prepare(self, configs: list[Config]) -> None:
         """A hint that these will be asked for soon."""
+
+    def is_ready(self, config: Config) -> bool:
+        """Whether it can be measured without waiting for a compile."""
+        return True
 
     def prepare_gate(self, config: Config) -> None:
         """A hint that a thorough gate may follow."""
@@ -74,7 +94,7 @@ class Lab:
     def forget(self) -> None:
         """Undo whatever the code that ran so far may have done to the lab."""
 
-    def survey(self, config: Config, baseline: Config, peers: bool) -> Survey | None:
+    def survey(self, config: Config, baseline: Config, peers: bool, hurried: bool) -> Survey | None:
         """Time and energy beside the baseline and the peers, if those can be measured."""
 
     def patched(self, patches: tuple[str, ...]) -> "Lab":
@@ -87,8 +107,19 @@ class Lab:
     def gate(self, config: Config, thorough: bool) -> GateReport:
         raise NotImplementedError
 
+    def check_target(self, config: Config) -> GateReport:
+        """The gate on the workload itself, which is all that a loser needs."""
+        return self.gate(config, thorough=False)
+
     def time(self, config: Config, reference: Reference, rounds: int, regime: Regime) -> Timings:
-        """Fresh paired samples. A variant and itself are timed as two separately loaded copies."""
+        """Fresh paired samples, each a mean over the calls that `sample` stands for. A variant and
+        itself are timed as two separately loaded copies."""
+        raise NotImplementedError
+
+    def time_each(
+        self, configs: Sequence[Config], batches: Sequence[Workload], rounds: int
+    ) -> list[Timings]:
+        """By batch. The batches must run on the binaries of this lab's workload."""
         raise NotImplementedError
 
     def findings(self, config: Config) -> tuple[Finding, ...]:

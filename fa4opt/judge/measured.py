@@ -1,5 +1,7 @@
 """The lab that uses a GPU."""
 
+from collections.abc import Sequence
+
 from fa4opt.binary.cubin import Cubin
 from fa4opt.build.artifact import Artifact
 from fa4opt.core.errors import Fa4optError
@@ -19,18 +21,35 @@ from fa4opt.trace.findings import Finding
 from fa4opt.trace.record import QUICK, record_trace
 from fa4opt.trace.summary import summarize
 from fa4opt.workloads import Workload
+from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.gate import GateReport
+from fa4opt.workloads.sample import Sample
+
+LANES = 6
+QUICK_RESOLUTION_PCT = 0.25
+
+
+def is_timed_quickly(workload: Workload) -> bool:
+    """The dense forward pass is tuned to tenths of a percent, which only long bursts resolve."""
+    return isinstance(workload, Attention) and (workload.ragged or workload.backward)
 
 
 class MeasuredLab(Lab):
-    def __init__(self, runner: GpuRunner, workload: Workload, sources: Sources) -> None:
+    def __init__(
+        self, runner: GpuRunner, workload: Workload, sources: Sources, sample: Sample | None = None
+    ) -> None:
         super().__init__(runner.kernel, workload, runner.environment)
         self.runner, self.lookahead, self._sources = runner, runner.builder.jobs, sources
-        self.card = f"GPU {runner.gpu.index}"
+        self.card, self.sample = f"GPU {runner.gpu.index}", sample or Sample.of(workload)
+        self._quick = is_timed_quickly(workload)
+        if self._quick:
+            self.lanes, self.resolution_pct = min(LANES, self.lookahead), QUICK_RESOLUTION_PCT
+            if all(getattr(each, "memory_bound", False) for each in self.sample.batches):
+                self.regimes = ("burst",)  # moving bytes does not reach the power cap
 
     def patched(self, patches: Stack) -> "MeasuredLab":
         runner = self.runner.with_kernel(self._sources.kernel(patches))
-        return MeasuredLab(runner, self.workload, self._sources)
+        return MeasuredLab(runner, self.workload, self._sources, self.sample)
 
     def prepare(self, configs: list[Config]) -> None:
         self.runner.builder.prefetch(self.runner.kernel, self.workload, configs)
@@ -38,17 +57,40 @@ class MeasuredLab(Lab):
     def built(self, config: Config) -> Artifact:
         return self.runner.builder.build(self.runner.kernel, self.workload, config)
 
+    def is_ready(self, config: Config) -> bool:
+        return self.runner.builder.has_built(self.runner.kernel, self.workload, config)
+
     def identity(self, config: Config) -> str:
         return self.runner.identity(self.workload, config)
 
     def prepare_gate(self, config: Config) -> None:
-        self.runner.prepare_gate(self.workload, config)
+        if not self._quick:  # or the verdict comes long before the compile would
+            self.runner.prepare_gate(self.workload, config)
+
+    def check_target(self, config: Config) -> GateReport:
+        return self.runner.check_target(self.workload, config)
 
     def gate(self, config: Config, thorough: bool) -> GateReport:
         return self.runner.gate(self.workload, config, thorough)
 
     def time(self, config: Config, reference: Reference, rounds: int, regime: Regime) -> Timings:
-        return self.runner.gpu.time(self._pair(config, reference), self.workload, rounds, regime)
+        pair, gpu, batches = self._pair(config, reference), self.runner.gpu, self.sample.batches
+        if self._quick and not any(each.patched for each in pair):
+            by_batch = gpu.time_batches(pair, batches, rounds, regime)
+        else:
+            by_batch = [gpu.time(pair, each, rounds, regime) for each in batches]
+        ms = tuple(
+            tuple(float(f"{self.sample.mean(each):.6g}") for each in zip(*side, strict=True))
+            for side in zip(*(timings.ms for timings in by_batch), strict=True)
+        )
+        return by_batch[-1].but(ms=ms)
+
+    def time_each(
+        self, configs: Sequence[Config], batches: Sequence[Workload], rounds: int
+    ) -> list[Timings]:
+        self.prepare(list(configs))
+        variants = [self.runner.variant(self.workload, config) for config in configs]
+        return self.runner.gpu.time_batches(variants, batches, rounds)
 
     def time_aligned(self, config: Config, reference: Reference) -> Comparison:
         pair = self._pair(config, reference)
@@ -65,14 +107,16 @@ class MeasuredLab(Lab):
         path = trace_path(self._sources.folder, self.workload.key, self.identity(config))
         try:
             if not path.exists():
-                save_trace(record_trace(self.runner, self.workload, config, QUICK), path)
+                with self.runner.gpu.calling:  # the worker has one buffer for probes
+                    save_trace(record_trace(self.runner, self.workload, config, QUICK), path)
             return summarize(load_trace(path)).findings
         except Fa4optError as error:  # a verdict never depends on a trace
             warn_once(f"no trace of {self.workload.key}, and so no findings: {error}")
             return ()
 
-    def survey(self, config: Config, baseline: Config, peers: bool) -> Survey:
-        return take_survey(self.runner, self.workload, config, baseline, peers)
+    def survey(self, config: Config, baseline: Config, peers: bool, hurried: bool) -> Survey:
+        with self.runner.gpu.calling:  # the worker keeps the peers of one workload
+            return take_survey(self.runner, self.workload, config, baseline, peers, hurried)
 
     def forget(self) -> None:
         self.runner.gpu.renew()

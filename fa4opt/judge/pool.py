@@ -16,6 +16,7 @@ from fa4opt.core.sharing import share_out
 from fa4opt.core.stats import Telemetry
 from fa4opt.device.runner import GpuRunner
 from fa4opt.judge.judge import DECIDING_ROUNDS, SCREENING_ROUNDS
+from fa4opt.judge.measured import is_timed_quickly
 from fa4opt.judge.tracers import open_tracers
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config, Knob, Value, config_key, spell_config
@@ -31,7 +32,7 @@ MAX_GATES = 4  # at once; each holds over 4 GB of inputs for the thorough gate
 class Point(Record):
     values: Config  # of the pool's axes
     identity: str | None = None
-    errors: GateReport | None = None  # from the thorough gate, on the config's own binary
+    errors: GateReport | None = None  # the thorough gate's, or the target's if its binary had that
     failure: tuple[FailureReason, str] | None = None
     ms: tuple[float, ...] = ()  # all points were timed in the same shuffled rounds
     findings: tuple[Finding, ...] = ()
@@ -50,7 +51,7 @@ class Pool(Stored):
     environment: Environment
     telemetry: Telemetry | None
     axes: tuple[Knob, ...]
-    baseline: Config  # the plain config; knobs that are not axes keep these values
+    baseline: Config  # its axes are plain; the other knobs keep these values
     baseline_copy_ms: tuple[float, ...]
     points: tuple[Point, ...]
     short_bursts: bool = False
@@ -64,8 +65,11 @@ class Grid(Stored):
     kernel: str
     shape: str
     axes: dict[str, tuple[Value, ...]]
+    fixed: Config = {}  # knobs that are not axes, where they leave their plain values
     held_out: bool = False  # no rule of the search was set on it
-    short_bursts: bool = False  # a third as long, for a workload of well under a millisecond
+    short_bursts: bool = (
+        False  # a third as long, or as quick as the search's own where it has those
+    )
 
 
 class Gated(Stored):
@@ -110,18 +114,19 @@ def record_pool(
     checkpoint: Path,
     workers: int = 1,
     short_bursts: bool = False,
+    fixed: Config | None = None,
 ) -> Pool:
     """Gate and time a grid. `workers` share out the gates, whose verdicts `checkpoint` keeps. The
     timing has the card to itself."""
-    kernel, plain = runner.kernel, runner.kernel.info.plain
+    kernel, plain = runner.kernel, runner.kernel.info.plain | (fixed or {})
     knobs, grid = grid_of(kernel, axes)
-    points = _with_aliases(kernel, workload, grid)
+    points = _with_aliases(kernel, workload, plain, grid)
     distinct = [point.values for point in points.values() if not point.same_as]
     for values in distinct:
         if kernel.allows(workload, plain | values):
             runner.builder.submit(kernel, workload, plain | values)
     with _gating_runners(runner, min(workers, MAX_GATES)) as runners:
-        for point in _gate_grid(runners, workload, distinct, say, checkpoint):
+        for point in _gate_grid(runners, workload, plain, distinct, say, checkpoint):
             points[config_key(point.values)] = point
     sound = [point for point in points.values() if not (point.failure or point.same_as)]
     if not any(plain | point.values == plain for point in sound):
@@ -129,7 +134,10 @@ def record_pool(
     say(f"timing {len(sound)} configs in {ROUNDS} rounds")
     variants = [runner.variant(workload, plain | point.values) for point in sound]
     variants.append(runner.variant(workload, plain).but(instance=1))
-    timings = runner.gpu.time(variants, workload, ROUNDS, "short" if short_bursts else "burst")
+    if short_bursts and is_timed_quickly(workload):
+        (timings,) = runner.gpu.time_batches(variants, [workload], ROUNDS)
+    else:
+        timings = runner.gpu.time(variants, workload, ROUNDS, "short" if short_bursts else "burst")
     for point, ms in zip(sound, timings.ms[:-1], strict=True):
         points[config_key(point.values)] = point.but(ms=ms)
     return Pool(
@@ -147,9 +155,11 @@ def record_pool(
     )
 
 
-def _with_aliases(kernel: Kernel, workload: Workload, grid: Sequence[Config]) -> dict[str, Point]:
+def _with_aliases(
+    kernel: Kernel, workload: Workload, plain: Config, grid: Sequence[Config]
+) -> dict[str, Point]:
     """The grid's points by key, unmeasured."""
-    points, plain = {config_key(values): Point(values=values) for values in grid}, kernel.info.plain
+    points = {config_key(values): Point(values=values) for values in grid}
     for key, point in points.items():
         canonical = kernel.canonical(workload, plain | point.values)
         values = {name: canonical[name] for name in point.values}
@@ -193,6 +203,7 @@ def _gating_runners(runner: GpuRunner, count: int) -> Iterator[list[GpuRunner]]:
 def _gate_grid(
     runners: Sequence[GpuRunner],
     workload: Workload,
+    plain: Config,
     grid: Sequence[Config],
     say: Callable[[str], None],
     checkpoint: Path,
@@ -205,10 +216,11 @@ def _gate_grid(
             "delete it, or choose a new --output"
         )
     known = {point.identity: point for point in earlier.points}
+    passed: set[object] = set()
 
     def gate(runner: GpuRunner, index: int) -> Point:
         say(f"gating {index + 1} of {len(grid)}: {spell_config(grid[index])}")
-        return _gate_point(runner, workload, grid[index], known)
+        return _gate_point(runner, workload, plain, grid[index], known, passed)
 
     for _, point in share_out(runners, gate, range(len(grid))):
         if point.identity and point.identity not in known:
@@ -218,16 +230,27 @@ def _gate_grid(
 
 
 def _gate_point(
-    runner: GpuRunner, workload: Workload, values: Config, known: Mapping[str | None, Point]
+    runner: GpuRunner,
+    workload: Workload,
+    plain: Config,
+    values: Config,
+    known: Mapping[str | None, Point],
+    passed: set[object],
 ) -> Point:
-    """A verdict belongs to an identity, so one in `known` stands only for the same binary."""
-    config, point = runner.kernel.info.plain | values, Point(values=values)
+    """A verdict belongs to an identity, so one in `known` stands only for the same binary and
+    launch. Once a binary has `passed`, its other launches are checked on the target alone."""
+    config, point = plain | values, Point(values=values)
     try:
         runner.kernel.check(workload, config)
         point = point.but(identity=runner.identity(workload, config))
-        if point.identity in known:
-            return known[point.identity].but(values=values)
-        report = runner.gate(workload, config, thorough=True, companions=False)
+        binary = tuple(runner.variant(workload, config).stages.values())
+        if earlier := known.get(point.identity):
+            passed.update([] if earlier.failure else [binary])
+            return earlier.but(values=values)
+        if binary in passed:
+            report = runner.check_target(workload, config)
+        elif not (report := runner.gate(workload, config, thorough=True, companions=False)).failure:
+            passed.add(binary)
     except BadInput as error:
         return point.but(failure=("invalid", str(error)))
     except KernelFailed as error:

@@ -11,12 +11,13 @@ from fa4opt.judge.lab import Lab, Reference
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.pool import Point, Pool, pools_in
 from fa4opt.kernel import Kernel
-from fa4opt.knobs import Config, Value, changes, config_key, read_config, spell, spell_config
+from fa4opt.knobs import Config, Knob, Value, changes, config_key, read_config, spell, spell_config
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.run import Start
 from fa4opt.trace.findings import Finding
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.gate import GateReport
+from fa4opt.workloads.sample import Sample
 
 
 class RecordedLab(Lab):
@@ -29,13 +30,18 @@ class RecordedLab(Lab):
         self._sources, self.kernel, self.card = sources, pool.kernel, card
         self.pool, self.environment = pool, pool.environment
         self.workload, self.knobs, self.likely = parse_workload(pool.shape), pool.axes, ()
+        self.sample, self._default = Sample.of(self.workload), pool.baseline
         with suppress(BadInput):  # a pool can be searched without its kernel
-            info = Kernel.named(pool.kernel).for_arch(pool.environment.arch).info
+            kernel = Kernel.named(pool.kernel).for_arch(pool.environment.arch)
+            info = kernel.info
             needs = {knob.name: knob.needs for knob in info.knobs}
             self.knobs = tuple(axis.but(needs=needs.get(axis.name, {})) for axis in pool.axes)
             # The list says what wins together, so it cannot speak for a kernel that lacked a part.
             if all(each.keys() <= pool.baseline.keys() for entry in info.likely for each in entry):
-                self.likely = info.likely
+                self.likely, chosen = info.likely, kernel.default(self.workload)
+                self._default = pool.baseline | {
+                    axis.name: _nearest(axis, chosen.get(axis.name)) for axis in pool.axes
+                }
         self._points = {config_key(pool.baseline | point.values): point for point in pool.points}
         self._served: Counter[str] = Counter()
 
@@ -49,6 +55,9 @@ class RecordedLab(Lab):
     def baseline(self, start: Start) -> Config:
         """Always the plain config: what is tuned today need not be in the grid."""
         return self.pool.baseline
+
+    def default(self) -> Config:
+        return self.canonical(self._default)
 
     def complete(self, config: Config) -> Config:
         return config
@@ -101,6 +110,12 @@ class RecordedLab(Lab):
         axes = "; ".join(f"{k.name}={','.join(map(spell, k.values))}" for k in self.knobs)
         turned = spell_config(changes(self.pool.baseline, config))
         raise BadInput(f"{turned} was not recorded. The recorded grid is {axes}")
+
+
+def _nearest(axis: Knob, wanted: Value | None) -> Value:
+    if wanted is None or isinstance(wanted, str):
+        return wanted if wanted in axis.values and wanted else axis.plain
+    return min(axis.values, key=lambda value: abs(float(value) - wanted))
 
 
 def recorded_pools(kernel: str, shapes: Sequence[str], entries: Iterable[Entry]) -> list[Pool]:

@@ -28,6 +28,6 @@ class Session:
     def patches(self) -> tuple[str, ...]:
         return current_patches(self.run.ledger.entries)
 
-    def judge(self, lab: Lab) -> Judge:
+    def judge(self, lab: Lab, hurried: bool = False) -> Judge:
         settings = self.run.settings
-        return Judge(lab, self.run.ledger, settings.start, self.tell, settings.max_error)
+        return Judge(lab, self.run.ledger, settings.start, self.tell, settings.max_error, hurried)

@@ -24,9 +24,9 @@ from fa4opt.workloads.gate import GateReport
 Verdict = Literal["baseline", "accepted", "rejected"]
 Reason = FailureReason | Literal["faster", "slower", "inconclusive", "same_binary"]
 
-# The search's own proposers, in the order that they are asked.
-SEARCHERS = ("seed", "likely", "findings", "neighbour", "optuna")
-SEED, LIKELY, FINDINGS, NEIGHBOUR, OPTUNA = SEARCHERS
+# What the search credits a trial to. The last two are only in older ledgers.
+SEARCHERS = ("seed", "likely", "findings", "surrogate", "neighbour", "optuna")
+SEED, LIKELY, FINDINGS, SURROGATE = SEARCHERS[:4]
 DRIFT_PCT = 3  # separate runs differ by up to 2%
 
 
@@ -52,6 +52,7 @@ class Entry(Stored):
     proposer: str
     why: str
     shape: str
+    kernel: str | None = None  # older entries lack it, and are of their run's kernel
     flops: float | None = None  # of a call, so that reading the ledger needs no family's code
     bytes: int | None = None  # likewise
     config: Config

@@ -1,1 +1,1 @@
-"""The loop: proposers suggest, one judge decides, and the ledger keeps the record."""
+"""The loop: a surrogate proposes, one judge decides, and the ledger keeps the record."""

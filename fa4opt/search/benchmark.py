@@ -21,7 +21,7 @@ from fa4opt.judge.pool import Pool
 from fa4opt.judge.replay import RecordedLab
 from fa4opt.knobs import Config, config_key
 from fa4opt.ledger.entries import Ledger
-from fa4opt.search.steering import RETRACE_PCT, Strategy
+from fa4opt.search.strategy import Strategy
 from fa4opt.trace.findings import Finding
 
 NEAR = 1.005
@@ -77,6 +77,9 @@ def _times(pool: Pool) -> dict[str, float | None]:
 class _CountingLab(RecordedLab):
     traces = 0
 
+    def forget_advice(self) -> None:
+        self.likely, self._default = (), self.pool.baseline
+
     def findings(self, config: Config) -> tuple[Finding, ...]:
         self.traces += 1
         return super().findings(config)
@@ -85,14 +88,19 @@ class _CountingLab(RecordedLab):
 def _ours(pool: Pool, seed: int, likely: bool = True) -> Trials:
     lab = _CountingLab(pool)
     if not likely:
-        lab.likely = ()
+        lab.forget_advice()
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
         judge = Judge(lab, Ledger(Path(folder, "ledger.jsonl")), "plain")
         strategy = Strategy(lab, judge.history, seed)
-        while proposals := strategy.upcoming(1):
+        while True:
+            if entry := strategy.wants_trace():
+                strategy.learn(lab.findings(entry.config))
             yield from [None] * lab.traces
             lab.traces = 0
-            yield judge.judge(proposals[0], RETRACE_PCT, frugal=True).config
+            if not (proposal := strategy.propose()):
+                return
+            yield judge.judge(proposal, frugal=True).config
+            strategy.pending.clear()
 
 
 def _random(pool: Pool, seed: int) -> Trials:

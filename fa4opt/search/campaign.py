@@ -1,6 +1,5 @@
 """One shape's search, as tasks for whichever GPU is free: the baseline, trials, and the close."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -13,9 +12,12 @@ from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory, Stop
 from fa4opt.search.keeping import keep_winner
-from fa4opt.search.steering import RETRACE_PCT, Strategy
+from fa4opt.search.strategy import Strategy
+from fa4opt.workloads.attention import Attention
 
 Task = Callable[[], None]
+
+HURRIED_SECONDS = 50  # of a GPU. With fewer, traces and the like would take most of a shape's time
 
 
 class Campaign:
@@ -27,67 +29,100 @@ class Campaign:
         trials: float,
         patience: float,
         peers: bool,
-        winners: Callable[[], Iterable[Entry]],
+        others: Callable[[], Iterable[ShapeHistory]],
     ) -> None:
-        self._session, self._patches, self._winners = session, session.patches, winners
+        self._session, self._patches, self._others = session, session.patches, others
         self._trials, self._patience, self._peers = trials, patience, peers
         self._judge: Judge | None = None
-        self.seconds: float | None = None  # of GPU time that it has left, once it has some
+        self._compiling: list[Proposal] = []
+        self.spent = 0.0  # seconds of its tasks
+        self.gap: float | None = None  # the share of its time that lies above the floor
         self.running = 0  # tasks
-        self.done = self._closing = False
+        self.begun = self.done = self._closing = False
         self.failure: RunFailed | None = None
 
     @property
     def history(self) -> ShapeHistory | None:
         return self._judge.history if self._judge else None
 
-    def next_task(self, lab: Lab, out_of_time: bool) -> Task | None:
-        """None while it has to wait for the tasks that are running."""
+    def next_task(self, lab: Lab, seconds: float, compilers: int) -> Task | None:
+        """None while it has to wait for the tasks that are running. `seconds` of a GPU are left to
+        it, and it may keep that many `compilers` busy."""
         if not self._judge:
-            return None if self.running else partial(self._open, lab)
+            self.begun, hurried = True, seconds < HURRIED_SECONDS and lab.source == "measured"
+            return None if self.running else partial(self._open, lab, hurried)
         if self._closing and self.running:
             return None
-        history, strategy = self._judge.history, self._strategy
-        left = self._trials - len(history.trials) - len(strategy.untried.in_flight)
-        stop: Stop = "exhausted"
-        if left <= 0:
-            stop = "trials"
-        elif out_of_time or (self.seconds or 0) <= 0:
-            stop = "time"
-        elif math.isfinite(self._patience) and strategy.converged(self._patience):
-            stop = "converged"
-        elif proposals := strategy.upcoming(int(min(lab.lookahead, left))):
-            lab.patched(self._patches).prepare([each.config for each in proposals])
-            strategy.untried.in_flight.add(config_key(proposals[0].config))
-            return partial(self._try, self._judge.on(lab), proposals[0])
-        history.stopped, self._closing = stop, not self.running
-        return partial(self._close, self._judge.on(lab)) if self._closing else None
-
-    def _open(self, lab: Lab) -> None:
-        judge, seed = self._session.judge(lab), self._session.run.settings.seed
+        judge, history, strategy = self._judge.on(lab), self._judge.history, self._strategy
         lab = lab.patched(self._patches)
-        self._strategy = Strategy(lab, judge.history, seed, self._patches, self._winners)
+        left = self._trials - len(history.trials) - len(strategy.pending)
+        stop: Stop | None = None
+        if seconds <= 0:
+            stop = "time"
+            self._compiling = [each for each in self._compiling if lab.is_ready(each.config)]
+        elif left <= 0:
+            stop = "trials"
+        elif strategy.misses >= self._patience:
+            stop = "converged"
+        elif not judge.hurried and (entry := strategy.wants_trace()):
+            return partial(self._trace, lab, entry)
+        if proposal := self._next_trial(lab, 0 if stop else left, compilers):
+            return partial(self._try, judge, proposal)
+        history.stopped, self._closing = stop or "exhausted", not self.running
+        return partial(self._close, judge) if self._closing else None
+
+    def _next_trial(self, lab: Lab, left: float, compilers: int) -> Proposal | None:
+        """The most hopeful configs are compiled ahead. Meanwhile others are tried, which differ
+        from a binary that is at hand only in their launch."""
+        queue, strategy = self._compiling, self._strategy
+        ready = next((each for each in queue if lab.is_ready(each.config)), None)
+        while left > 0 and len(queue) - bool(ready) < compilers and (new := strategy.propose()):
+            queue.append(new)
+            left -= 1
+            if lab.is_ready(new.config):
+                ready = ready or new
+                break
+        lab.prepare([each.config for each in queue])
+        if not ready and queue and left > 0 and (spare := strategy.propose(lab.is_ready)):
+            return spare
+        return queue.pop(queue.index(ready) if ready else 0) if queue else None
+
+    def _open(self, lab: Lab, hurried: bool) -> None:
+        judge, seed = self._session.judge(lab, hurried), self._session.run.settings.seed
+        lab = lab.patched(self._patches)
+        self._strategy = Strategy(lab, judge.history, seed, self._patches, self._others)
         self._judge = judge
+        self._measure_gap(lab, judge.history)
 
     def _try(self, judge: Judge, proposal: Proposal) -> None:
         try:
-            judge.judge(proposal.but(patches=self._patches), RETRACE_PCT, frugal=True)
+            judge.judge(proposal.but(patches=self._patches), frugal=True)
         finally:
             with self._session.run.ledger.lock:
-                self._strategy.untried.in_flight.remove(config_key(proposal.config))
+                del self._strategy.pending[config_key(proposal.config)]
+        self._measure_gap(judge.lab, judge.history)
+
+    def _trace(self, lab: Lab, entry: Entry) -> None:
+        self._strategy.learn(lab.findings(lab.complete(entry.config)))
+
+    def _measure_gap(self, lab: Lab, history: ShapeHistory) -> None:
+        floors = [each.floor_us for each in lab.sample.batches if isinstance(each, Attention)]
+        if floors and (timing := history.incumbent.timing):
+            self.gap = 1 - lab.sample.mean(floors) / (1000 * timing.ms)
 
     def _close(self, judge: Judge) -> None:
         judge.confirm()
         keep_winner(judge.lab, judge.history)
-        self._survey(judge.lab, judge.history)
+        if self._peers or not judge.hurried:
+            self._survey(judge.lab, judge.history, judge.hurried)
         self.done = True
 
-    def _survey(self, lab: Lab, history: ShapeHistory) -> None:
+    def _survey(self, lab: Lab, history: ShapeHistory, hurried: bool) -> None:
         folder, best = self._session.run.folder, history.winner
         if best.patches or read_survey(folder, best.shape, best.identity):
             return
         try:
-            survey = lab.survey(best.config, history.baseline.config, self._peers)
+            survey = lab.survey(best.config, history.baseline.config, self._peers, hurried)
         except KernelFailed as error:
             return self._session.warn(f"No peers or energy for {best.shape}: {error}")
         if survey:

@@ -5,24 +5,27 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fa4opt.core.errors import GpuLost, RunFailed
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.session import Session
-from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
 from fa4opt.search.campaign import Campaign, Task
+from fa4opt.search.earlier import earlier_histories
 from fa4opt.search.keeping import hold_to_max_error
 
 FEWEST_TRIALS = 8  # for a cheap shape: enough for its seeds and its findings
 EVEN_SHARE = 0.1  # of the time, which is shared equally whatever the shapes cost
+# Shares of a shape's time that lie above the floor: until it is measured, and however near it is.
+USUAL_GAP, LEAST_GAP = 0.2, 0.08
 
 
 @dataclass(frozen=True)
 class Budget:
     trials: float = math.inf  # for the costliest shape, counting those of earlier sittings
     seconds: float = math.inf  # for all shapes, from now
-    patience: float = math.inf  # fruitless trials of Optuna's, after which a shape has converged
+    patience: float = math.inf  # fruitless trials in a row, after which a shape has converged
 
 
 def search(session: Session, budget: Budget, peers: bool = True) -> list[ShapeHistory]:
@@ -35,17 +38,27 @@ def search(session: Session, budget: Budget, peers: bool = True) -> list[ShapeHi
 class _Sweep:
     def __init__(self, session: Session, budget: Budget, peers: bool) -> None:
         self._session, self._end = session, time.monotonic() + budget.seconds
-        self._earlier = histories_by_shape(session.run.ledger.entries)
+        self._before = histories_by_shape(session.run.ledger.entries)
+        measured = session.labs[0].source == "measured"
+        self._earlier = earlier_histories(session.run.folder) if measured else {}
         costs = session.costs or [1.0] * len(session.labs)
         self._shares = [
             (1 - EVEN_SHARE) * cost / sum(costs) + EVEN_SHARE / len(costs) for cost in costs
         ]
         self._campaigns = [
-            Campaign(session, trials, budget.patience, peers, self._winners)
-            for trials in (_trials(budget.trials, cost / max(costs)) for cost in costs)
+            Campaign(
+                session,
+                _trials(budget.trials, cost / max(costs)),
+                budget.patience,
+                peers,
+                partial(self._others, lab.kernel),
+            )
+            for lab, cost in zip(session.labs, costs, strict=True)
         ]
-        # A patched source has one process to answer for it, and so one GPU.
-        self._stations = [session.labs, *([] if session.patches else session.more_labs)]
+        # A patched source has one process to answer for it, and so one thread.
+        self._lanes = 1 if session.patches else min(lab.lanes for lab in session.labs)
+        gpus = [session.labs, *([] if session.patches else session.more_labs)]
+        self._stations = gpus * self._lanes
         self._alive = len(self._stations)
         self._changed = threading.Condition(session.run.ledger.lock)
         self._error: BaseException | None = None
@@ -65,7 +78,7 @@ class _Sweep:
         return [campaign.history for campaign in self._campaigns if campaign.history]
 
     def _serve(self, labs: Sequence[Lab]) -> None:
-        """One GPU's work, until there is none left or the GPU is lost."""
+        """One thread's work on a GPU, until there is none left or the GPU is lost."""
         last = None
         try:
             while picked := self._wait_for_task(labs, last):
@@ -75,7 +88,8 @@ class _Sweep:
             with self._changed:
                 self._alive -= 1
                 if isinstance(error, GpuLost) and self._alive:
-                    self._session.warn(f"Going on without {labs[0].card}: {error}")
+                    if not self._alive % self._lanes:
+                        self._session.warn(f"Going on without {labs[0].card}: {error}")
                 else:
                     self._error = self._error or error
                 self._changed.notify_all()
@@ -93,20 +107,20 @@ class _Sweep:
         finally:
             with self._changed:
                 campaign.running -= 1
-                campaign.seconds = (campaign.seconds or 0) - (time.monotonic() - start)
+                campaign.spent += time.monotonic() - start
                 self._changed.notify_all()
 
     def _wait_for_task(
         self, labs: Sequence[Lab], last: Campaign | None
     ) -> tuple[Campaign, Task] | None:
-        """GPUs spread over the shapes, and share one only when there are more GPUs than shapes."""
+        """Threads spread over the shapes, and share one only when they outnumber the shapes."""
         with self._changed:
             while not self._error and (open_ones := list(self._open())):
                 open_ones.sort(key=lambda pair: (pair[1].running, pair[1] is not last))
+                at_once = min(len(open_ones), self._alive)
                 for index, campaign in open_ones:
-                    if campaign.seconds is None:
-                        campaign.seconds = self._allowance(index)
-                    if task := campaign.next_task(labs[index], time.monotonic() >= self._end):
+                    compilers = math.ceil(labs[index].lookahead / at_once)
+                    if task := campaign.next_task(labs[index], self._left(index), compilers):
                         campaign.running += 1
                         return campaign, task
                 self._changed.wait()
@@ -116,23 +130,33 @@ class _Sweep:
         # A model may have hundreds of shapes. Once the time is up, only its first is begun.
         late = bool(self._session.costs) and time.monotonic() >= self._end
         for index, campaign in enumerate(self._campaigns):
-            if not campaign.done and not (late and index and campaign.seconds is None):
+            if not campaign.done and not (late and index and not campaign.begun):
                 yield index, campaign
 
-    def _allowance(self, index: int) -> float:
-        """Its share of the GPU time that is not yet promised to another shape."""
-        if math.isinf(self._end):
-            return math.inf
-        pairs = list(zip(self._campaigns, self._shares, strict=True))
-        promised = sum(max(0, each.seconds or 0) for each, _ in pairs if not each.done)
-        waiting = sum(share for each, share in pairs if each.seconds is None)
-        free = (self._end - time.monotonic()) * self._alive - promised
-        return free * self._shares[index] / waiting
+    def _left(self, index: int) -> float:
+        """Its seconds of a GPU. Unfinished shapes share the time by what each could gain."""
+        if math.isinf(self._end) or (left := self._end - time.monotonic()) <= 0:
+            return self._end - time.monotonic()
+        pairs = zip(self._campaigns, self._shares, strict=True)
+        worth = {each: share * _room(each.gap) for each, share in pairs if not each.done}
+        whole = left * self._alive + sum(each.spent for each in worth)
+        campaign = self._campaigns[index]
+        return (whole * worth[campaign] / sum(worth.values()) - campaign.spent) / self._lanes
 
-    def _winners(self) -> list[Entry]:
-        current = {s.baseline.shape: s for c in self._campaigns if c.done and (s := c.history)}
-        known = (self._earlier | current).values()
-        return [each.winner for each in known if each.winner is not each.baseline]
+    def _others(self, kernel: str) -> list[ShapeHistory]:
+        pairs = zip(self._session.labs, self._campaigns, strict=True)
+        current = {
+            lab.workload.key: each.history
+            for lab, each in pairs
+            if each.history and lab.kernel == kernel
+        }
+        usual = self._session.run.settings.kernel
+        before = {s: h for s, h in self._before.items() if (h.baseline.kernel or usual) == kernel}
+        return [*(before | current).values(), *self._earlier.get(kernel, ())]
+
+
+def _room(gap: float | None) -> float:
+    return USUAL_GAP if gap is None else max(gap, LEAST_GAP)
 
 
 def _trials(most: float, fraction: float) -> float:

@@ -11,11 +11,21 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def as_graph(run: Callable[[], object], times: int = 1) -> torch.cuda.CUDAGraph:
+@cache
+def _pool_holder() -> torch.cuda.CUDAGraph:
+    """A pool of memory lasts as long as some graph that was captured in it."""
+    return as_graph(lambda: torch.zeros(1, device="cuda"))
+
+
+def as_graph(
+    run: Callable[[], object], times: int = 1, shared: bool = False
+) -> torch.cuda.CUDAGraph:
+    """`shared` graphs use the same scratch memory, so no two of them may run at once."""
+    pool = _pool_holder().pool() if shared else None
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
-        graph.capture_begin()
+        graph.capture_begin(pool)
         try:
             for _ in range(times):
                 run()

@@ -1,5 +1,6 @@
 """Keeps caches cold: memory-bound launches take turns on copies of the keys and values."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
@@ -12,11 +13,12 @@ MAX_BYTES = 16 * 10**9  # of all copies, which under a window are much larger th
 
 
 class Rotation:
-    def __init__(self, workload: Workload, problem: Problem) -> None:
+    def __init__(self, workload: Workload, problem: Problem, most: float = math.inf) -> None:
+        """With few launches to a sample, `most` copies are enough, if L2 is flushed before it."""
         self._caches = list(problem.inputs[1:3])
         copies = workload.cache_copies if isinstance(workload, Attention) else 1
         if copies > 1:
-            copies = min(copies, MAX_BYTES // sum(cache.nbytes for cache in self._caches))
+            copies = int(min(copies, most, MAX_BYTES // sum(each.nbytes for each in self._caches)))
         self._copies = [[cache.clone() for cache in self._caches] for _ in range(copies - 1)]
 
     def refresh(self) -> None:

@@ -20,6 +20,7 @@ from fa4opt.device import card_lock
 from fa4opt.device.messages import PeerChoice, Regime, Timings, Variant
 from fa4opt.runtime.loader import load_function
 from fa4opt.spec import MAIN, load_spec
+from fa4opt.worker.batches import TimedBatch, UncheckedProblem, time_batches
 from fa4opt.worker.gate import Launcher, poison, run_case, same_bits, snapshot
 from fa4opt.worker.graphs import as_graph
 from fa4opt.worker.groups import time_groups
@@ -55,6 +56,7 @@ class _Timed:
 class Worker:
     def __init__(self) -> None:
         self._problems: dict[Case, Problem] = {}
+        self._batches: dict[str, TimedBatch] = {}
         self._last: _Timed | None = None
         self._buffer: torch.Tensor | None = None
         self._captured: dict[str, Case] = {}
@@ -83,12 +85,15 @@ class Worker:
     def cards(self) -> int:
         return torch.cuda.device_count()
 
-    def gate(self, variant: dict[str, Any], shape: str, thorough: bool) -> list[CaseResult]:
+    def gate(
+        self, variant: dict[str, Any], shape: str, thorough: bool, target_only: bool = False
+    ) -> list[CaseResult]:
         """Results up to the first failure, since a broken kernel is best launched no further."""
         workload, results = parse_workload(shape), []
         self._seal.include(type(workload).__module__)
         targets = dict.fromkeys([workload.target_case(), self._target(workload)])
-        hard = load_spec(Path(variant["kernel"])).hard_cases(workload, thorough)
+        spec = load_spec(Path(variant["kernel"]))
+        hard = () if target_only else spec.hard_cases(workload, thorough)
         for case in (*hard, *targets):
             problem, launch = self._problem(case), self._bind(variant, case.workload)
             results.append(run_case(case, problem, launch))
@@ -98,6 +103,7 @@ class Worker:
                 results[-1] = run_case(case, problem, launch)
             if not results[-1].inputs_intact or results[-1].errors.stray_writes:
                 del self._problems[case]
+                self._batches.pop(shape, None)
             if results[-1].failure():
                 break
         return results
@@ -123,6 +129,18 @@ class Worker:
                 checks.append(CaseResult(case="timed launches", errors=problem.errors()))
 
         return time_paired(runs, rounds, regime, self._monitor, watch).but(checks=tuple(checks))
+
+    def time_batches(
+        self, variants: list[dict[str, Any]], shapes: list[str], rounds: int, regime: Regime
+    ) -> list[Timings]:
+        binders = {
+            (index if variants.count(each) > 1 else 0, repr(each)): partial(self._bind, each)
+            for index, each in enumerate(variants)
+        }
+        if not self._batches.keys() >= set(shapes):
+            self._make_room()
+        batches = [self._batch(shape) for shape in shapes]
+        return time_batches(binders, batches, rounds, regime == "sustained", self._monitor)
 
     def energy(self, contender: Any, shape: str) -> float | None:
         run = self._runner(contender, self._timed(parse_workload(shape)))
@@ -238,17 +256,33 @@ class Worker:
 
     def _problem(self, case: Case) -> Problem:
         if case not in self._problems:
-            free, total = torch.cuda.mem_get_info()
-            if torch.cuda.memory_allocated() > KEPT_SHARE * total or free < FREE_SHARE * total:
-                self._problems.clear()
-                torch.cuda.empty_cache()
-            try:
+            self._make_room()
+            with _needing_memory(f"{case.workload.key} ({case.name})"):
                 self._problems[case] = case.problem(self._seed, "cuda")
-            except torch.OutOfMemoryError:
-                raise RunFailed(
-                    f"the GPU has too little free memory for {case.workload.key} ({case.name})"
-                ) from None
         return self._problems[case]
+
+    def _batch(self, shape: str) -> TimedBatch:
+        if shape not in self._batches:
+            case: Any = self._target(parse_workload(shape))
+            with _needing_memory(shape):
+                problem = self._problems.get(case) or UncheckedProblem(case, self._seed, "cuda")
+            self._batches[shape] = TimedBatch(case.workload, problem)
+        return self._batches[shape]
+
+    def _make_room(self) -> None:
+        free, total = torch.cuda.mem_get_info()
+        if torch.cuda.memory_allocated() > KEPT_SHARE * total or free < FREE_SHARE * total:
+            self._problems.clear()
+            self._batches.clear()
+            torch.cuda.empty_cache()
+
+
+@contextmanager
+def _needing_memory(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise RunFailed(f"the GPU has too little free memory for {what}") from None
 
 
 def bind_variant(variant: Variant, workload: Workload, sms: int) -> Launcher:

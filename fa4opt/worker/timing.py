@@ -33,15 +33,15 @@ def time_paired(
 ) -> Timings:
     """`watch(index)` surrounds each of a contender's samples."""
     # Equal launch counts put every contender in the same power regime.
-    single_ms = min(_single_ms(run) for run in runs)
+    each_ms = min(single_ms(run) for run in runs)
     share = SHORT_SHARE if regime == "short" else 1
-    launches = max(1, min(MAX_LAUNCHES, round(share * BURST_MS / single_ms)))
+    launches = max(1, min(MAX_LAUNCHES, round(share * BURST_MS / each_ms)))
     graphs = [as_graph(run, launches) for run in runs]
     for graph in graphs:
         graph.replay()
 
     def replays_in(ms: float) -> int:
-        return max(1, round(ms / (launches * single_ms)))
+        return max(1, round(ms / (launches * each_ms)))
 
     replays = replays_in(SUSTAINED_MS) if regime == "sustained" else 1
     if regime == "sustained":
@@ -60,7 +60,7 @@ def time_paired(
 
 def time_briefly(runs: Sequence[Run]) -> list[float]:
     """The milliseconds of each, just well enough to choose the fastest."""
-    counts = [max(2, min(BRIEF_LAUNCHES, round(BRIEF_MS / _single_ms(run)))) for run in runs]
+    counts = [max(2, min(BRIEF_LAUNCHES, round(BRIEF_MS / single_ms(run)))) for run in runs]
     graphs = [as_graph(run, count) for run, count in zip(runs, counts, strict=True)]
     best = [math.inf] * len(runs)
     for _ in range(BRIEF_ROUNDS):
@@ -74,9 +74,9 @@ def joules_per_launch(run: Run, monitor: Monitor) -> float | None:
     """Under sustained load, for the whole card. None where it has no energy counter."""
     if monitor.millijoules() is None:
         return None
-    single_ms = _single_ms(run)
-    launches = max(1, min(MAX_LAUNCHES, round(BURST_MS / single_ms)))
-    graph, graph_ms = as_graph(run, launches), launches * single_ms
+    each_ms = single_ms(run)
+    launches = max(1, min(MAX_LAUNCHES, round(BURST_MS / each_ms)))
+    graph, graph_ms = as_graph(run, launches), launches * each_ms
     _elapsed_ms(graph.replay, max(1, round(SUSTAINED_WARM_UP_MS / graph_ms)))
     readings: list[Reading] = []
 
@@ -91,7 +91,7 @@ def joules_per_launch(run: Run, monitor: Monitor) -> float | None:
     return watts and float(f"{watts * seconds:.4g}")
 
 
-def _single_ms(run: Run) -> float:
+def single_ms(run: Run) -> float:
     run()  # the first launch loads the code
     return max(1e-3, _elapsed_ms(run, 1))
 

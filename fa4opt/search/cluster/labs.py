@@ -50,11 +50,18 @@ class RayLab:
     def prepare(self, configs: list[Config]) -> None:
         self._builder.prefetch(self._kernel, self.workload, [*map(self._kernel.complete, configs)])
 
+    def is_ready(self, config: Config) -> bool:
+        given = self._kernel, self.workload, self._kernel.complete(config)
+        return not self._kernel.allows(*given[1:]) or self._builder.has_built(*given)
+
     def prepare_gate(self, config: Config) -> None:
         self._submit([config], companions=True)
 
     def identity(self, config: Config) -> str:
         return self._ask("identity", self._submit([config]), config)
+
+    def check_target(self, config: Config) -> GateReport:
+        return self._ask("check_target", self._submit([config]), config)
 
     def gate(self, config: Config, thorough: bool) -> GateReport:
         return self._ask("gate", self._submit([config], companions=thorough), config, thorough)
@@ -66,8 +73,9 @@ class RayLab:
     def findings(self, config: Config) -> tuple[Finding, ...]:
         return self._ask("findings", self._submit([config]), config)
 
-    def survey(self, config: Config, baseline: Config, peers: bool) -> Survey | None:
-        return self._ask("survey", self._submit([config, baseline]), config, baseline, peers)
+    def survey(self, config: Config, baseline: Config, peers: bool, hurried: bool) -> Survey | None:
+        builds = self._submit([config, baseline])
+        return self._ask("survey", builds, config, baseline, peers, hurried)
 
     def _submit(self, configs: list[Config], companions: bool = False) -> list[Future[Artifact]]:
         """A recording may hold configs that today's kernel refuses; those are not built."""

@@ -1,0 +1,96 @@
+"""What is expected of a config before it is measured, as a sum over its knobs' values."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from fa4opt.judge.lab import Lab
+from fa4opt.knobs import Config, Knob, Value, changes, plain_config, spell_config, with_needs
+from fa4opt.ledger.entries import FINDINGS, LIKELY, SEED, Entry
+from fa4opt.trace.findings import Finding
+
+# All in percent of the speed.
+TURN_LOSS = 0.8  # most changes to a sound config lose
+LIKELY_GAIN = 10.0  # of the first of the kernel's likely winners over the plain value
+DECAY = 0.5  # with each place in the list, which begins with what matters most
+LEAST_GAIN = 1.0
+RUNNER_UP_GAIN = 0.5  # over a change of which nothing is known
+SEED_GAIN = 2.0
+RECOVERED = 0.15  # of a finding's bound, by its first remedy
+LARGEST_BOUND = 30
+_WINNERS = "the kernel's likely winners"
+
+
+class Hint(NamedTuple):
+    """Someone's reason to expect a gain from these values."""
+
+    change: Config
+    gain: float  # of each of its values
+    proposer: str
+    why: str
+
+
+class Prior:
+    def __init__(self, knobs: Sequence[Knob], start: Config, hints: Iterable[Hint]) -> None:
+        """`knobs` are those that are searched."""
+        self._gains: dict[tuple[str, Value], float] = {
+            (knob.name, value): -TURN_LOSS * _steps(knob, value, start[knob.name]) ** 0.5
+            for knob in knobs
+            for value in knob.allowed
+        }
+        self.hints: list[Hint] = []
+        best: dict[tuple[str, tuple[str, Value]], float] = {}  # hints of one kind do not add up
+        for hint in hints:
+            if change := {k: v for k, v in hint.change.items() if (k, v) in self._gains}:
+                self.hints.append(hint._replace(change=change))
+            for setting in changes(start, change).items():
+                key = hint.proposer, setting
+                best[key] = max(best.get(key, 0), hint.gain)
+        for (_, setting), gain in best.items():
+            self._gains[setting] = max(self._gains[setting], -TURN_LOSS) + gain
+
+    def __call__(self, config: Config) -> float:
+        return sum(self._gains.get(setting, 0) for setting in config.items())
+
+
+def _steps(knob: Knob, one: Value, other: Value) -> int:
+    if isinstance(knob.plain, str) or other not in knob.allowed:
+        return int(one != other)
+    return abs(knob.allowed.index(one) - knob.allowed.index(other))
+
+
+def likely_hints(lab: Lab, start: Config) -> Iterator[Hint]:
+    """From the plain config, the kernel's own choice counts for much. Elsewhere it has been made,
+    and only the other options of its list are left."""
+    names = plain_config(lab.knobs)  # a recorded pool has only some of the kernel's knobs
+    chosen, together = lab.default(), start
+    places: dict[str, int] = {}
+    for place, options in enumerate(lab.likely):
+        known = [{name: each[name] for name in each if name in names} for each in options]
+        for option in filter(None, known):
+            why = f"{spell_config(option)} wins on some workloads"
+            yield Hint(option, RUNNER_UP_GAIN, LIKELY, why)
+            places = dict.fromkeys(option, place) | places
+        turned = (lab.canonical(with_needs(lab.knobs, together, each)) for each in known if each)
+        together = next(filter(lab.allows, turned), together)
+    if names.items() <= start.items():
+        chosen = chosen if changes(start, chosen) and lab.allows(chosen) else together
+        for name, value in changes(start, chosen).items():
+            gain = LIKELY_GAIN / (1 + DECAY * places.get(name, len(lab.likely)))
+            yield Hint({name: value}, gain, LIKELY, _WINNERS)
+        yield Hint(changes(start, chosen), LEAST_GAIN, LIKELY, _WINNERS)
+
+
+def finding_hints(traced: int, findings: Iterable[Finding], listed: bool) -> Iterator[Hint]:
+    """A finding's remedies compete for the same cycles, so each further one counts for less.
+    Where likely winners are `listed` too, remedies mostly repeat those."""
+    for finding in findings:
+        why = f"the trace of #{traced} shows {finding.kind} ({finding.cause})"
+        for rank, suggestion in enumerate(finding.suggestions):
+            gain = RECOVERED * min(finding.bound_pct, LARGEST_BOUND) / (1 + rank)
+            gain /= 1.5 * (1 + rank) if listed else 1
+            yield Hint(suggestion.change, gain, FINDINGS, why)
+
+
+def seed_hint(baseline: Entry, winner: Entry) -> Hint:
+    change = changes(baseline.config, winner.config)
+    return Hint(change, SEED_GAIN, SEED, f"the winner at {winner.shape}")

@@ -1,0 +1,112 @@
+"""Quick timing of a few variants on many batches. All of it is queued, and then awaited once."""
+
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from fa4opt.device.messages import Timings
+from fa4opt.worker.gate import Launcher
+from fa4opt.worker.graphs import as_graph
+from fa4opt.worker.rotation import Rotation
+from fa4opt.worker.telemetry import Monitor
+from fa4opt.worker.timing import single_ms
+from fa4opt.workloads import Problem
+from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.problem import AttentionProblem
+
+SAMPLE_MS = 2.4  # of one variant on all the batches
+LEAST_MS = 0.5  # on one batch, which is a thousand steps of an event's timer
+MAX_LAUNCHES = 32  # in one graph
+KEPT_GRAPHS = 6  # for each batch
+FLUSH_BYTES = 128 * 2**20  # over twice L2
+CYCLES_PER_MS = 2_000_000
+HEAD_START_MS = 0.5  # for the host, which then stays ahead of the card
+WARM_UP_MS, SUSTAINED_MS = 250, 20
+
+
+class UncheckedProblem(AttentionProblem):
+    """Inputs that are only timed, and so have no truth."""
+
+    def _finish(self, seed: int) -> None:
+        pass
+
+
+@dataclass
+class TimedBatch:
+    """A batch's inputs, and the graphs of the variants that ran on it last."""
+
+    workload: Attention
+    problem: Problem
+    launches: int = 0  # in each graph; the first variant to run decides
+    ms: float = 0  # that those take, roughly
+    _graphs: dict[Hashable, torch.cuda.CUDAGraph] = field(default_factory=dict)
+
+    def graph(self, key: Hashable, launch: Launcher, ms: float) -> torch.cuda.CUDAGraph:
+        if (graph := self._graphs.pop(key, None)) is None:
+            run = partial(launch, *self.problem.arguments)
+            if self.launches:
+                run()  # loads the code, which cannot be done in a capture
+            else:
+                each = single_ms(run)
+                self.launches = max(1, min(MAX_LAUNCHES, round(ms / each)))
+                self.ms = self.launches * each
+                self._rotation = Rotation(self.workload, self.problem, self.launches)
+            runner = self._rotation.runner(launch, self.problem.arguments)
+            graph = as_graph(runner, self.launches, shared=True)
+            graph.replay()
+        self._graphs[key] = graph
+        if len(self._graphs) > KEPT_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        return graph
+
+
+def time_batches(
+    variants: Mapping[Hashable, Callable[[Attention], Launcher]],
+    batches: Sequence[TimedBatch],
+    rounds: int,
+    sustained: bool,
+    monitor: Monitor,
+) -> list[Timings]:
+    """By batch. In each round, every variant has a sample on every batch, and finds L2 cold.
+
+    After arithmetic the card rests for as long, which keeps it under its power cap. A `sustained`
+    load has no rests."""
+    burst_ms = max(LEAST_MS, SAMPLE_MS / len(batches))
+    graphs = [
+        [batch.graph(key, bind(batch.workload), burst_ms) for key, bind in variants.items()]
+        for batch in batches
+    ]
+    round_ms = sum(batch.ms for batch in batches)
+    replays = max(1, round(SUSTAINED_MS / round_ms)) if sustained else 1
+    ballast = torch.empty(FLUSH_BYTES // 4, device="cuda")
+    torch.cuda._sleep(int(HEAD_START_MS * CYCLES_PER_MS))
+    for _ in range(round(WARM_UP_MS / round_ms) if sustained else 0):
+        for row in graphs:
+            row[0].replay()
+    events: list[list[list[tuple[torch.cuda.Event, ...]]]] = [[[] for _ in row] for row in graphs]
+    for _ in range(rounds):
+        for batch, row, spans in zip(batches, graphs, events, strict=True):
+            for index in random.sample(range(len(row)), len(row)):
+                if not (sustained or batch.workload.memory_bound):
+                    torch.cuda._sleep(int(batch.ms * CYCLES_PER_MS))
+                ballast.sum()  # reading leaves no lines to be written back
+                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                start.record()
+                for _ in range(replays):
+                    row[index].replay()
+                end.record()
+                spans[index].append((start, end))
+    monitor.read()
+    torch.cuda.synchronize()
+    telemetry = monitor.take()
+
+    def per_launch(spans: list[tuple[torch.cuda.Event, ...]], launches: int) -> tuple[float, ...]:
+        return tuple(float(f"{a.elapsed_time(b) / launches:.6g}") for a, b in spans)
+
+    return [
+        Timings(ms=tuple(per_launch(s, replays * batch.launches) for s in row), telemetry=telemetry)
+        for batch, row in zip(batches, events, strict=True)
+    ]
