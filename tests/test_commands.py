@@ -86,6 +86,7 @@ CALLS = [
     ),
     (f"try {RUN} --set a=1 --why w --predict 0 --proposer p --no-trace", "ideas.try_ideas"),
     (f"try {RUN} --drop 0123456789 --why w --no-check-barriers --build-only", "ideas.build_ideas"),
+    (f"try {RUN} --onto 1 --set a=1 --look whatif", "ideas.look_at"),
     ("brief r --shape s", "brief.brief"),
     (f"agent {RUN} --time 1s {ENDPOINT}", "ideas.agent"),
     (f"bundle -o o {LOAD} --invariant", "bundling.bundle"),

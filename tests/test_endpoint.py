@@ -118,6 +118,19 @@ def test_a_patch_is_built_and_mended_before_it_may_be_judged(server, monkeypatch
     assert (entry.id,) == step.entries and "needs a GPU" in entry.detail
 
 
+def test_builds_are_numbered_and_the_chosen_ones_are_judged_together(server, monkeypatch):
+    def prebuild(*asked):
+        return [Built(why="", shape="s") for _ in asked[4]]
+
+    monkeypatch.setattr(conversation, "prebuild", prebuild)
+    batch = says({"ideas": [PATCH, OVERLAP, {"why": "wider", "set": {"tile_n": 128}}]})
+    step, _ = drive(server, batch, says({"judge": [4]}), says({"judge": [2, 3]}))
+    assert "This is build 3" in told(server)[1] and "builds 1, 2, 3" in told(server)[2]
+    entries = [read_run(server.run)[1][number] for number in step.entries]
+    assert [(each.why, each.parent) for each in entries] == [(OVERLAP["why"], 0), ("wider", 0)]
+    assert [each.verdict for each in entries].count("accepted") == 1
+
+
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
@@ -126,6 +139,7 @@ def test_a_patch_is_built_and_mended_before_it_may_be_judged(server, monkeypatch
         (says(json.dumps(OVERLAP) + " Or rather,", "length"), "cut off"),
         (says("I would make it faster."), "no JSON object"),
         (says({"read": "../../run.json"}), "has no file"),
+        (says({"look": "whatif"}), "needs a GPU"),
         (says({"trace": 7}), "have a trace are: none"),
         (says(OVERLAP | {"read": "roles.py"}), "must be alone"),
         (says({"why": "x", "set": {"nope": 1}}), "unknown knob"),

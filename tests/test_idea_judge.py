@@ -11,9 +11,10 @@ import pytest
 
 from fa4opt.agent.idea import Idea
 from fa4opt.agent.idea_judge import IdeaJudge
+from fa4opt.agent.onto import on_incumbent
 from fa4opt.commands.export import export_patch
 from fa4opt.commands.session import Request, open_session
-from fa4opt.core.errors import KernelFailed
+from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.stats import compare
 from fa4opt.device.messages import Timings
 from fa4opt.judge.patches.sources import Sources
@@ -74,6 +75,7 @@ def court(tmp_path, kernel, small_pools):
             answer = idea_judge.try_idea(Idea(why="test", patch=patch, **idea))
             return answer, *answer.other_shapes
 
+        judge.rivals = idea_judge.try_batch
         yield judge, session
 
 
@@ -121,3 +123,33 @@ def test_a_small_gain_that_layout_explains_is_not_accepted(court):
         True,
         (),
     )
+
+
+def test_of_rivals_only_the_best_is_accepted_and_a_runner_up_can_go_on_top(court):
+    judge, session = court
+    for lab in session.labs:
+        lab.factors |= {session.sources.store(FIRST): 0.9, session.sources.store(SECOND): 0.8}
+    rivals = [Idea(why="first", patch=FIRST), Idea(why="second", patch=SECOND)]
+    first, second = judge.rivals(rivals)
+    assert (first.verdict, second.verdict, first.parent) == ("rejected", "accepted", second.parent)
+    assert first.timing.gain_pct > 5 and "another idea of its batch" in first.detail
+    assert session.patches == (second.patch,)
+
+    again, _ = judge(onto=first.id)
+    assert (again.verdict, again.parent) == ("accepted", second.id)
+    files = session.sources.files(session.patches)
+    assert "# first" in files["plan.py"] and "# second" in files["../lib/steps.py"]
+
+
+def test_an_idea_onto_a_rejected_one_has_both_their_patches_and_knobs(court):
+    judge, session = court
+    lost, _ = judge(FIRST, (2, 2), set={"overlap": True})
+    idea = Idea(why="more", onto=lost.id, patch=SECOND, set={"pingpong": True})
+    whole = on_incumbent(idea, session.run.ledger.entries, session.sources)
+    assert whole.set == {"overlap": True, "pingpong": True}
+    assert "# first" in whole.patch and "# second" in whole.patch
+    for number in (lost.parent, 99):
+        with pytest.raises(BadInput, match="not a rejected entry"):
+            judge(onto=number)
+    with pytest.raises(BadInput, match=f"does not apply on top of #{lost.id}"):
+        judge(FIRST, onto=lost.id)

@@ -11,7 +11,7 @@ from fa4opt.core.errors import BadInput
 MAX_OBJECTS = 2000  # places in the output that are tried as the start of an answer
 
 INSTRUCTIONS = """\
-You are making an attention kernel faster, one idea at a time. A judge will build your idea, check
+You are making an attention kernel faster, one step at a time. A judge will build your idea, check
 it against a float64 reference and time it against the incumbent. The kernel's current source is
 under the working directory, to be read; edits to those files are ignored.
 
@@ -19,10 +19,17 @@ End your answer with one JSON object:
   {"why": "the cause you are attacking", "predicted_gain_pct": 1.5,
    "set": {"knob": "value"}, "patch": "a unified diff of the kernel's files"}
 Give "set", "patch" or both. {"why": "...", "drop": "NAME"} takes an accepted patch out again.
+Add "onto": ENTRY to go on from that rejected entry; its patch is in rejected/ENTRY.patch.
+{"ideas": [IDEA, IDEA]} has up to 8 rivals judged at once, and the best is accepted.
 {"stop": true} ends the run.
 """
+LOOKING = """\
+Add "look": "trace", "whatif" or "source" to an idea to see, with no verdict, its steps' cycles,
+which of its phases the launch waits for, or its cycles by line. Alone, it looks at the incumbent.
+"""
 
-_KEYS = {*Idea.model_fields, "stop"}
+_KEYS = {*Idea.model_fields, "ideas", "look", "stop"}
+_ACTIONS = ("set", "patch", "drop", "onto", "ideas", "look")
 _START = re.compile(r"""\{\s*(?:\\?["'“‘]|//|#|\w+\s*:|\Z)""")
 # A chat template may open the reasoning itself, so its end alone marks all before it.
 _WORD = "(?:think|thinking|thought|reasoning)"
@@ -74,7 +81,7 @@ def last_answer(
 
 
 def wants_to_stop(answer: dict[str, Any]) -> bool:
-    return answer.get("stop") is True and not any(map(answer.get, ("set", "patch", "drop")))
+    return answer.get("stop") is True and not any(map(answer.get, _ACTIONS))
 
 
 def _without_echo(output: str, prompt: str) -> str:

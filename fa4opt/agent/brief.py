@@ -1,6 +1,7 @@
 """What an agent needs for its next idea, in under 2,000 tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -8,6 +9,7 @@ from posixpath import split
 from textwrap import shorten
 from typing import TypeVar
 
+from fa4opt.agent import readings
 from fa4opt.agent.memory import Remembered, bearing_on, recall
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record, Source
@@ -16,7 +18,9 @@ from fa4opt.judge.replay import recorded_pools
 from fa4opt.knobs import Knob, changes, plain_config, spell, spell_config
 from fa4opt.ledger.entries import SURROGATE, Entry
 from fa4opt.ledger.history import Result, ShapeHistory, current_patches, histories_by_shape
-from fa4opt.ledger.run import kernel_of, read_run
+from fa4opt.ledger.run import kernel_of, read_run, trace_path
+from fa4opt.trace.file import load_header, load_trace
+from fa4opt.trace.summary import Summary, summarize
 
 # Text this dense in numbers and identifiers runs at 2.7 characters a GPT-2 token.
 MAX_CHARACTERS = 5000
@@ -67,7 +71,7 @@ def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     details = []
     for number, history in enumerate(ordered):
         details += ["", _headline(history)]
-        details += _details(history, knobs, replay) if number < DETAILED_SHAPES else ()
+        details += _details(folder, history, knobs, replay) if number < DETAILED_SHAPES else ()
     lines += _within(MAX_CHARACTERS - MIN_HISTORY - _size(lines), details)
     lines += ["", "Rejected (ideas first, newest first):"]
     own = {entry.why for entry in entries if not entry.searched}
@@ -131,8 +135,21 @@ def _headline(history: ShapeHistory) -> str:
     )
 
 
-def _details(history: ShapeHistory, knobs: Sequence[Knob], replay: bool) -> Iterator[str]:
-    best, findings = history.incumbent, history.findings[:FINDINGS]
+def _with_slopes(folder: Path, entry: Entry) -> Summary | None:
+    """The entry's kept trace, if delays were measured on it."""
+    path = trace_path(folder, entry.shape, entry.identity)
+    with suppress(BadInput):
+        if path.exists() and load_header(path).whatif:
+            return summarize(load_trace(path))
+    return None
+
+
+def _details(
+    folder: Path, history: ShapeHistory, knobs: Sequence[Knob], replay: bool
+) -> Iterator[str]:
+    best = history.incumbent
+    delayed = _with_slopes(folder, best)
+    findings = (delayed or history).findings[:FINDINGS]
     plain = history.baseline.config if replay else best.config | plain_config(knobs)
     turned = changes(plain, best.config)
     yield f"Config: plain{', with ' if turned else ''}{spell_config(turned)}"
@@ -148,8 +165,10 @@ def _details(history: ShapeHistory, knobs: Sequence[Knob], replay: bool) -> Iter
             for each in untried[:2]
         )
         advice = f" Try {tries}." if tries else ""
-        yield f"- {finding.kind}, up to {finding.bound_pct:+.1f}%: {finding.evidence}{advice}"
-    if not history.findings:
+        yield readings.finding(finding) + advice
+    if delayed and delayed.whatif:
+        yield from readings.slopes_in_brief(delayed.whatif)
+    elif not findings:
         yield "- It has no trace yet."
 
 

@@ -5,14 +5,17 @@ Requests are JSON objects in plain replies, and not tool calls, which many serve
 
 import json
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from fa4opt.agent.answer import last_answer, wants_to_stop
 from fa4opt.agent.endpoint import Endpoint, Message, Reply, guess_tokens
-from fa4opt.agent.idea import Idea, read_idea
+from fa4opt.agent.idea import MAX_BATCH, Idea, read_batch
+from fa4opt.agent.look import look, read_view
+from fa4opt.agent.onto import rejected_idea
 from fa4opt.agent.prebuild import Built, prebuild
-from fa4opt.core.errors import BadInput
+from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.judge.session import Session
 from fa4opt.ledger.run import kept_traces
 from fa4opt.trace.file import load_trace
@@ -25,7 +28,7 @@ MAX_DIFF = 3000
 LEAST_REPLY_TOKENS = 256
 
 INSTRUCTIONS = """\
-You are making a GPU kernel faster, one idea at a time. A judge will check your idea against a
+You are making a GPU kernel faster, one step at a time. A judge will check your idea against a
 reference and time it against the incumbent. End each reply with exactly one JSON object:
 
 {"read": "FILE"} shows a file of the kernel's current source.
@@ -33,13 +36,20 @@ reference and time it against the incumbent. End each reply with exactly one JSO
 {"why": "REASON", "predicted_gain_pct": 1.5, "set": {"KNOB": "VALUE"}} has knob values judged.
 {"why": "REASON", "predicted_gain_pct": 1.5, "patch": "DIFF"} builds a unified diff, and shows
   what it changes in the binary. It may have "set" too. Read a file before you patch it.
-{"judge": true} has the patch that you last built judged.
+{"ideas": [IDEA, IDEA]} builds up to 8 such ideas side by side.
+{"look": "trace"} runs the idea that you last built, or else the incumbent, and shows its steps'
+  cycles. "whatif" shows which phases the launch waits for, and "source" the cycles by line.
+{"judge": true} has what you last built judged. {"judge": [1, 3]} has those builds of this step
+  judged as rivals, of which the best is accepted.
+Add "onto": ENTRY to an idea, or to "read", to go on from that rejected entry's source and knobs.
 {"why": "REASON", "drop": "NAME"} takes an accepted patch out again.
 {"stop": true} ends the run.
 """
 # The examples that mean nothing if they are echoed. The others are answers as they stand.
-_PLACEHOLDERS = "\n".join(line for line in INSTRUCTIONS.splitlines() if line.startswith('{"why"'))
-_REQUESTS = ("read", "trace", "judge")
+_PLACEHOLDERS = "\n".join(
+    line for line in INSTRUCTIONS.splitlines() if "IDEA" in line or "REASON" in line
+)
+_REQUESTS = ("read", "trace", "look", "judge")
 
 
 class OutOfTokens(BadInput):
@@ -50,7 +60,8 @@ class Conversation:
     def __init__(self, session: Session, endpoint: Endpoint, folder: Path, budget: float) -> None:
         self._session, self._endpoint, self._folder = session, endpoint, folder
         self._budget, self.tokens = budget, 0
-        self._built: Idea | None = None
+        self._built: list[Idea] = []  # those of this step that may be judged; it numbers them
+        self._last: list[Idea] = []  # those among them that were sent last
         self._messages: list[Message] = []
 
     def answer(self, prompt: str, seconds: float) -> dict[str, Any]:
@@ -88,25 +99,49 @@ class Conversation:
 
     def _act(self, request: dict[str, Any]) -> str | dict[str, Any]:
         """Text for the model, or the step's answer."""
+        onto = request.pop("onto", None) if "read" in request else None
         if len(request) > 1 and request.keys() & _REQUESTS:
             raise BadInput(f"each of {', '.join(_REQUESTS)} must be alone in its object")
         if "read" in request:
-            text = self._session.sources.text(str(request["read"]), self._session.patches)
-            return _cut(text, MAX_FILE) or "(an empty file)"
+            return self._read(str(request["read"]), onto)
         if "trace" in request:
             return self._trace(str(request["trace"]).lstrip("#"))
+        if "look" in request:
+            idea = self._last[-1] if self._last else None
+            whose = f"Build {len(self._built)}" if idea else "The incumbent"
+            return f"{whose}, at {look(self._session, idea, read_view(request['look'])).text}"
         if "judge" in request:
-            if request["judge"] is not True or not self._built:
-                raise BadInput("no patch has been built that could be judged")
-            return self._built.model_dump()
+            return {"ideas": [idea.model_dump() for idea in self._chosen(request["judge"])]}
         if wants_to_stop(request):
             return request
-        idea = read_idea(request)
-        if idea.patch:
-            return self._build(idea)
-        for lab in self._session.labs:
+        ideas = read_batch(request)
+        if any(idea.patch or idea.onto is not None for idea in ideas):
+            return self._build(ideas)
+        for lab, idea in product(self._session.labs, ideas):
             lab.patched(self._session.patches).read(idea.set)  # so that a typo costs no step
         return request
+
+    def _read(self, file: str, onto: object) -> str:
+        stack = self._session.patches
+        if onto is not None:
+            if not isinstance(onto, int):
+                raise BadInput('"onto" is the number of a rejected entry')
+            stack, _ = rejected_idea(onto, self._session.run.ledger.entries)
+        try:
+            return _cut(self._session.sources.text(file, stack), MAX_FILE) or "(an empty file)"
+        except KernelFailed as failure:
+            raise BadInput(f"that entry's patch does not apply: {failure}") from None
+
+    def _chosen(self, numbers: object) -> list[Idea]:
+        if not self._built or (numbers is True and not self._last):
+            raise BadInput("no patch has been built that could be judged")
+        if numbers is True:
+            return self._last
+        by_number = {str(number): idea for number, idea in enumerate(self._built, 1)}
+        names = [*dict.fromkeys(map(str, numbers))] if isinstance(numbers, list) else []
+        if not 0 < len(names) <= MAX_BATCH or not by_number.keys() >= set(names):
+            raise BadInput(f"judge true, or up to {MAX_BATCH} of the builds {', '.join(by_number)}")
+        return [by_number[name] for name in names]
 
     def _trace(self, number: str) -> str:
         run = self._session.run
@@ -117,18 +152,27 @@ class Conversation:
         wanted = {"shape", "ms", "warnings", "roles", "grid", "findings", "critical_path"}
         return summary.model_dump_json(include=wanted, exclude_defaults=True)
 
-    def _build(self, idea: Idea) -> str:
-        session, self._built = self._session, None
+    def _build(self, ideas: list[Idea]) -> str:
+        session, self._last, lines = self._session, [], []
         kernel = session.sources.original.for_arch(session.labs[0].environment.arch)
         workloads, start = [lab.workload for lab in session.labs], session.run.settings.start
-        builds = prebuild(session.run.folder, kernel, workloads, start, [idea], None)
-        lines = [each.reminder for each in builds[0].repeats]
-        lines += (line for each in builds for line in _describe(each, each is builds[0]))
-        if any(each.barriers for each in builds) and idea.check_barriers:
-            lines.append('Mend that, or add "check_barriers": false if the check is mistaken.')
-        elif any(not each.reason for each in builds):
-            self._built = idea
-            lines.append('Answer {"judge": true} to have it judged, or send a better patch.')
+        every = prebuild(session.run.folder, kernel, workloads, start, ideas, None)
+        shapes = len(every) // len(ideas)
+        for index, idea in enumerate(ideas):
+            builds = every[index * shapes : (index + 1) * shapes]
+            lines += [f'"{idea.why[:60]}"'] if len(ideas) > 1 else []
+            lines += (each.reminder for each in builds[0].repeats)
+            lines += (line for each in builds for line in _describe(each, each is builds[0]))
+            if any(each.barriers for each in builds) and idea.check_barriers:
+                lines.append('Mend that, or add "check_barriers": false if the check is mistaken.')
+            elif any(not each.reason for each in builds):
+                self._built.append(idea)
+                self._last.append(idea)
+                lines.append(f"This is build {len(self._built)}.")
+        if self._last:
+            lines.append(
+                'Answer {"judge": true} for a verdict, look first, or send a better patch.'
+            )
         return "\n".join(lines)
 
 

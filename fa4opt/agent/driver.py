@@ -1,4 +1,4 @@
-"""Runs an agent one step at a time: a brief goes in, and an idea comes out to be judged.
+"""Runs an agent one step at a time: a brief goes in, and ideas come out to be judged.
 
 The agent is a headless coding client, through stdin and stdout, or a model at an endpoint.
 """
@@ -8,21 +8,24 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from fa4opt.agent import conversation
-from fa4opt.agent.answer import INSTRUCTIONS, last_answer, wants_to_stop
+from fa4opt.agent.answer import INSTRUCTIONS, LOOKING, last_answer, wants_to_stop
 from fa4opt.agent.brief import make_brief
 from fa4opt.agent.conversation import Conversation, OutOfTokens
 from fa4opt.agent.endpoint import Endpoint, EndpointFailed
-from fa4opt.agent.idea import read_idea
+from fa4opt.agent.idea import read_batch, read_idea
 from fa4opt.agent.idea_judge import IdeaJudge
+from fa4opt.agent.look import look, read_view
 from fa4opt.core.children import Child, kill_group
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Stored, now
+from fa4opt.judge.patches.sources import patch_path
 from fa4opt.judge.patches.unified import write_files
 from fa4opt.judge.session import Session
 
@@ -37,6 +40,7 @@ class Step(Stored):
     time: str
     entries: tuple[int, ...] = ()
     failure: str | None = None  # why the step gave no idea that could be judged
+    looked: str | None = None  # what it saw, if it asked for a look and no verdict
     stopped: bool = False
     tokens: int = 0  # that an endpoint read and wrote
 
@@ -79,12 +83,20 @@ def drive(
                 talk = Conversation(session, command, folder, budget)
                 answer = talk.answer(f"{conversation.INSTRUCTIONS}\n{brief}", seconds)
             else:
-                answer = _ask(session, command, f"{INSTRUCTIONS}\n{brief}", folder, seconds)
+                answer = _ask(
+                    session, command, f"{INSTRUCTIONS}{LOOKING}\n{brief}", folder, seconds
+                )
             if wants_to_stop(answer):
                 step = step.but(stopped=True)
+            elif "look" in answer:
+                view = read_view(answer.pop("look"))
+                step = step.but(
+                    looked=look(session, read_idea(answer) if answer else None, view).text
+                )
             else:
-                judged = idea_judge.try_idea(read_idea(answer))
-                step = step.but(entries=tuple(each.id for each in (judged, *judged.other_shapes)))
+                judged = idea_judge.try_batch(read_batch(answer))
+                entries = (each.id for first in judged for each in (first, *first.other_shapes))
+                step = step.but(entries=tuple(entries))
         except (BadInput, EndpointFailed) as failure:
             error = failure
             step = step.but(failure=str(error)[:1000].encode(errors="replace").decode())
@@ -104,9 +116,14 @@ def drive(
 
 
 def _brief(session: Session, steps: Sequence[Step]) -> str:
+    with suppress(BadInput):  # the brief has slopes only where they can be measured
+        look(session, None, "whatif")
     brief = make_brief(session.run.folder, [lab.workload.key for lab in session.labs]).text
-    failure = steps[-1].failure if steps else None
-    return f"{brief}\n\nYour last step failed: {failure}\n" if failure else f"{brief}\n"
+    if steps and steps[-1].failure:
+        return f"{brief}\n\nYour last step failed: {steps[-1].failure}\n"
+    if steps and steps[-1].looked:
+        return f"{brief}\n\nThe look that you asked for:\n{steps[-1].looked}\n"
+    return f"{brief}\n"
 
 
 def _ask(
@@ -122,6 +139,7 @@ def _ask(
         logged.open("wb") as stderr,
     ):
         write_files(session.sources.tree(session.patches), Path(copy))
+        write_files(_rejected_patches(session), Path(copy))
         try:
             child = Child(command, stdin=stdin, stdout=stdout, stderr=stderr, cwd=copy)
         except OSError as error:
@@ -130,6 +148,13 @@ def _ask(
     if child.returncode:
         raise BadInput(f"the agent exited with status {child.returncode}")
     return last_answer(said.read_text("utf-8", errors="replace"), prompt)
+
+
+def _rejected_patches(session: Session) -> dict[str, str]:
+    rejected = (each for each in session.run.ledger.entries if each.verdict == "rejected")
+    paths = {each.id: patch_path(session.run.folder, each.patch) for each in rejected if each.patch}
+    kept = {number: path for number, path in paths.items() if path.exists()}
+    return {f"rejected/{n}.patch": path.read_text("utf-8", "replace") for n, path in kept.items()}
 
 
 def _wait(child: Child, seconds: float, outputs: Sequence[int]) -> None:

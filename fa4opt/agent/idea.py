@@ -13,6 +13,7 @@ from fa4opt.judge.patches.sources import read_patch
 from fa4opt.knobs import Value
 
 MAX_WHY = 2000
+MAX_BATCH = 8
 MAX_IDEAS_BYTES = 16 * 2**20
 
 
@@ -23,14 +24,15 @@ class Idea(Record):
     set: dict[str, Value] = {}
     patch: str | None = None  # the text of a unified diff
     drop: str | None = None  # the name of an accepted patch to take out again
+    onto: int | None = None  # a rejected entry, whose knob values and patch this adds to
     predicted_gain_pct: float | None = Field(None, gt=-100)
     check_barriers: bool = True  # whether a patch whose waits do not pair up is kept from the GPU
 
     @model_validator(mode="after")
     def _changes_one_way(self) -> Self:
-        if not (self.set or self.patch or self.drop):
+        if not (self.set or self.patch or self.drop or self.onto is not None):
             raise ValueError("it changes nothing; give knob values, a patch, or a patch to drop")
-        if self.drop and (self.set or self.patch):
+        if self.drop and (self.set or self.patch or self.onto is not None):
             raise ValueError("dropping a patch cannot be combined with another change")
         return self
 
@@ -41,6 +43,16 @@ def read_idea(given: Any) -> Idea:
     except ValidationError as error:
         problem = first_problem(error).replace("Value error, ", "")
         raise BadInput(f"the idea is not valid: {problem}") from None
+
+
+def read_batch(answer: dict[str, Any]) -> list[Idea]:
+    """An agent's one idea, or its several under `ideas`."""
+    if "ideas" not in answer:
+        return [read_idea(answer)]
+    given = answer["ideas"]
+    if len(answer) > 1 or not isinstance(given, list) or not 0 < len(given) <= MAX_BATCH:
+        raise BadInput(f'"ideas" must be alone in its object, and list 1 to {MAX_BATCH} ideas')
+    return [read_idea(each) for each in given]
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

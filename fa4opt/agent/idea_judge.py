@@ -7,10 +7,12 @@ lets a patch put a change behind a new knob for the shapes that want it.
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from fa4opt.agent.change import newly_unpaired
 from fa4opt.agent.idea import Idea
 from fa4opt.agent.memory import Remembered, recall, remember, repeats
+from fa4opt.agent.onto import on_incumbent
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record
 from fa4opt.judge.judge import Judge, Outcome
@@ -21,6 +23,10 @@ from fa4opt.judge.session import Session
 from fa4opt.ledger.entries import Entry
 from fa4opt.search.keeping import hold_to_max_error, keep_winner
 from fa4opt.trace.findings import Finding
+
+RUNNER_UP = (
+    "it is faster, but another idea of its batch gained more; `onto` tries it on top of that"
+)
 
 
 class Movement(Record):
@@ -36,6 +42,21 @@ class Answer(Entry):
     findings_moved: tuple[Movement, ...] = ()
     other_shapes: tuple["Answer", ...] = ()
     repeats: tuple[Remembered, ...] = ()  # earlier ideas that are much like this one
+
+
+@dataclass
+class _Trial:
+    """One idea on its way to the ledger, with a proposal and an outcome for each shape."""
+
+    idea: Idea
+    cases: list[tuple[Judge, Proposal]]
+    repeats: list[Remembered]
+    outcomes: list[Outcome] = field(default_factory=list)
+    imposed: bool = False
+
+    def gain(self) -> float:
+        won = (each for each in self.outcomes if each.reason == "faster")
+        return sum(each.evidence["timing"].gain_pct for each in won)
 
 
 def stack_for(idea: Idea, current: Stack, sources: Sources) -> tuple[Stack, str | None]:
@@ -60,33 +81,59 @@ class IdeaJudge:
 
     def try_idea(self, idea: Idea) -> Answer:
         """The first shape's entry, with the others'. Bad input raises, and leaves no entry."""
-        stack, added = stack_for(idea, self._session.patches, self._session.sources)
-        shapes = [lab.workload.key for lab in self._session.labs]
-        earlier = repeats(idea, recall(self._session.run.settings.kernel), shapes)
-        for each in earlier:
-            self._session.warn(each.reminder)
+        return self.try_batch([idea])[0]
+
+    def try_batch(self, ideas: Sequence[Idea]) -> list[Answer]:
+        """Rivals, which are built side by side and each judged against today's incumbent. Of
+        those that beat it, only the best is accepted."""
+        if len(ideas) > 1 and any(idea.drop for idea in ideas):
+            raise BadInput("a patch is dropped by itself, and not in a batch of ideas")
+        trials = [self._begin(idea) for idea in ideas]
         before = [self._findings_now(judge) if self._trace else () for judge in self.judges]
+        for trial in trials:
+            self._decide(trial)
+        best = max(trials, key=_Trial.gain)
+        for outcome in (each for trial in trials if trial is not best for each in trial.outcomes):
+            if outcome.reason == "faster":
+                outcome.reason, outcome.detail = "inconclusive", RUNNER_UP
+        return [self._write(trial, before) for trial in trials]
+
+    def _begin(self, idea: Idea) -> _Trial:
+        session = self._session
+        idea = on_incumbent(idea, session.run.ledger.entries, session.sources)
+        stack, added = stack_for(idea, session.patches, session.sources)
+        shapes = [lab.workload.key for lab in session.labs]
+        earlier = repeats(idea, recall(session.run.settings.kernel), shapes)
+        for each in earlier:
+            session.warn(each.reminder)
         cases = [(judge, self._propose(judge, idea, stack, added)) for judge in self.judges]
+        return _Trial(idea, cases, earlier)
+
+    def _decide(self, trial: _Trial) -> None:
+        idea, cases = trial.idea, trial.cases
         try:
-            outcomes = [_outcome(idea, *case) for case in cases]
-            if objection := _objection(idea, cases, outcomes):
-                for outcome in outcomes:
-                    if outcome.reason == "faster" or (idea.drop and outcome.sound):
-                        outcome.reason, outcome.detail = objection.reason, objection.detail
+            trial.outcomes = outcomes = [_outcome(idea, *case) for case in cases]
+            objection = _objection(idea, cases, outcomes)
             for (judge, proposal), outcome in zip(cases, outcomes, strict=True):
+                if objection and (outcome.reason == "faster" or (idea.drop and outcome.sound)):
+                    outcome.reason, outcome.detail = objection.reason, objection.detail
                 if self._trace:
                     judge.explain(proposal, outcome)
+            trial.imposed = bool(idea.drop) and not objection
         finally:
-            if added:
+            if idea.patch:
                 self._session.labs[0].forget()
-        imposed = bool(idea.drop) and not objection
+
+    def _write(self, trial: _Trial, before: Sequence[Sequence[Finding]]) -> Answer:
         answers = []
-        for (judge, proposal), outcome, old in zip(cases, outcomes, before, strict=True):
-            entry = judge.write_entry(proposal, outcome, imposed)
+        for (judge, proposal), outcome, old in zip(
+            trial.cases, trial.outcomes, before, strict=True
+        ):
+            entry = judge.write_entry(proposal, outcome, trial.imposed)
             answers.append(Answer(**dict(entry), findings_moved=_moved(old, entry)))
-        if not idea.drop:
+        if not trial.idea.drop:
             self._remember(answers)
-        return answers[0].but(other_shapes=tuple(answers[1:]), repeats=tuple(earlier))
+        return answers[0].but(other_shapes=tuple(answers[1:]), repeats=tuple(trial.repeats))
 
     def conclude(self) -> None:
         for judge in self.judges:

@@ -8,6 +8,7 @@ from fa4opt.agent.change import Change, change_between, newly_unpaired
 from fa4opt.agent.idea import Idea
 from fa4opt.agent.idea_judge import stack_for
 from fa4opt.agent.memory import Remembered, recall, repeats
+from fa4opt.agent.onto import on_incumbent
 from fa4opt.binary.protocol import Unpaired
 from fa4opt.build.artifact import Artifact
 from fa4opt.build.builder import Builder
@@ -67,7 +68,7 @@ def prebuild(
 
         incumbents = {each: submit(accepted, {}, each) for each in (*workloads, *configs)}
         builds = []
-        for idea in ideas:
+        for idea in (on_incumbent(each, entries, sources) for each in ideas):
             stack, _ = stack_for(idea, accepted, sources)
             earlier = tuple(repeats(idea, memory, [each.key for each in configs]))
             for workload, incumbent in incumbents.items():

@@ -1,7 +1,7 @@
 """`try`, `brief`, `agent` and `mcp`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from fa4opt.cli import options as o
 from fa4opt.cli.declaring import Job, argument, option, take
@@ -29,9 +29,16 @@ def _take_request(given: dict[str, Any]) -> "Request":
 @JOB.command(
     (*REQUEST, o.SETTINGS, o.PATCH),
     option("--drop PATCH", str, "Take an accepted patch out again."),
+    option("--onto ENTRY", int, "Go on from this rejected entry's knobs and patch.", min=0),
     option("--why TEXT", str, "The reason, for the ledger."),
     option("--predict PERCENT", float, "The gain that you expect.", to="predicted_gain_pct"),
     option("--ideas FILE", Path, "A JSON list of ideas, judged in turn."),
+    option("--rivals", bool, "Judge all of --ideas against today's incumbent, and keep the best."),
+    option(
+        "--look",
+        Literal["trace", "whatif", "source"],
+        "Only show this of the idea, or with no idea of the incumbent. It gets no verdict.",
+    ),
     option("--proposer NAME", str, "Who is proposing, for the ledger [default: try]."),
     option("--build-only", bool, "Only compile. Needs no GPU."),
     option("--trace/--no-trace", bool, "Trace it, to say how the findings moved.", default=True),
@@ -49,20 +56,30 @@ def try_(as_json: bool, ideas: Path | None = None, build_only: bool = False, **g
     """
     from fa4opt.agent.idea import read_idea, read_ideas
     from fa4opt.cli.live import watching
-    from fa4opt.commands.ideas import build_ideas, try_ideas
+    from fa4opt.commands.ideas import build_ideas, look_at, try_ideas
     from fa4opt.judge.patches.sources import read_patch
     from fa4opt.knobs import split_settings
     from fa4opt.render.building import draw_built_ideas
     from fa4opt.render.search import draw_answer
 
-    one = take(given, "settings", "patch", "drop", "why", "predicted_gain_pct")
+    one = take(given, "settings", "patch", "drop", "onto", "why", "predicted_gain_pct")
+    view, queue = given.pop("look", None), []
     if ideas and one:
-        raise BadInput("--ideas cannot be combined with --set, --patch, --drop, --why or --predict")
-    if not (ideas or one.get("why")):
+        raise BadInput(
+            "--ideas cannot be combined with --set, --patch, --drop, --onto, --why or --predict"
+        )
+    if view and (ideas or build_only):
+        raise BadInput("--look runs one idea, so it takes neither --ideas nor --build-only")
+    if given.get("rivals") and not ideas:
+        raise BadInput("--rivals is for a list of --ideas")
+    if not (ideas or view or one.get("why")):
         raise BadInput("an idea needs its reason: give --why TEXT")
-    one["set"] = split_settings(one.pop("settings", []))
-    one["patch"] = read_patch(one["patch"]) if "patch" in one else None
-    queue = read_ideas(ideas) if ideas else [read_idea(one)]
+    if one:
+        one["set"] = split_settings(one.pop("settings", []))
+        one["patch"] = read_patch(one["patch"]) if "patch" in one else None
+        queue = [read_idea({"why": "a look"} | one)]
+    elif ideas:
+        queue = read_ideas(ideas)
     if not given.pop("check_barriers"):
         queue = [each.but(check_barriers=False) for each in queue]
     request = _take_request(given)
@@ -70,6 +87,10 @@ def try_(as_json: bool, ideas: Path | None = None, build_only: bool = False, **g
         with progress("compiling"):
             built = build_ideas(request, queue)
         return emit(as_json, built, lambda _: draw_built_ideas(built.builds))
+    if view:
+        with watching(quiet=True) as live:
+            seen = look_at(request, queue[0] if queue else None, view, watcher=live)
+        return emit(as_json, seen) if as_json else print(printable(seen.text))
     with watching(quiet=True) as live:
         tried = try_ideas(request, queue, **given, watcher=live)
     lines = (line for entry in tried.entries for line in draw_answer(entry))

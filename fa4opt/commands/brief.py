@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fa4opt.agent.brief import Brief, make_brief
+from fa4opt.agent.onto import rejected_idea
 from fa4opt.commands.arguments import workloads_of
 from fa4opt.core.records import Record
 from fa4opt.judge.patches.sources import Sources
@@ -21,8 +22,10 @@ def brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     return make_brief(folder, [workload.key for workload in workloads_of(shapes)])
 
 
-def source(folder: Path, file: str | None = None) -> Source:
-    """The run's kernel with its accepted patches: the names of its files, and the text of one."""
+def source(folder: Path, file: str | None = None, onto: int | None = None) -> Source:
+    """The run's kernel with its accepted patches, and that of the rejected entry `onto`: the names
+    of its files, and the text of one."""
     settings, entries = read_run(folder)
-    sources, stack = Sources(folder, kernel_of(settings, entries)), current_patches(entries)
+    sources = Sources(folder, kernel_of(settings, entries))
+    stack = current_patches(entries) if onto is None else rejected_idea(onto, entries)[0]
     return Source(files=tuple(sources.tree(stack)), text=file and sources.text(file, stack))

@@ -7,8 +7,9 @@ from typing import Any
 
 from fa4opt.agent.driver import Limits, Step, drive, find_program
 from fa4opt.agent.endpoint import Endpoint, EndpointFailed
-from fa4opt.agent.idea import Idea
+from fa4opt.agent.idea import MAX_BATCH, Idea
 from fa4opt.agent.idea_judge import Answer, IdeaJudge
+from fa4opt.agent.look import Look, View, look
 from fa4opt.agent.prebuild import Built, prebuild
 from fa4opt.commands.searching import Searched, closing_report, search
 from fa4opt.commands.session import Request, open_session
@@ -39,12 +40,18 @@ def try_ideas(
     *,
     proposer: str = "try",
     trace: bool = True,
+    rivals: bool = False,
     watcher: Watcher | None = None,
 ) -> Tried:
-    """Judge the ideas in order, each on all of the run's shapes."""
+    """Judge the ideas in order, each on all of the run's shapes. `rivals` are all judged against
+    today's incumbent, and only the best is accepted."""
+    if rivals and len(ideas) > MAX_BATCH:
+        raise BadInput(f"at most {MAX_BATCH} ideas can be rivals, and there are {len(ideas)}")
     answers: list[Answer] = []
     with open_session(_for_whole_run(request), watcher) as session:
         idea_judge = IdeaJudge(session, proposer, trace)
+        if rivals:
+            return Tried(entries=tuple(idea_judge.try_batch(ideas)))
         for idea in ideas:
             try:
                 answers.append(idea_judge.try_idea(idea))
@@ -56,6 +63,15 @@ def try_ideas(
             if watcher and len(ideas) > 1:
                 watcher.answered(answers[-1])
     return Tried(entries=tuple(answers))
+
+
+def look_at(
+    request: Request, idea: Idea | None, view: View, *, watcher: Watcher | None = None
+) -> Look:
+    """Trace an idea, or with none the incumbent, at the first shape. It gets no verdict."""
+    with open_session(_for_whole_run(request), watcher) as session:
+        session.judge(session.labs[0])  # a new run needs its baseline
+        return look(session, idea, view)
 
 
 def build_ideas(request: Request, ideas: Sequence[Idea]) -> BuiltIdeas:

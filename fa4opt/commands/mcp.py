@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, TimeoutExpired
-from typing import Any
+from typing import Any, Literal
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -80,6 +80,10 @@ def _file_of(content: str | None) -> Iterator[str | None]:
         yield None if content is None else file.name
 
 
+def _settings(values: dict[str, Value] | None) -> list[str]:
+    return [f"{name}={value}" for name, value in (values or {}).items()]
+
+
 def knobs(kernel: str | None = None) -> Json:
     """The kernel's knobs, with their values and what they do."""
     return _run("knobs", kernel=kernel)
@@ -91,10 +95,10 @@ def brief(run: str, shape: str | None = None) -> Json:
 
 
 @_as_tool()
-def source(run: str, file: str | None = None) -> Json:
+def source(run: str, file: str | None = None, onto: int | None = None) -> Json:
     """A file that a patch may edit, with the run's accepted patches in it: the kernel's own, or one
-    that it imports. With no `file`, their names."""
-    return read_source(Path(run), file).model_dump(mode="json")
+    that it imports. With no `file`, their names. `onto` adds that rejected entry's patch."""
+    return read_source(Path(run), file, onto).model_dump(mode="json")
 
 
 def try_idea(
@@ -107,13 +111,35 @@ def try_idea(
     predicted_gain_pct: float | None = None,
     kernel: str | None = None,
     check_barriers: bool = True,
+    onto: int | None = None,
 ) -> Json:
     """Judge one idea on all of the run's shapes: knob values, a unified diff of the kernel's files,
-    or both; or `drop` an accepted patch. A new run needs `shape`, such as b8s8192."""
-    idea: Json = {"why": why, "set": set or {}, "patch": patch, "drop": drop}
+    or both; or `drop` an accepted patch. A new run needs `shape`, such as b8s8192. With `onto`,
+    the idea adds to that rejected entry's."""
+    idea: Json = {"why": why, "set": set or {}, "patch": patch, "drop": drop, "onto": onto}
     idea |= {"predicted_gain_pct": predicted_gain_pct, "check_barriers": check_barriers}
     with _file_of(json.dumps([idea])) as ideas:
         return dict(_run("try", out=run, shape=shape, kernel=kernel, ideas=ideas)["entries"][0])
+
+
+def try_rivals(run: str, ideas: list[Json]) -> Json:
+    """Build up to 8 ideas side by side, judge each against today's incumbent, and accept the best.
+    Each has `why`, and any of `set`, `patch`, `onto` and `predicted_gain_pct`."""
+    with _file_of(json.dumps(ideas)) as file:
+        return _run("try", out=run, ideas=file, rivals=True)
+
+
+def look(
+    run: str,
+    view: Literal["trace", "whatif", "source"],
+    set: dict[str, Value] | None = None,
+    patch: str | None = None,
+    onto: int | None = None,
+) -> Json:
+    """Run an idea, or with none the incumbent, for no verdict: see its steps' cycles, which of its
+    phases the launch waits for, or its cycles by line."""
+    with _file_of(patch) as file:
+        return _run("try", out=run, look=view, set=_settings(set), patch=file, onto=onto)
 
 
 def build_idea(
@@ -123,10 +149,12 @@ def build_idea(
     set: dict[str, Value] | None = None,
     patch: str | None = None,
     kernel: str | None = None,
+    onto: int | None = None,
 ) -> Json:
     """Compile an idea with no GPU. The answer has what it changes in the incumbent's binary, any
     wait or release that it lacks, and like ideas that were judged before."""
-    with _file_of(json.dumps([{"why": why, "set": set or {}, "patch": patch}])) as ideas:
+    idea = {"why": why, "set": set or {}, "patch": patch, "onto": onto}
+    with _file_of(json.dumps([idea])) as ideas:
         return _run("try", out=run, shape=shape, kernel=kernel, ideas=ideas, build_only=True)
 
 
@@ -152,8 +180,22 @@ def trace(
 ) -> Json:
     """Trace the kernel on a shape, and say what limits it. `patch` is a unified diff."""
     with _file_of(patch) as file:
-        settings = [f"{name}={value}" for name, value in (set or {}).items()]
-        return _run("trace", shape=shape, output=output, set=settings, patch=file, kernel=kernel)
+        options = {"output": output, "set": _settings(set), "patch": file, "kernel": kernel}
+        return _run("trace", shape=shape, **options)
+
+
+def whatif(
+    shape: str,
+    output: str | None = None,
+    set: dict[str, Value] | None = None,
+    patch: str | None = None,
+    kernel: str | None = None,
+) -> Json:
+    """Delay each phase of each role in turn. A slope of 1 means that a cycle added there is a cycle
+    added to the launch; with a slope of 0, speeding the phase up gains nothing."""
+    with _file_of(patch) as file:
+        options = {"output": output, "set": _settings(set), "patch": file, "kernel": kernel}
+        return _run("whatif", shape=shape, **options)
 
 
 @_as_tool()
@@ -249,8 +291,8 @@ def serve_mcp() -> None:
     server = MCPServer("fa4opt", instructions=INSTRUCTIONS, version=__version__)
     searches = Searches()
     background = (searches.search_start, searches.search_status, searches.search_stop)
-    ideas = (knobs, brief, source, build_idea, try_idea, log, export_patch)
-    tools: tuple[Any, ...] = (*ideas, trace, traces, show, diff, inspect, *background)
+    ideas = (knobs, brief, source, build_idea, look, try_idea, try_rivals, log, export_patch)
+    tools: tuple[Any, ...] = (*ideas, trace, whatif, traces, show, diff, inspect, *background)
     for tool in tools:
         server.add_tool(tool)
     # An exception from a signal handler would wait for the thread that reads stdin. So a signal

@@ -1,6 +1,6 @@
 """What `whatif` measured: rows under a timeline's, and a table of phases."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
@@ -11,9 +11,11 @@ from fa4opt.trace.lanes import Lane
 from fa4opt.trace.model import Trace
 from fa4opt.trace.sensitivity import Sensitivity, WhatIf
 from fa4opt.trace.spans import WAIT
+from fa4opt.trace.tables import Column
 from fa4opt.trace.tracks import Track, warp_tracks
 
 STEEP = 0.6
+LABEL = "  slope"
 
 
 def slope_style(site: Sensitivity) -> str:
@@ -29,17 +31,22 @@ def role_rows(trace: Trace, lanes: Sequence[Lane], window: Window, role: str | N
         return rows
     tracks = warp_tracks(trace.on_sm(window.sm), lanes)
     chosen = [track for track in tracks if timeline.is_chosen(track.name, role)]
-    roles = [track.lane.role if track.lane else "" for track in chosen]
     lines: Lines = []
-    for row, track, own, following in zip(rows, chosen, roles, [*roles[1:], None], strict=True):
-        lines.append(row)
-        if own != following and (slopes := _slopes(whatif, track, own, window)).plain.strip():
-            lines.append(timeline.labelled("  slope", slopes))
+    for row, slopes in zip(rows, slope_rows(whatif, chosen, window.middles), strict=True):
+        lines += [row, timeline.labelled(LABEL, slopes)] if slopes else [row]
     return lines
 
 
-def _slopes(whatif: WhatIf, track: Track, role: str, window: Window) -> Text:
-    keys = (int(track.key[span]) if span >= 0 else WAIT for span in track.at(window.middles))
+def slope_rows(whatif: WhatIf, tracks: Sequence[Track], times: Column) -> Iterator[Text | None]:
+    """For each track, the row to draw under it, if it is the last of its role and has any."""
+    roles = [track.lane.role if track.lane else "" for track in tracks]
+    for track, own, following in zip(tracks, roles, [*roles[1:], ""], strict=True):
+        row = _slopes(whatif, track, own, times) if own and own != following else Text()
+        yield row if row.plain.strip() else None
+
+
+def _slopes(whatif: WhatIf, track: Track, role: str, times: Column) -> Text:
+    keys = (int(track.key[span]) if span >= 0 else WAIT for span in track.at(times))
     row = Text()
     for site, length in timeline.runs(whatif.site(role, k) if k < WAIT else None for k in keys):
         if site is None:
@@ -47,7 +54,7 @@ def _slopes(whatif: WhatIf, track: Track, role: str, window: Window) -> Text:
             continue
         label = f"{site.slope:.1f}" if site.matters else "0"
         fill = "━" if site.matters else "╌"
-        row.append((label if len(label) <= length else "").center(length, fill), slope_style(site))
+        row.append((label if len(label) < length else "").center(length, fill), slope_style(site))
     return row
 
 
@@ -76,7 +83,7 @@ def slope_table(whatif: WhatIf, most: int | None = None) -> Lines:
         )
         above = site.role
     headers = ("role", "phase", "after", "cycles", "slope", "slack", "worth", "source")
-    notes = "* outside the main loop. Worth: the most gained if it took no time."
+    notes = "* not in a main loop. Worth: the most gained if it took no time."
     if rest := len(whatif.sites) - len(shown):
-        notes += f" {rest} more: --all."
+        notes += f" +{rest} in --all."
     return [table(headers, rows, "lllnrrrw"), text(notes, "dim"), *map(warning, whatif.warnings())]

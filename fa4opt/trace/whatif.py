@@ -34,6 +34,7 @@ class Effort:
 
 
 FULL = Effort()
+BRIEF = Effort(shares=(0.04, 0.25), least_share=0.005, rounds=5)  # for an agent's loop
 QUICK = Effort(shares=(0.04,), least_share=0.01, rounds=5)  # slopes, and little about slack
 
 

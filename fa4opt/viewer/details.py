@@ -3,6 +3,7 @@
 import numpy as np
 from rich.text import Text
 
+from fa4opt.render.slopes import slope_style, slope_table
 from fa4opt.render.source import LEGEND, source_table
 from fa4opt.render.text import Lines, text, warning
 from fa4opt.render.trace import draw_finding, draw_findings, draw_header
@@ -35,7 +36,9 @@ def draw_instructions(side: Side, width: int) -> Lines:
 
 
 def draw_info(side: Side) -> Lines:
-    return [*draw_header(side.scene.summary), "", *draw_findings(side.scene.summary.findings)]
+    summary = side.scene.summary
+    slopes: Lines = ["", *slope_table(summary.whatif)] if summary.whatif else []
+    return [*draw_header(summary), "", *draw_findings(summary.findings), *slopes]
 
 
 def describe_span(side: Side) -> Text:
@@ -50,9 +53,12 @@ def describe_span(side: Side) -> Text:
     mean = next((f" (mean {s.cycles:,.0f})" for s in steps if s.key == track.key[span]), "")
     about = "about " if _is_divided(track, span) else ""
     start, length = track.start[span] / 1000, (track.end[span] - track.start[span]) / 1000
+    whatif = side.scene.summary.whatif
+    site = whatif.site(track.lane.role, int(track.key[span])) if whatif and track.lane else None
     return Text.assemble(
         text(name, "bold"),
         f"  {about}{cycles:,} cycles{mean}",
+        (f"  {site.describe()}", slope_style(site)) if site else "",
         (f"  {start:,.3f} + {length:,.3f} µs, CTA {track.cta[span]}", "dim"),
     )
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from rich.text import Text
 
+from fa4opt.render.slopes import LABEL, slope_rows
 from fa4opt.render.text import text
 from fa4opt.render.timeline import bars, draw_span, phase_colours, runs
 from fa4opt.render.trace import title
@@ -41,23 +42,38 @@ def draw_rows(navigator: Navigator, width: int, height: int) -> list[Row]:
             Row(_labelled("whole run", _overview(navigator, side, edges), "dim"), side),
             Row(_labelled("µs", _with_mark(_axis(edges, cursor), cursor, "▼"), "dim"), side),
         ]
+        slopes = _slopes(side, edges, spare_rows=room - len(tracks))
         for number, track in list(enumerate(tracks))[first : first + room]:
             cells, style = draw_track(track, edges), ""
             if track is side.track:
                 cells = _with_mark(cells, cursor, "┃")
                 style = "bold reverse" if side is navigator.active else "bold"
             rows.append(Row(_labelled(track.name, cells, style), side, number))
+            if number in slopes:
+                rows.append(Row(_labelled(LABEL, slopes[number], "dim"), side, number))
         if len(tracks) < room and not any(track.lane for track in tracks):
             note = text("The waits of this SM were not kept. [ and ] go to those that were.", "dim")
             rows.append(Row(_labelled("", note), side))
     return rows
 
 
+def _slopes(side: Side, edges: Column, spare_rows: int) -> dict[int, Text]:
+    """By the track that they go under. They take only rows that no track needs."""
+    if not (whatif := side.scene.summary.whatif) or spare_rows <= 0:
+        return {}
+    rows = enumerate(slope_rows(whatif, side.tracks, (edges[:-1] + edges[1:]) / 2))
+    legible = [(n, row) for n, row in rows if row and not _is_dense(side.tracks[n], edges)]
+    return dict(legible[-spare_rows:])
+
+
+def _is_dense(track: Track, edges: Column) -> bool:
+    first, last = np.searchsorted(track.start, edges[[0, -1]])
+    return bool(last - first >= len(edges))
+
+
 def draw_track(track: Track, edges: Column) -> Text:
     """Each span with its name; or, where they outnumber the columns, the share spent working."""
-    columns = len(edges) - 1
-    first, last = np.searchsorted(track.start, edges[[0, -1]])
-    if last - first > columns:
+    if _is_dense(track, edges):
         return bars(track.busy(edges), "cyan" if track.lane else _TILE_COLOURS[0])
     colours, row = phase_colours(track), Text()
     for span, length in runs(track.at((edges[:-1] + edges[1:]) / 2).tolist()):

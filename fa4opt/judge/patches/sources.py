@@ -94,9 +94,9 @@ class Sources(Closing):
                 return tree[path]
         raise BadInput(f"the kernel has no file {file[:100]!r}; it has {' '.join(tree)}")
 
-    def diff(self, stack: Sequence[str]) -> str:
+    def diff(self, stack: Sequence[str], since: Sequence[str] = ()) -> str:
         """Borrowed files go by their path in the package that they came from."""
-        borrowed, sides = self.original.borrowed, (self.files(), self.files(stack))
+        borrowed, sides = self.original.borrowed, (self.files(since), self.files(stack))
         theirs = [
             {path.name: side.pop(path.name) for path in borrowed.files if path.name in side}
             for side in sides
