@@ -50,7 +50,7 @@ class Card:
         else:
             self.capturing.append(ms)
 
-    def capture(self, run, times=1):
+    def capture(self, run, times=1, shared=False):
         self.capturing = []
         for _ in range(times):
             run()
@@ -75,7 +75,7 @@ def pretend_card():
     import pynvml
     import torch
 
-    from fa4opt.worker import timing
+    from fa4opt.worker import batches, timing
 
     torch.set_num_threads(1)
     random.seed(0)  # for the jitter and the order of rounds, so that verdicts near the floor repeat
@@ -103,7 +103,8 @@ def pretend_card():
         nvmlDeviceGetTotalEnergyConsumption=lambda _: WATTS * (card.ms // 100 * 100),
         nvmlDeviceGetComputeRunningProcesses=lambda _: [0] * (1 + script.get("others", 0)),
     )
-    timing.as_graph = card.capture
+    timing.as_graph = batches.as_graph = card.capture
+    batches.FLUSH_BYTES = 4
     timing.time = SimpleNamespace(sleep=card.sleep, perf_counter=lambda: card.ms / 1000)
     return card, script
 

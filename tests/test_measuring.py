@@ -12,7 +12,7 @@ from fa4opt.commands.session import Request, open_session
 from fa4opt.commands.tuned import examine, judge_again
 from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import BadInput, GpuLost, KernelFailed
-from fa4opt.core.stats import Comparison
+from fa4opt.core.stats import Comparison, compare
 from fa4opt.device.choice import open_runner
 from fa4opt.device.runner import GpuRunner
 from fa4opt.judge.audit import cross_check
@@ -26,6 +26,7 @@ from fa4opt.runtime import tuned
 from fa4opt.search.loop import Budget, search
 from fa4opt.worker.telemetry import mean_watts
 from fa4opt.workloads import parse_workload
+from fa4opt.workloads.sample import Sample
 from fa4opt.workloads.saved_inputs import read_saved_inputs
 from tests import pretend
 
@@ -238,3 +239,20 @@ def test_power_is_taken_between_the_counters_steps():
     readings = [(n / 100, 700 * 100 * (n // 10)) for n in range(7, 58)]
     assert mean_watts(readings) == pytest.approx(700)
     assert mean_watts(readings[:15]) is None
+
+
+def test_a_hurried_search_times_a_sample_quickly_on_several_threads(tmp_path, monkeypatch):
+    pretend.install(monkeypatch)
+    monkeypatch.setattr("fa4opt.judge.measured.is_timed_quickly", lambda _: True)
+    with measured(tmp_path, SMALL, jobs=3) as session:
+        (lab,) = session.labs
+        lab.sample = Sample((SMALL, OTHER), (0.75, 0.25))
+        (history,) = search(session, Budget(trials=6, seconds=40), peers=False)
+        best, plain = history.winner.config, history.baseline.config
+        by_batch = lab.time_each([best, plain], [OTHER, SMALL], 3)
+        sustained = lab.time(best, history.baseline, 3, "sustained")
+    assert (lab.lanes, len(history.trials), history.noise_floor_pct) == (3, 6, 0.25)
+    assert history.result().speedup == pytest.approx(1.32, rel=0.01)
+    assert compare(sustained).speedup == pytest.approx(1.32, rel=0.01)
+    assert not history.final.credits and not (tmp_path / "run" / "surveys").exists()
+    assert [each.ms[1] for each in by_batch] == [pytest.approx([0.1] * 3, rel=0.01)] * 2

@@ -15,7 +15,6 @@ from fa4opt.worker.telemetry import Monitor
 from fa4opt.worker.timing import single_ms
 from fa4opt.workloads import Problem
 from fa4opt.workloads.attention import Attention
-from fa4opt.workloads.problem import AttentionProblem
 
 SAMPLE_MS = 2.4  # of one variant on all the batches
 LEAST_MS = 0.5  # on one batch, which is a thousand steps of an event's timer
@@ -25,13 +24,6 @@ FLUSH_BYTES = 128 * 2**20  # over twice L2
 CYCLES_PER_MS = 2_000_000
 HEAD_START_MS = 0.5  # for the host, which then stays ahead of the card
 WARM_UP_MS, SUSTAINED_MS = 250, 20
-
-
-class UncheckedProblem(AttentionProblem):
-    """Inputs that are only timed, and so have no truth."""
-
-    def _finish(self, seed: int) -> None:
-        pass
 
 
 @dataclass
@@ -81,7 +73,7 @@ def time_batches(
     ]
     round_ms = sum(batch.ms for batch in batches)
     replays = max(1, round(SUSTAINED_MS / round_ms)) if sustained else 1
-    ballast = torch.empty(FLUSH_BYTES // 4, device="cuda")
+    ballast = torch.empty(FLUSH_BYTES // 4, device=batches[0].problem.inputs[0].device)
     torch.cuda._sleep(int(HEAD_START_MS * CYCLES_PER_MS))
     for _ in range(round(WARM_UP_MS / round_ms) if sustained else 0):
         for row in graphs:

@@ -4,7 +4,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from fa4opt.device import card_lock
 from fa4opt.device.messages import PeerChoice, Regime, Timings, Variant
 from fa4opt.runtime.loader import load_function
 from fa4opt.spec import MAIN, load_spec
-from fa4opt.worker.batches import TimedBatch, UncheckedProblem, time_batches
+from fa4opt.worker.batches import TimedBatch, time_batches
 from fa4opt.worker.gate import Launcher, poison, run_case, same_bits, snapshot
 from fa4opt.worker.graphs import as_graph
 from fa4opt.worker.groups import time_groups
@@ -265,7 +265,8 @@ class Worker:
         if shape not in self._batches:
             case: Any = self._target(parse_workload(shape))
             with _needing_memory(shape):
-                problem = self._problems.get(case) or UncheckedProblem(case, self._seed, "cuda")
+                problem = self._problems.get(case)
+                problem = problem or replace(case, timed_only=True).problem(self._seed, "cuda")
             self._batches[shape] = TimedBatch(case.workload, problem)
         return self._batches[shape]
 

@@ -149,6 +149,8 @@ class AttentionProblem:
 
     def _finish(self, seed: int) -> None:
         """Spoil what no request uses, guard the outputs, and work out the truth."""
+        if self.case.timed_only:
+            return
         given = self.given
         if self.case.unused != "finite":
             unused = torch.ones(given.k.shape[:-2], dtype=torch.bool, device=self.device)

@@ -27,6 +27,7 @@ class Setup:
     scale: float = 1.0  # times the usual one
     descales: Granularity = "tensor"
     capture: Callable[[], list[Any]] | None = None  # loads the user's Q, K and V
+    timed_only: bool = False  # it has no truth, which is most of the work of a large case
 
     # Of ragged batches:
     unused: Unused = "finite"
