@@ -12,7 +12,7 @@ FINDINGS, SOURCE_LINES, BRIEF_PHASES = 4, 30, 3
 
 
 def finding(each: Finding) -> str:
-    return f"- {each.kind}, up to {each.bound_pct:+.1f}%: {each.evidence}"
+    return f"- {each.kind}, up to {each.worth_pct:+.1f}%: {each.evidence}"
 
 
 def steps(summary: Summary) -> Iterator[str]:

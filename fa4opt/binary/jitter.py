@@ -24,13 +24,13 @@ MOST_TRIES = 2**16
 GOLDEN = 0x9E3779B1
 
 
-def jittered(binary: Binary, most_tries: int = MOST_TRIES) -> Cubin:
-    """A wait traps once it has failed that many tries. Raises `BadInput` if one cannot be so."""
+def jittered(binary: Binary, pauses: bool = True) -> Cubin:
+    """Without `pauses`, only the waits are bounded. Raises `BadInput` if it cannot be spliced."""
     edit, spare, stirs = Edit(binary.roomy, binary.code), binary.spare, random.Random(0)
     if not (cursor := spare.cursor(0)):
         raise BadInput(f"{binary.cubin.name} has no registers to spare")
-    edit.prologue = _start(cursor, most_tries)
-    for at in sorted(set(_places(binary))):
+    edit.prologue = _start(cursor)
+    for at in sorted(set(_places(binary))) if pauses else ():
         if scratch := scratch_at(binary, at):
             edit.at[at].before += _pause(scratch, stirs.getrandbits(32) | 1)
     for wait in (each for each in binary.waits.values() if each.kind == "mbarrier"):
@@ -41,7 +41,7 @@ def jittered(binary: Binary, most_tries: int = MOST_TRIES) -> Cubin:
             if is_try and (scratch := scratch_at(binary, at)):
                 edit.at[at].before += _give_up(scratch)
         for at, taken in wait.exits.items():
-            again = timed(registers_at(binary, at)[1].move(most_tries), 8)
+            again = timed(registers_at(binary, at)[1].move(MOST_TRIES), 8)
             (edit.at[at].if_taken if taken else edit.at[at].after).append(again)
     for zone in spare.crowded:
         for source, onward in zone.crossings:
@@ -60,17 +60,20 @@ def _places(binary: Binary) -> Iterator[int]:
             yield from (each.offset, each.next)
 
 
-def _start(cursor: Cursor, most_tries: int) -> list[int]:
+def _start(cursor: Cursor) -> list[int]:
     """Every register is free here."""
-    tries, seed, thread = 0, 1, 2
-    return [
+    tries, thread = (0, 2) if cursor.address is None else (cursor.base, cursor.room)
+    seed = tries + 1
+    words = [
         timed(op.read_special(thread, op.THREAD_ID), 2, writes=0),
         timed(op.read_clock(seed), 6),
-        timed(op.move(tries, most_tries), 6),
+        timed(op.move(tries, MOST_TRIES), 6),
         timed(op.multiply_add(seed, thread, 1 << 15, seed), 6, wait=1),
         timed(op.multiply_add(seed, seed, GOLDEN, op.RZ), 6),
-        *probes.hand_over(Cursor(tries, tries, address=tries), cursor),
     ]
+    if cursor.address is None:
+        words += probes.hand_over(Cursor(tries, tries, address=tries), cursor)
+    return words
 
 
 def _pause(scratch: Scratch, stir: int) -> list[int]:

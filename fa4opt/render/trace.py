@@ -217,6 +217,8 @@ def draw_findings(findings: Sequence[Finding], everything: bool = False) -> Line
 def draw_finding(number: int, finding: Finding, everything: bool = False) -> Lines:
     name = text(f"{number}. {finding.kind}: {finding.cause}", "bold")
     bound = "" if finding.cause == UNKNOWN else f", up to {finding.bound_pct:+.1f}%"
+    if finding.slope is not None:
+        bound += f"; at a slope of {finding.slope:.2g}, {finding.worth_pct:+.1f}%"
     notes = [text(finding.evidence)]
     notes += map(draw_suggestion, finding.suggestions[: None if everything else 1])
     if not finding.suggestions and finding.bound_pct:

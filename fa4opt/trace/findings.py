@@ -7,6 +7,8 @@ speed-up from removing all of that share. Causes overlap, so bounds do not add u
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
 from fa4opt.core.records import Record
 from fa4opt.knobs import Config
 
@@ -48,6 +50,13 @@ class Finding(Record):
     evidence: str
     bound_pct: float
     suggestions: tuple[Suggestion, ...]
+    spans: tuple[tuple[str, int], ...] = Field((), exclude=True)  # roles and keys that it is about
+    slope: float | None = None  # of those phases, if `whatif` measured it
+
+    @property
+    def worth_pct(self) -> float:
+        """The bound, less what delays showed that the launch does not wait for."""
+        return self.bound_pct if self.slope is None else self.bound_pct * self.slope
 
 
 def ranked(losses: Iterable[Loss], advice: Sequence[Advice]) -> list[Finding]:

@@ -57,6 +57,11 @@ class Sensitivity(Phase):
         return self.slope > self.slope_margin
 
     @property
+    def sure_slope(self) -> float:
+        """From 0 to 1, and 0 unless it clears its margin."""
+        return min(1, self.slope) if self.matters else 0
+
+    @property
     def slope_text(self) -> str:
         return f"{self.slope:.2f}" if abs(self.slope) > self.slope_margin else "0"
 
@@ -94,7 +99,7 @@ class WhatIf(Record):
         """By default, of the whole phase. Another limit may take over on the way, so the gain is
         this at most."""
         share = site.share if share is None else share
-        saved = min(1, site.slope) * share * self.stage_share if site.matters else 0
+        saved = site.sure_slope * share * self.stage_share
         return round(100 * saved / max(0.01, 1 - saved), 1)
 
     @property

@@ -16,6 +16,7 @@ from fa4opt.trace.merge import merged_lanes
 from fa4opt.trace.model import Call, Counters, Fidelity, Level, Trace
 from fa4opt.trace.sensitivity import WhatIf
 from fa4opt.trace.stream import Stream, analyse_stream
+from fa4opt.trace.weighing import weighed
 
 
 class Summary(Record):
@@ -55,6 +56,7 @@ def summarize(trace: Trace, path: object = "") -> Summary:
     header, lanes, grid = trace.header, merged_lanes(trace), analyse_grid(trace)
     stream, doubts = analyse_stream(trace), list(physics.doubts(header, lanes, grid))
     tensor, own = physics.tensor_share(lanes, grid), Summary.model_fields.keys() - {"fidelity"}
+    findings = ranked(losses(header, lanes, grid, stream, doubts), header.advice)
     return Summary(
         **{name: value for name, value in header if name in own},
         path=str(path),
@@ -65,7 +67,7 @@ def summarize(trace: Trace, path: object = "") -> Summary:
         sampled_sms=tuple(sorted(set(trace.ctas["sm"][trace.sampled_ctas()].tolist()))),
         roles=tuple(lanes),
         grid=grid,
-        findings=tuple(ranked(losses(header, lanes, grid, stream, doubts), header.advice)),
+        findings=tuple(weighed(findings, lanes, header.whatif) if header.whatif else findings),
         tensor_pct=round(100 * tensor, 1) if tensor and not doubts else None,
         critical_path=path_shares(trace),
         stream=stream,

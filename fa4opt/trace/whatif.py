@@ -66,8 +66,8 @@ def measure(
         ms = gpu.time_groups(groups, workload, effort.rounds, effort.sample_ms, effort.rest)
         same = gpu.same_outputs([group[-1] for group in groups], subject.plain, workload)
     logs = np.log(ms)  # by site, variant and round
-    slower, margins = _effects(logs[:, 2:] - logs[:, 1:2])
-    splices, _ = _effects(logs[:, 1:2] - logs[:, :1])
+    slower, margins = effects(logs[:, 2:] - logs[:, 1:2])
+    splices, _ = effects(logs[:, 1:2] - logs[:, :1])
     whole_ms = (trace.header.call or trace.header).ms
     running = min(1, int(trace.ctas["end_ns"].max()) / 1e6 / whole_ms)
     sites = []
@@ -107,7 +107,7 @@ def _variants(
     return variants
 
 
-def _effects(ratios: NDArray[np.float64]) -> tuple[Sequence[list[float]], Sequence[list[float]]]:
+def effects(ratios: NDArray[np.float64]) -> tuple[Sequence[list[float]], Sequence[list[float]]]:
     """Percentages and their margins, from log ratios by site, delay and round.
 
     A few rounds say little about their own spread, so each takes that of all the sites at its
