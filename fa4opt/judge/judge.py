@@ -62,10 +62,10 @@ class Judge:
         max_error: float | None = None,
         hurried: bool = False,
     ) -> None:
-        """A `hurried` judge makes no traces, resets no knobs of a winner, and checks the config in
-        use on the target alone."""
+        """A `hurried` judge makes no traces and resets no knobs of a winner. It checks the config
+        in use on the target alone, and so too a search's steps, until `confirm` gates the last."""
         self.lab, self._ledger, self._tell, self._max_error = lab, ledger, tell, max_error
-        self.hurried = hurried
+        self.hurried, self._defers_gate = hurried, hurried and not max_error
         earlier = [entry for entry in ledger.entries if entry.shape == lab.workload.key]
         history = histories_by_shape(earlier).get(lab.workload.key)
         self.history = history or ShapeHistory([self._measure_baseline(start)])
@@ -177,7 +177,8 @@ class Judge:
         if all(mine > theirs * (1 + floor / 100) for mine, theirs in pairs):
             outcome.reason, outcome.detail = "slower", f"lost each of {SCREENING_ROUNDS} rounds"
             return
-        if screen.gain_pct > floor:
+        defers = frugal and self._defers_gate and not proposal.patches
+        if screen.gain_pct > floor and not defers:
             lab.prepare_gate(config)
         doubtful = frugal and screen.gain_pct <= floor
         self._weigh(timing := self._decide(lab, config, incumbent, doubtful), outcome)
@@ -186,7 +187,7 @@ class Judge:
             if aligned.low_pct <= 0 or aligned.gain_pct <= floor:
                 outcome.reason = "inconclusive"
                 outcome.detail = f"it gains only {aligned.gain_pct:+.2f}% across code alignments"
-        if outcome.reason == "faster":
+        if outcome.reason == "faster" and not defers:
             self._gate(lab, config, outcome, "all")
             if proposal.patches:
                 outcome.detail = lab.audit(config, incumbent, timing)
@@ -211,8 +212,8 @@ class Judge:
 
     def _final(self, lab: Lab, proposal: Proposal, outcome: Outcome) -> None:
         config, baseline = proposal.config, self.history.baseline
-        if baseline.error is not None:  # knobs have been reset, so the error may have changed
-            self._gate(lab, config, outcome, "target" if self.hurried else "cheap")
+        # A hurried search has yet to gate it, and after another, knobs have been reset.
+        self._gate(lab, config, outcome, "all")
         self._weigh(_compare(lab, config, baseline, DECIDING_ROUNDS), outcome)
         if outcome.reason == "faster" and "sustained" in lab.regimes:
             sustained = _compare(lab, config, baseline, SUSTAINED_ROUNDS, "sustained")
@@ -250,7 +251,7 @@ class Judge:
         config = self.lab.baseline(start)
         baseline = Proposal(config=config, proposer="judge", why=f"the {start} config")
         self.lab.check(config)
-        trusted = self.hurried and start == "tuned" and not self._max_error
+        trusted = self._defers_gate and start == "tuned"
         outcome = self._require_sound(config, "target" if trusted else "all")
         noise = outcome.evidence["timing"] = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
         self.explain(baseline, outcome)
