@@ -83,3 +83,18 @@ def test_a_replay_stays_with_the_pool_that_it_began_on(tmp_path, monkeypatch):
     assert len(replayed(tmp_path / "small", SHORT, 99).trials) == 47
     with pytest.raises(BadInput, match="Set FA4OPT_POOLS to its folder"):
         replayed(tmp_path / "mine", SHORT, 3)
+
+
+def test_a_hurried_search_gates_its_winner_at_the_end_and_falls_back_if_it_is_wrong(tmp_path):
+    class WrongOnAHardCase(RecordedLab):
+        def gate(self, config, thorough):
+            report = super().gate(config, thorough)
+            return report.but(failure="NaN") if thorough and config["lazy_max"] else report
+
+    lab = WrongOnAHardCase(POOLS[LONG.key])
+    judge = Judge(lab, Ledger(tmp_path / "ledger.jsonl"), "plain", hurried=True)
+    assert judge.judge(proposal(judge, BEST)).reason == "incorrect"  # as `try` and `agent` ask
+    for turned in ({"overlap": True}, BEST | {"early_exps": 32}):
+        assert judge.judge(proposal(judge, turned), frugal=True).verdict == "accepted"
+    judge.confirm()
+    assert judge.history.final.config == lab.pool.baseline | {"overlap": True}

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import lru_cache
 from pathlib import Path
 from queue import LifoQueue
 
@@ -64,14 +65,12 @@ class Builder(Closing):
                 self.submit(kernel, workload, config)
 
     def has_built(self, kernel: Kernel, workload: Workload, config: Config) -> bool:
-        """Whether `build` would return or fail at once. This starts no compile."""
+        """Whether `build` would return or fail at once, as after an earlier run's compile."""
         kernel = kernel.for_arch(self.arch)
-        for stage in kernel.stages(workload, config):
-            parameters = kernel.for_stage(stage).code_parameters(workload, config)
-            build = self._builds.get(cache_key(kernel.digest, parameters, self.arch, stage))
-            if not (build and build.done()):
-                return False
-        return True
+        return all(
+            build.done() if (build := self._builds.get(key)) else folder.exists()
+            for key, folder in _entries(kernel, workload, tuple(config.items()), cache_folder())
+        )
 
     def submit(self, kernel: Kernel, workload: Workload, config: Config) -> Future[Artifact]:
         """Start on every stage of the call at once."""
@@ -125,6 +124,18 @@ class Builder(Closing):
     def _stop_compilers(self) -> None:
         for compiler in self._compilers:
             compiler.close()
+
+
+@lru_cache(maxsize=8192)
+def _entries(
+    kernel: Kernel, workload: Workload, settings: tuple[tuple[str, Value], ...], cache: Path
+) -> list[tuple[str, Path]]:
+    """Each stage's key and folder in `cache`. A search asks for hundreds at every trial."""
+    config, keys = dict(settings), []
+    for stage in kernel.stages(workload, config):
+        parameters = kernel.for_stage(stage).code_parameters(workload, config)
+        keys.append(cache_key(kernel.digest, parameters, kernel.arch, stage))
+    return [(key, _entry_folder(kernel, key)) for key in keys]
 
 
 def cached_artifact(kernel: Kernel, workload: Workload, config: Config) -> Artifact | None:

@@ -9,7 +9,8 @@ from fa4opt.ledger.entries import FINDINGS, LIKELY, SEED, Entry
 from fa4opt.trace.findings import Finding
 
 # All in percent of the speed.
-TURN_LOSS = 0.8  # most changes to a sound config lose
+TURN_LOSS = 0.8  # most changes lose
+TUNED_TURN_LOSS = 1.6  # and more so to a config that someone chose, and the further they go
 LIKELY_GAIN = 10.0  # of the first of the kernel's likely winners over the plain value
 DECAY = 0.5  # with each place in the list, which begins with what matters most
 LEAST_GAIN = 1.0
@@ -21,7 +22,7 @@ _WINNERS = "the kernel's likely winners"
 
 
 class Hint(NamedTuple):
-    """Someone's reason to expect a gain from these values."""
+    """Someone's reason to expect a gain from these values, or a loss."""
 
     change: Config
     gain: float  # of each of its values
@@ -32,21 +33,27 @@ class Hint(NamedTuple):
 class Prior:
     def __init__(self, knobs: Sequence[Knob], start: Config, hints: Iterable[Hint]) -> None:
         """`knobs` are those that are searched."""
+        is_plain = plain_config(knobs).items() <= start.items()
+        loss, power = (TURN_LOSS, 0.5) if is_plain else (TUNED_TURN_LOSS, 0.75)
         self._gains: dict[tuple[str, Value], float] = {
-            (knob.name, value): -TURN_LOSS * _steps(knob, value, start[knob.name]) ** 0.5
+            (knob.name, value): -loss * _steps(knob, value, start[knob.name]) ** power
             for knob in knobs
             for value in knob.allowed
         }
         self.hints: list[Hint] = []
         best: dict[tuple[str, tuple[str, Value]], float] = {}  # hints of one kind do not add up
         for hint in hints:
+            if hint.gain < 0:
+                for setting in hint.change.items() & self._gains.keys():
+                    self._gains[setting] += hint.gain
+                continue
             if change := {k: v for k, v in hint.change.items() if (k, v) in self._gains}:
                 self.hints.append(hint._replace(change=change))
             for setting in changes(start, change).items():
                 key = hint.proposer, setting
                 best[key] = max(best.get(key, 0), hint.gain)
         for (_, setting), gain in best.items():
-            self._gains[setting] = max(self._gains[setting], -TURN_LOSS) + gain
+            self._gains[setting] = max(self._gains[setting], -loss) + gain
 
     def __call__(self, config: Config) -> float:
         return sum(self._gains.get(setting, 0) for setting in config.items())
@@ -60,23 +67,31 @@ def _steps(knob: Knob, one: Value, other: Value) -> int:
 
 def likely_hints(lab: Lab, start: Config) -> Iterator[Hint]:
     """From the plain config, the kernel's own choice counts for much. Elsewhere it has been made,
-    and only the other options of its list are left."""
+    and only the other options of its list are left, or going back on it."""
     names = plain_config(lab.knobs)  # a recorded pool has only some of the kernel's knobs
     chosen, together = lab.default(), start
     places: dict[str, int] = {}
+    listed: set[tuple[str, Value]] = set()
     for place, options in enumerate(lab.likely):
         known = [{name: each[name] for name in each if name in names} for each in options]
         for option in filter(None, known):
             why = f"{spell_config(option)} wins on some workloads"
             yield Hint(option, RUNNER_UP_GAIN, LIKELY, why)
             places = dict.fromkeys(option, place) | places
+            listed.update(option.items())
         turned = (lab.canonical(with_needs(lab.knobs, together, each)) for each in known if each)
         together = next(filter(lab.allows, turned), together)
+
+    def worth(name: str) -> float:
+        return LIKELY_GAIN / (1 + DECAY * places.get(name, len(lab.likely)))
+
+    for name, value in changes(start, names).items():
+        if name in places and (name, value) not in listed:
+            yield Hint({name: value}, -worth(name), LIKELY, _WINNERS)
     if names.items() <= start.items():
         chosen = chosen if changes(start, chosen) and lab.allows(chosen) else together
         for name, value in changes(start, chosen).items():
-            gain = LIKELY_GAIN / (1 + DECAY * places.get(name, len(lab.likely)))
-            yield Hint({name: value}, gain, LIKELY, _WINNERS)
+            yield Hint({name: value}, worth(name), LIKELY, _WINNERS)
         yield Hint(changes(start, chosen), LEAST_GAIN, LIKELY, _WINNERS)
 
 

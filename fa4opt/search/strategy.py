@@ -23,6 +23,7 @@ CLIMBS = 6  # steps, of one knob each
 BEAM = 2
 RANDOM_DRAWS = 2000
 OWN_POINTS, OTHER_POINTS = 200, 150  # that are fitted, since the work grows with their cube
+FEWEST_POINTS = 12  # of another shape; each may have a third of those that are left
 LEAST_HOPE = 0.02  # percent, for which a config that is at hand goes ahead of a better one
 STALLED = 8  # fruitless trials, after which a new trace may say what limits the kernel now
 UNLISTED = 3  # likewise, for a kernel that lists no likely winners
@@ -77,8 +78,11 @@ class Strategy:
         near = self._near_shapes()
         prior = self._prior([history for _, history in near])
         own = self._series(self._history, [0.0] * len(self._lab.workload.coordinates()), OWN_POINTS)
-        room = max(OTHER_POINTS // max(1, len(near)), 15)
-        others = [self._series(h, offset, room) for offset, h in near[: OTHER_POINTS // room]]
+        others, room = [], OTHER_POINTS
+        for offset, history in near:
+            if room >= FEWEST_POINTS:
+                others.append(self._series(history, offset, max(FEWEST_POINTS, room // 3)))
+                room -= len(others[-1].configs)
         self._surrogate.fit([own, *others], prior, [*self.pending.values()])
         best = self._lab.complete(self._history.incumbent.config)
         found = self._climb([best, *own.configs[:STARTS]], prior, at_hand)

@@ -15,11 +15,12 @@ from fa4opt.knobs import Config, Knob, Value
 Vector = NDArray[np.float64]
 
 # In percent of the speed: how much one knob is expected to matter, and a measurement to err.
-SHARED_EFFECT, OWN_EFFECT, INTERACTION, NOISE = 2.5, 1.7, 1.5, 0.15
+# A knob's effect is the sum of one at similar shapes, one at this shape, and one in this run.
+SHARED_EFFECT, OWN_EFFECT, RUN_EFFECT, INTERACTION, NOISE = 2.5, 1.5, 0.8, 1.5, 0.15
 INTERACTING = 1.5  # configs that differ in more knobs than its square share no interaction
 ADDITIVE = 12  # a length at which knobs' effects only add up
 POLISH = 0.3  # of the effect of another knob
-SHAPE_LENGTH = 8  # in `Workload.coordinates`
+SHAPE_LENGTH, SAME_SHAPE = 8, 1  # in `Workload.coordinates`
 GENTLE = 10  # a larger loss is counted on a logarithmic scale, since only the best configs matter
 VAGUE = 0.1  # of its loss: so much less does a slow config tell about the fast ones
 _IGNORED, _APART = 1e9, 1e-3  # lengths
@@ -80,10 +81,11 @@ class Surrogate:
         def term(size: float, knobs: float, shape: float, series: float) -> Kernel:
             return size**2 * RBF([knobs] * self._width + [shape] * self._axes + [series])
 
-        # The second term also gives each series a level of its own.
+        # The third term also gives each series a level of its own.
         return (
             term(SHARED_EFFECT * ADDITIVE, ADDITIVE, SHAPE_LENGTH, _IGNORED)
-            + term(OWN_EFFECT * ADDITIVE, ADDITIVE, _IGNORED, _APART)
+            + term(OWN_EFFECT * ADDITIVE, ADDITIVE, SAME_SHAPE, _IGNORED)
+            + term(RUN_EFFECT * ADDITIVE, ADDITIVE, _IGNORED, _APART)
             + term(INTERACTION, INTERACTING, SHAPE_LENGTH, _IGNORED)
         )
 
