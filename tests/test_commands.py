@@ -51,6 +51,7 @@ def test_work_that_is_named_twice_is_refused_and_not_dropped(words):
 
 VARIANT = "--kernel hopper --from plain --set a=1 --patch p"
 LOAD = "--shape b1s64 --shapes f --model m --tp 2 --page-size 0 --kv-cache-dtype fp8 --jobs 1"
+LOAD += " --traffic t --max-batched-tokens 9 --max-requests 2 --step-ms 5"
 RUN = "--out r --shape b1s64 --kernel hopper --from plain --device recorded --jobs 1"
 SEARCH = f"search {RUN} {LOAD} --inputs i --trials 0 --time 1s --patience 0 --seed 1 --no-peers"
 ENDPOINT = (
@@ -80,6 +81,7 @@ CALLS = [
         "benchmarking.bench",
     ),
     ("tuned --recheck --out o --kernel k --jobs 1", "tuned.tuned"),
+    ("tuned --shape s --kernel k", "tuned.explain"),
     (
         "record -o o --shape s --axis a --grid g --findings 0 --workers 1 --kernel k --jobs 1",
         "recording.record",

@@ -18,7 +18,7 @@ from fa4opt.judge.replay import recorded_pools
 from fa4opt.knobs import Knob, changes, plain_config, spell, spell_config
 from fa4opt.ledger.entries import SURROGATE, Entry
 from fa4opt.ledger.history import Result, ShapeHistory, current_patches, histories_by_shape
-from fa4opt.ledger.run import kernel_of, read_run, trace_path
+from fa4opt.ledger.run import kernel_of, of_first_kernel, read_run, trace_path
 from fa4opt.trace.file import load_header, load_trace
 from fa4opt.trace.summary import Summary, summarize
 
@@ -44,6 +44,7 @@ class Brief(Record):
 def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     """`shapes` come first, and so get the detail."""
     settings, entries = read_run(folder)
+    entries = of_first_kernel(settings, entries)
     by_shape = histories_by_shape(entries)
     if not by_shape or any(shape not in by_shape for shape in shapes):
         wanted, have = " ".join(shapes) or "any shape", ", ".join(by_shape) or "none yet"

@@ -138,7 +138,7 @@ class IdeaJudge:
     def conclude(self) -> None:
         for judge in self.judges:
             judge.confirm()
-            keep_winner(judge.lab, judge.history)
+            keep_winner(self._session, judge.lab, judge.history)
         hold_to_max_error(self._session)
 
     def _remember(self, judged: Sequence[Entry]) -> None:

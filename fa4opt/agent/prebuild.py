@@ -19,7 +19,7 @@ from fa4opt.judge.patches.sources import Sources, Stack
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Config, read_config
 from fa4opt.ledger.history import current_patches, histories_by_shape
-from fa4opt.ledger.run import Start, entries_in, read_settings
+from fa4opt.ledger.run import Start, entries_in, of_first_kernel, read_settings
 from fa4opt.runtime import tuned
 from fa4opt.workloads import Workload, parse_workload
 
@@ -48,7 +48,8 @@ def prebuild(
     """Each idea is built on top of today's incumbents, and held against their binaries. Nothing is
     written to the ledger."""
     kernel.require_binary("to build")
-    stored, entries = read_settings(folder), list(entries_in(folder))
+    stored = read_settings(folder)
+    entries = of_first_kernel(stored, entries_in(folder))
     histories, start = histories_by_shape(entries), start or (stored.start if stored else "tuned")
     configs = {parse_workload(key): each.incumbent.config for key, each in histories.items()}
     for new in (each for each in workloads if each not in configs):

@@ -27,6 +27,7 @@ class Live(Watcher):
         self.spinner = self._console.status(text(first))
         self.configs: dict[int, Config] = {}
         self.folder: Path | None = None  # of the run, once it is open
+        self._classes: dict[str, tuple[str, str]] = {}  # headings, by typical batch
         self._warned: set[tuple[str, str | None]] = set()
         self._rejected: Counter[str] = Counter()  # the search's trials since the last row shown
 
@@ -43,6 +44,8 @@ class Live(Watcher):
         reopened = self.folder == session.run.folder
         self.folder, settings = session.run.folder, session.run.settings
         self.configs |= {entry.id: entry.config for entry in session.run.ledger.entries}
+        sampled = (each for each in session.classes.values() if len(each.tuning) > 1)
+        self._classes = {e.shape: (e.name, f"about {e.share:.1%} of the load") for e in sampled}
         if reopened:
             return
         if settings.source == "recorded":
@@ -80,7 +83,8 @@ class Live(Watcher):
         self.show_rejected()
         if entry.shape != self._shape:
             self._shape = entry.shape
-            self.say(heading(title_of(entry.shape), parse_workload(entry.shape).description))
+            described = title_of(entry.shape), parse_workload(entry.shape).description
+            self.say(heading(*self._classes.get(entry.shape, described)))
         self.say(entry_row(entry, self.configs, brief=True))
 
     def show_rejected(self) -> None:

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from fa4opt.agent.endpoint import Endpoint
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_BATCHING = ("max_batched_tokens", "max_requests", "step_ms")
 _PART = r"([0-9]{1,9}(?:\.[0-9]+)?) *([smhd])(?:ec|in|r)?s? *"
 
 
@@ -117,10 +116,10 @@ ENDPOINT = (
 def with_model(given: dict[str, Any]) -> dict[str, Any]:
     """With the options that describe a model made into one `model`."""
     from fa4opt.workloads.models import Model
-    from fa4opt.workloads.traffic import Traffic
+    from fa4opt.workloads.traffic import BATCHING, Traffic
 
     serving, cache = take(given, "tp", "page_size"), given.pop("kv_cache_dtype", None)
-    file, limits = given.pop("traffic", None), take(given, *_BATCHING)
+    file, limits = given.pop("traffic", None), take(given, *BATCHING)
     if limits and not file:
         raise BadInput("--max-batched-tokens, --max-requests and --step-ms need --traffic")
     if not 0.01 <= limits.get("step_ms", 1) <= 10_000:

@@ -125,6 +125,7 @@ def bench(as_json: bool, **given: Any) -> None:
 
 
 @JOB.command(
+    option("--shape SHAPE", str, "Say which config this call gets, and why."),
     option("--recheck", bool, "Gate and time the stale ones again. Needs a GPU."),
     option("--out DIR", Path, "For the ledger of --recheck [default: in runs/]."),
     (o.KERNEL, o.JOBS),
@@ -135,9 +136,13 @@ def tuned(as_json: bool, **given: Any) -> None:
     Each is compiled, unless the cache has it, and compared with the binary that was measured.
     """
     from fa4opt.cli.live import watching
-    from fa4opt.commands.tuned import tuned
-    from fa4opt.render.reports import draw_tuned
+    from fa4opt.commands.tuned import explain, tuned
+    from fa4opt.render.reports import draw_explained, draw_tuned
 
+    if "shape" in given:
+        if any(take(given, "recheck", "out", "jobs").values()):
+            raise BadInput("--shape only explains a choice; leave out --recheck, --out and --jobs")
+        return emit(as_json, explain(**given), draw_explained)
     with watching(first="compiling") as live:
         found = tuned(**given, watcher=live)
     emit(as_json, found, lambda _: draw_tuned(found.entries))

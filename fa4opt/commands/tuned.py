@@ -6,19 +6,25 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from fa4opt.build.builder import Builder, default_jobs
 from fa4opt.build.toolchain import TOOLCHAIN
+from fa4opt.commands.arguments import load_family
 from fa4opt.commands.session import Request, open_session
 from fa4opt.commands.watching import Watcher
+from fa4opt.core.environment import local_card
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.paths import tuned_file
 from fa4opt.core.records import Record, now
 from fa4opt.judge.lab import Proposal
 from fa4opt.judge.session import Session
 from fa4opt.kernel import Kernel, default_kernels
+from fa4opt.knobs import Config, changes
 from fa4opt.runtime import tuned as stored
 from fa4opt.runtime.tuned import Tuned
 from fa4opt.workloads import parse_workload
+from fa4opt.workloads.classes import class_name, class_of
 
 
 class Examined(Record):
@@ -58,6 +64,39 @@ def tuned(
             examined = examine(source, jobs)
         found += examined
     return TunedConfigs(path=tuned_file(), entries=tuple(found))
+
+
+class Explained(Record):
+    shape: str
+    name: str  # of its class
+    kernel: str
+    config: Config
+    changes: Config = Field(exclude=True)  # from the plain config
+    origin: Literal["yours", "shipped", "rule"]
+    is_own: bool  # the entry is for this very class, and not for one near it
+    entry: Tuned | None
+    path: Path | None  # of the entry's file
+
+
+def explain(shape: str, kernel: str | None = None) -> Explained:
+    """The config that a call gets, and where it comes from. Needs no GPU, and compiles nothing."""
+    load_family(kernel)
+    workload, device = parse_workload(shape), local_card()[0]
+    source = Kernel.here(kernel, [workload])
+    source.require_supported(workload)
+    config, entry = stored.choose(source, workload, device)
+    origin = next((name for name, held in stored.stores().items() if entry in held), "rule")
+    return Explained(
+        shape=workload.key,
+        name=class_name(workload),
+        kernel=source.reference,
+        config=config,
+        changes=changes(source.info.plain, config),
+        origin=origin,
+        is_own=bool(entry) and class_of(parse_workload(entry.shape)) == class_of(workload),
+        entry=entry,
+        path={"yours": tuned_file(), "shipped": stored.shipped_file()}.get(origin),
+    )
 
 
 def examine(kernel: Kernel, jobs: int | None = None) -> list[Examined]:

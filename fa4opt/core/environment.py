@@ -77,9 +77,13 @@ def sign_of_gpu() -> str | None:
 
 
 def local_arch() -> str | None:
-    """Of the first visible GPU. NVML answers this without making a CUDA context."""
+    return local_card()[1]
+
+
+def local_card() -> tuple[str, str] | tuple[None, None]:
+    """The first visible GPU's name and architecture, which NVML gives with no CUDA context."""
     if not sign_of_gpu():
-        return None
+        return None, None
     import pynvml
 
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
@@ -89,6 +93,7 @@ def local_arch() -> str | None:
             card = pynvml.nvmlDeviceGetHandleByIndex(int(first))
         else:
             card = pynvml.nvmlDeviceGetHandleByUUID(first)
-        return arch_of(*pynvml.nvmlDeviceGetCudaComputeCapability(card))
+        arch = arch_of(*pynvml.nvmlDeviceGetCudaComputeCapability(card))
+        return pynvml.nvmlDeviceGetName(card), arch
     except pynvml.NVMLError:
-        return None
+        return None, None

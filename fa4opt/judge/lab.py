@@ -13,6 +13,8 @@ from fa4opt.knobs import Config, Knob, Value, read_config
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.run import Start
 from fa4opt.runtime import tuned
+from fa4opt.runtime.binaries import code_of
+from fa4opt.runtime.choices import Choice
 from fa4opt.trace.findings import Finding
 from fa4opt.workloads import Workload
 from fa4opt.workloads.gate import GateReport
@@ -38,6 +40,7 @@ class Lab:
     source: Source = "measured"
     regimes: Sequence[Regime] = ("burst", "sustained")
     card: str | None = None  # which of the run's GPUs
+    times_batches = True  # whether `time_each` can answer
     lookahead = 1  # how many configs are worth preparing ahead
     lanes = 1  # how many threads it takes to keep the GPU busy, while some wait for compiles
     resolution_pct = 0.0  # a smaller gain counts as noise, however steady the samples are
@@ -52,6 +55,17 @@ class Lab:
         if start == "plain":
             return self._kernel.info.plain
         return tuned.config_for(self._kernel, self.workload, self.environment.device)
+
+    def in_use(self, batch: Workload, candidate: Config) -> Config:
+        """What another batch of this class gets today. Raises `BadInput` unless that and the
+        candidate both run it on their binaries for this lab's workload."""
+        kernel = self._kernel
+        theirs = tuned.config_for(kernel, batch, self.environment.device)
+        for config in (candidate, theirs):
+            kernel.check(batch, config)
+            if len({code_of(Choice(kernel, each, config)) for each in (batch, self.workload)}) > 1:
+                raise BadInput("the batches of this class need different binaries")
+        return theirs
 
     def default(self) -> Config:
         """What the kernel's own rule chooses."""

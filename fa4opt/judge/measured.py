@@ -14,13 +14,14 @@ from fa4opt.judge import audit
 from fa4opt.judge.lab import Lab, Reference
 from fa4opt.judge.patches.sources import Sources, Stack
 from fa4opt.knobs import Config
+from fa4opt.ledger.classes import LoadClass
 from fa4opt.ledger.entries import warn_once
 from fa4opt.ledger.run import trace_path
 from fa4opt.trace.file import load_trace, save_trace
 from fa4opt.trace.findings import Finding
 from fa4opt.trace.record import QUICK, record_trace
 from fa4opt.trace.summary import summarize
-from fa4opt.workloads import Workload
+from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.gate import GateReport
 from fa4opt.workloads.sample import Sample
@@ -46,6 +47,12 @@ class MeasuredLab(Lab):
             self.lanes, self.resolution_pct = min(LANES, self.lookahead), QUICK_RESOLUTION_PCT
             if all(getattr(each, "memory_bound", False) for each in self.sample.batches):
                 self.regimes = ("burst",)  # moving bytes does not reach the power cap
+
+    @classmethod
+    def of(cls, runner: GpuRunner, tuned: LoadClass, sources: Sources) -> "MeasuredLab":
+        """For a class, on its own kernel."""
+        workload = parse_workload(tuned.shape)
+        return cls(runner.with_kernel(sources.original), workload, sources, tuned.sample)
 
     def patched(self, patches: Stack) -> "MeasuredLab":
         runner = self.runner.with_kernel(self._sources.kernel(patches))

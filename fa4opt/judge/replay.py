@@ -25,6 +25,7 @@ class RecordedLab(Lab):
 
     source = "recorded"
     regimes = ("burst",)
+    times_batches = False
 
     def __init__(self, pool: Pool, sources: Sources | None = None, card: str | None = None) -> None:
         self._sources, self.kernel, self.card = sources, pool.kernel, card

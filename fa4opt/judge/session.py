@@ -1,11 +1,12 @@
 """A run that is open for writing, with a lab for each of its shapes on each of its GPUs."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fa4opt.judge.judge import Judge
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.patches.sources import Sources
+from fa4opt.ledger.classes import LoadClass
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import current_patches
 from fa4opt.ledger.run import Run
@@ -23,6 +24,7 @@ class Session:
     more_labs: Stations = ()  # the same workloads on the other GPUs
     costs: Sequence[float] = ()  # of each workload in its model, if the shapes came from one
     warn: Warn = lambda _: None
+    classes: Mapping[str, LoadClass] = field(default_factory=dict)  # by their labs' workloads
 
     @property
     def patches(self) -> tuple[str, ...]:

@@ -7,7 +7,11 @@ from fa4opt.core.records import Record, Source
 from fa4opt.device.survey import BASELINE, TUNED, Survey, read_survey
 from fa4opt.ledger.history import Result, ShapeHistory
 from fa4opt.ledger.run import Settings, StoredMix
+from fa4opt.ledger.summary import ClassResult, load_speedup, next_commands, summarize
 from fa4opt.workloads.mix import Coverage
+from fa4opt.workloads.suites import title_of
+
+LONGEST_TITLE = 80
 
 
 class Overall(Record):
@@ -30,21 +34,33 @@ class Report(Record):
     device: str
     kernel: str
     run: Path
+    load_speedup: float  # over what was in use, counting only the winners that held up
+    classes: tuple[ClassResult, ...]
+    next: dict[str, str]  # commands, by what they are for
     results: tuple[Result, ...]
     calls: dict[str, int]  # by shape
     surveys: dict[str, Survey]
     overall: Overall | None
     coverage: Coverage | None  # if the shapes came from a model
 
+    def title(self, shape: str) -> str:
+        """For headings. A class's typical batch may take a page to write out."""
+        named = next((each.name for each in self.classes if each.shape == shape), shape)
+        return named if self.coverage or len(shape) > LONGEST_TITLE else title_of(shape)
+
 
 def make_report(folder: Path, settings: Settings, histories: Iterable[ShapeHistory]) -> Report:
     histories, mix = list(histories), StoredMix.of(folder)
     results = [history.result() for history in histories]
-    known = {each.shape: each.calls for each in mix.coverage.covered} if mix else {}
+    known = {e.shape: e.calls for e in (*mix.coverage.covered, *mix.classes)} if mix else {}
     calls = {result.shape: known.get(result.shape, 1) for result in results}
     found = (read_survey(folder, each.winner.shape, each.winner.identity) for each in histories)
     surveys = {survey.shape: survey for survey in found if survey}
+    classes = summarize(folder, settings, mix, results, surveys)
     return Report(
+        load_speedup=load_speedup(classes),
+        classes=tuple(classes),
+        next=next_commands(folder, settings, mix, classes),
         source=settings.source,
         device=settings.device,
         kernel=settings.kernel,

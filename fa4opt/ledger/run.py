@@ -1,6 +1,6 @@
 """A run's folder: its fixed settings in `run.json`, and its ledger."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -10,6 +10,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import LEDGER, MIX, SETTINGS, file_stem
 from fa4opt.core.records import Source, Stored, require_writable
 from fa4opt.kernel import Kernel
+from fa4opt.ledger.classes import LoadClass
 from fa4opt.ledger.entries import Entry, Ledger, each_entry, read_entries
 from fa4opt.workloads.mix import Coverage
 from fa4opt.workloads.saved_inputs import SavedInputs
@@ -24,6 +25,7 @@ class Settings(Stored):
 
     kernel: str
     kernel_digest: str
+    other_digests: dict[str, str] = {}  # of a load's other kernels, by name
     source: Source
     device: str
     toolchain: str
@@ -41,6 +43,31 @@ class StoredMix(Stored):
 
     weighted: bool  # they came from a model, so the budget follows their cost
     coverage: Coverage
+    classes: tuple[LoadClass, ...] = ()
+    arguments: tuple[str, ...] = ()  # that named the load on the command line
+    own_kernels: bool = False  # each class has the kernel that the runtime calls for it
+
+    @property
+    def shapes(self) -> list[str]:
+        """Those to search. An older run has no classes, and searches each of its shapes."""
+        return [each.shape for each in self.classes or self.coverage.covered]
+
+    def including(
+        self, kept: "StoredMix | None", opened: Sequence[LoadClass], entries: Sequence[Entry]
+    ) -> Self:
+        """With the classes that were just opened, and those of an earlier load that were begun."""
+        begun = {entry.shape for entry in entries}
+        known = {each.shape: each for each in (*self.classes, *opened)}
+        for each in kept.classes if kept else ():
+            if each.shape in begun and each.shape not in known:
+                known[each.shape] = each.but(share=0.0, weight=0.0)
+            elif each.shape in begun and each.tuning != known[each.shape].tuning:
+                raise BadInput(
+                    f"this run has tuned {each.name} on other batches, so its results cannot be "
+                    "continued. Choose a new --out."
+                )
+        unopened = not self.classes and {*self.shapes} - known.keys()  # in an older run
+        return self if unopened else self.but(classes=tuple(known.values()))
 
     @classmethod
     def of(cls, folder: Path) -> Self | None:
@@ -66,6 +93,11 @@ def kernel_of(settings: Settings, entries: Sequence[Entry]) -> Kernel:
     """As it is on the run's GPU."""
     kernel = Kernel.named(settings.kernel)
     return kernel.for_arch(entries[0].environment.arch) if entries else kernel
+
+
+def of_first_kernel(settings: Settings | None, entries: Iterable[Entry]) -> list[Entry]:
+    """Ideas and patches are for one kernel, though a load may have needed others."""
+    return [each for each in entries if not settings or each.kernel in (None, settings.kernel)]
 
 
 def trace_path(folder: Path, shape: str, identity: str | None) -> Path:
@@ -134,7 +166,14 @@ class Run:
                 )
         if [each.content for each in stored.inputs] != [each.content for each in wanted.inputs]:
             raise BadInput(f"{self.folder} was started with other --inputs. Choose a new --out.")
-        if stored.inputs != wanted.inputs:  # the files have moved
-            stored = stored.but(inputs=wanted.inputs)
+        for name, digest in wanted.other_digests.items() if stored.source == "measured" else ():
+            if stored.other_digests.get(name, digest) != digest:
+                raise BadInput(
+                    f"{self.folder} was started with another source of the {name} kernel, so its "
+                    "results cannot be continued. Choose a new --out."
+                )
+        others = wanted.other_digests | stored.other_digests
+        if (stored.inputs, stored.other_digests) != (wanted.inputs, others):  # files may have moved
+            stored = stored.but(inputs=wanted.inputs, other_digests=others)
             stored.write(self.folder / SETTINGS)
         return stored

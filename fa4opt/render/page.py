@@ -13,14 +13,14 @@ from rich.console import Console
 from rich.terminal_theme import TerminalTheme
 
 from fa4opt.core.errors import BadInput
-from fa4opt.core.paths import bundled
+from fa4opt.core.paths import bundled, file_stem
 from fa4opt.core.records import now, replacing
 from fa4opt.knobs import changes, spell, spell_config
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory
 from fa4opt.ledger.report import Report
 from fa4opt.ledger.run import trace_path
-from fa4opt.render import charts
+from fa4opt.render import charts, summary
 from fa4opt.render.diff import draw_diff
 from fa4opt.render.search import outcome, ranked_credits
 from fa4opt.render.text import Lines, duration, energy, gain, printable
@@ -52,7 +52,8 @@ def write_page(
     templates.filters |= {"duration": duration, "energy": energy, "gain": gain, "spell": spell}
     templates.filters |= {"config": spell_config, "credits": ranked_credits, "outcome": outcome}
     templates.tests["fp8"] = is_fp8
-    results = sorted(report.results, key=lambda each: -report.calls[each.shape] * each.ms)
+    shares = {each.shape: each.share for each in report.classes}
+    results = sorted(report.results, key=lambda each: -shares[each.shape])
     sections = [
         {
             "result": result,
@@ -67,12 +68,14 @@ def write_page(
     page = templates.get_template("page.html").render(
         report=report,
         results=results,
+        anchors={each.shape: file_stem(each.shape) for each in results[:DETAILED_SHAPES]},
         sections=sections,
         rejections=rejections.most_common(),
         peers=list(dict.fromkeys(p for each in report.surveys.values() for p in each.against)),
         entries=len(entries),
         written=now(),
         chart=charts,
+        summary=summary,
     )
     with replacing(path) as draft:
         draft.write_text(printable(page), encoding="utf-8")

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 from fa4opt.commands.benchmarking import Bench, Row
 from fa4opt.commands.doctor import Diagnosis
 from fa4opt.core.paths import tuned_file
-from fa4opt.knobs import Knob, spell
+from fa4opt.knobs import Knob, spell, spell_config
 from fa4opt.render.text import Lines, heading, indented, table, text, warning
+from fa4opt.workloads import Workload
 from fa4opt.workloads.mix import Coverage, Mix
 from fa4opt.workloads.requests import starts_with_requests
 
 if TYPE_CHECKING:
-    from fa4opt.commands.tuned import Examined
+    from fa4opt.commands.tuned import Examined, Explained
 
 LISTED = 20  # unsupported calls
 
@@ -61,7 +62,13 @@ def _fp8_errors(rows: list[Row], names: list[str]) -> Lines:
 
 def draw_shapes(mix: Mix, coverage: Coverage) -> Lines:
     shares, lines = {each.shape: each.share for each in coverage.covered}, Lines()
-    for workload in mix.workloads:
+    for name, batches in _sampled_classes(mix).items():
+        share = sum(shares.get(each.key, 0) for each in batches)
+        calls = f"{sum(mix.calls[each] for each in batches):,} calls"
+        lines.append(heading(name, f"{calls}, {share:.1%} of the {coverage.basis}"))
+        typical = sorted(batches, key=lambda each: each.bytes)[len(batches) // 2]
+        lines.append(indented(text(f"{len(batches)} batches, such as {typical.description}")))
+    for workload in (each for each in mix.workloads if each not in mix.sampled):
         notes = [f"{mix.calls[workload]:,} calls"] if mix.calls[workload] > 1 else []
         if len(mix.calls) > 1 and workload.key in shares:
             notes.append(f"{shares[workload.key]:.1%} of the {coverage.basis}")
@@ -73,6 +80,15 @@ def draw_shapes(mix: Mix, coverage: Coverage) -> Lines:
         lines += [indented(text(each)) for each in details]
     worth_saying = coverage.unsupported or coverage.notes
     return [*lines, *(draw_coverage(coverage) if worth_saying else ())]
+
+
+def _sampled_classes(mix: Mix) -> dict[str, list[Workload]]:
+    """The costliest first."""
+    classes: dict[str, list[Workload]] = {}
+    for each in (each for each in mix.workloads if each in mix.sampled):
+        classes.setdefault(mix.names[each], []).append(each)
+    shares = {each.shape: each.share for each in mix.coverage().covered} if classes else {}
+    return dict(sorted(classes.items(), key=lambda pair: -sum(shares[b.key] for b in pair[1])))
 
 
 def draw_coverage(coverage: Coverage) -> Lines:
@@ -100,13 +116,32 @@ def draw_tuned(found: Sequence["Examined"]) -> Lines:
     lines: Lines = []
     for (store, device), group in groupby(found, lambda each: (each.store, each.entry.device)):
         rows = [
-            (text(each.state, styles.get(each.state, "bold red")), each.entry.shape, each.detail)
+            (text(each.state, styles.get(each.state, "bold red")), each.entry.title, each.detail)
             for each in group
         ]
         lines += [heading(device, store), indented(table(("", "", ""), rows, "llw"))]
     if any(each.state == "stale" for each in found):
         lines.append(text("On a GPU, `fa4opt tuned --recheck` judges the stale ones again."))
     return [*lines, text(f"Yours are kept in {tuned_file()}", "dim")]
+
+
+def draw_explained(found: "Explained") -> Lines:
+    entry, lines = found.entry, Lines()
+    lines.append(heading(found.name, f"the {found.kernel} kernel"))
+    lines.append(indented(text(spell_config(found.changes) or "the plain config")))
+    if not entry:
+        lines.append(text("It comes from the kernel's own rule: no tuned config serves this call."))
+        return lines
+    store = f"your {found.path}" if found.origin == "yours" else "the shipped table"
+    tuned_for = "this very call" if found.is_own else f"{entry.title}, the nearest that suits it"
+    tuned_for = "this class" if found.is_own and entry.for_class else tuned_for
+    lines.append(text(f"It comes from {store}, and was tuned for {tuned_for}."))
+    said = f"It was gated and timed on an {entry.device}, on {entry.time[:10]}"
+    if measured := entry.measured:
+        said += f", in the run {measured.run}: {measured.speedup:.3f}x what was in use"
+        if measured.batches:
+            said += f" on {measured.batches} unseen batches, and at worst {measured.worst:.3f}x"
+    return [*lines, text(f"{said}.")]
 
 
 def draw_knobs(knobs: Sequence[Knob]) -> Lines:

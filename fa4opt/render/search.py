@@ -12,6 +12,7 @@ from fa4opt.knobs import Config, changes, spell, spell_config
 from fa4opt.ledger.entries import FINDINGS, LIKELY, SEED, Credit, Entry, spell_rate
 from fa4opt.ledger.history import Result
 from fa4opt.ledger.report import Report
+from fa4opt.render.summary import draw_summary
 from fa4opt.render.text import (
     Lines,
     device_line,
@@ -26,7 +27,6 @@ from fa4opt.render.text import (
     warning,
 )
 from fa4opt.workloads.attention import is_fp8
-from fa4opt.workloads.suites import title_of
 
 if TYPE_CHECKING:
     from fa4opt.agent.idea_judge import Answer
@@ -96,12 +96,12 @@ def disturbances(entry: Entry) -> dict[str, str]:
 
 
 def draw_log(report: Report, shown: Sequence[Entry], configs: Configs) -> Lines:
-    lines: Lines = [device_line(report.device, report.source)]
+    lines: Lines = [device_line(report.device, report.source), *draw_summary(report)]
     by_shape: dict[str, list[Entry]] = {}
     for entry in shown:
         by_shape.setdefault(entry.shape, []).append(entry)
     for shape, own in by_shape.items():
-        lines += ["", heading(shape, "gains are over the incumbent of the time")]
+        lines += ["", heading(report.title(shape), "gains are over the incumbent of the time")]
         lines += (entry_row(entry, configs, brief=False) for entry in own)
     return [*lines, *draw_report(report)]
 
@@ -111,14 +111,12 @@ def draw_searched(found: "Searched") -> Lines:
     lines: Lines = ["", recorded_banner(found.device)] if found.source == "recorded" else []
     lines += draw_report(found)
     for shape, recipe in found.recipes.items():
-        lines += ["", heading(shape, "without fa4opt"), verbatim(recipe)]
+        lines += ["", heading(found.title(shape), "without fa4opt"), verbatim(recipe)]
     if found.not_begun:
-        shapes = f"{found.not_begun} of the {found.not_begun + len(found.results)} shapes"
-        lines += ["", warning(f"The time ran out before {shapes} began.")]
-    lines += ["", text(f"`fa4opt log {found.run}` shows every verdict.", "dim")]
-    if found.kept_in:
-        lines.append(text(f"The winners are kept in {found.kept_in}", "dim"))
-    return lines
+        classes = f"{found.not_begun} of the {found.not_begun + len(found.results)} classes"
+        lines += ["", warning(f"The time ran out before {classes} began.")]
+    lines += ["", *draw_summary(found)]
+    return [*lines, text(f"`fa4opt log {found.run}` shows every verdict.", "dim")]
 
 
 def draw_report(report: Report) -> Lines:
@@ -127,14 +125,17 @@ def draw_report(report: Report) -> Lines:
         speed = f"{duration(result.ms)}, {result.rate}"
         if result.error is not None and is_fp8(result.shape):
             speed += f", error {result.error:.2%}"
-        lines += ["", heading(f"{title_of(result.shape)}: {speed}")]
+        lines += ["", heading(f"{report.title(result.shape)}: {speed}")]
         survey = report.surveys.get(result.shape)
         lines += map(indented, _result(result) + (_survey(survey) if survey else []))
     if len(report.results) > 1 and (total := report.overall):
         saved = ""
         if (share := total.energy_saved) is not None:
             saved = f", {abs(share):.1%} {'less' if share >= 0 else 'more'} energy"
-        lines += ["", heading(f"Weighted by calls: {total.speedup:.3f}x the baseline{saved}")]
+        lines += [
+            "",
+            heading(f"On the batches that were searched: {total.speedup:.3f}x the baseline{saved}"),
+        ]
     return lines
 
 

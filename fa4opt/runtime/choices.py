@@ -9,9 +9,9 @@ from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.knobs import Config, Value, read_config
 from fa4opt.runtime import tuned
 from fa4opt.spec import DEFAULT_KERNEL, default_kernel
-from fa4opt.workloads import Workload
+from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.classes import NOMINAL_KEYS, SizeClass
-from fa4opt.workloads.dense import Shape, parse_shape
+from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.ragged import Batch
 
@@ -62,7 +62,8 @@ def choose_dense(shape: Shape, card: Card, overrides: Overrides = ()) -> Choice 
     call = as_ragged(shape)
     if ragged and not overrides:
         config, entry = tuned.choose(ragged, shape, card.name, card.tuned_file)
-        if entry and as_ragged(parse_shape(entry.shape)) == call:
+        tuned_for = entry and parse_workload(entry.shape)
+        if isinstance(tuned_for, Shape) and as_ragged(tuned_for) == call:
             return call._replace(tuned_config=tuple(config.items()))
     return call
 

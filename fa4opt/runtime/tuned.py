@@ -2,11 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from filelock import FileLock
 from pydantic import ConfigDict, ValidationError
@@ -19,10 +19,26 @@ from fa4opt.core.paths import bundled, tuned_file
 from fa4opt.core.records import Record, Stored, first_problem
 from fa4opt.kernel import Kernel, SpecFailed
 from fa4opt.knobs import Config
+from fa4opt.runtime.by_class import ClassIndex
 from fa4opt.workloads import Workload, parse_workload
+from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.classes import CallClass
 from fa4opt.workloads.families import family_of
+from fa4opt.workloads.ragged import Batch
+
+if TYPE_CHECKING:
+    from fa4opt.runtime.nearest import NearestIndex
 
 Version = tuple[int, int, int] | None  # of a file, if it exists
+
+
+class Measured(Record):
+    """Against the config that was in use, on batches that the search never timed."""
+
+    speedup: float
+    worst: float  # of the parts of the class
+    batches: int
+    run: str
 
 
 class Tuned(Record):
@@ -36,10 +52,17 @@ class Tuned(Record):
     arch: str | None = None
     sms: int = SM90.sms  # an identity depends on it; entries that lack it are from H100s and H200s
     rejected: str | None = None  # why it failed when it was checked again; it is then not used
+    for_class: str | None = None  # the class of ragged calls that `shape` is typical of
+    lends: bool = False  # it also serves the classes that are like its own
+    measured: Measured | None = None
+
+    @property
+    def title(self) -> str:
+        return self.for_class or self.shape
 
     @property
     def slot(self) -> tuple[str, str, str]:
-        return self.kernel, self.device, self.shape
+        return self.kernel, self.device, self.title
 
 
 class Store(Stored):
@@ -115,8 +138,8 @@ def stores() -> dict[str, tuple[Tuned, ...]]:
 def snapshot(path: Path) -> tuple[Tuned, ...]:
     """Write the entries that are in force into one file, and return them."""
     yours, shipped = stores().values()
-    own = {(entry.kernel, entry.shape) for entry in yours}
-    entries = (*yours, *(entry for entry in shipped if (entry.kernel, entry.shape) not in own))
+    own = {(entry.kernel, entry.title) for entry in yours}
+    entries = (*yours, *(entry for entry in shipped if (entry.kernel, entry.title) not in own))
     Store(entries=entries).write(path)
     return entries
 
@@ -138,57 +161,81 @@ class _Candidate(NamedTuple):
 
 
 class _Index:
-    """The usable entries of one kernel and one family."""
+    """The usable entries of one kernel.
 
-    def __init__(self, candidates: list[_Candidate]) -> None:
-        from fa4opt.runtime.nearest import NearestIndex  # so that NumPy loads only when needed
+    An entry for a class serves only that class, on which it was confirmed, unless it lends its
+    config as the shipped ones do. An entry for one shape serves the nearest shapes.
+    """
 
-        self._candidates = candidates
-        self._nearest = NearestIndex([each.workload for each in candidates])
+    def __init__(self, kernel: Kernel, entries: Sequence[Tuned]) -> None:
+        self._classes: ClassIndex[_Candidate] = ClassIndex()
+        self._shapes: dict[str, list[_Candidate]] = {}  # by family
+        self._nearest: dict[str, NearestIndex] = {}
+        rejected = [(e.shape, e.config) for e in entries if e.rejected]
+        for entry in entries:
+            if (entry.shape, entry.config) not in rejected:
+                with suppress(BadInput):  # its shape or its knobs are not known here
+                    self._add(kernel, entry)
+
+    def _add(self, kernel: Kernel, entry: Tuned) -> None:
+        kernel.require_declared(workload := parse_workload(entry.shape))
+        candidate = _Candidate(entry, workload, kernel.read_stored(entry.config))
+        if isinstance(workload, Batch):
+            self._classes.add(CallClass.of(workload), candidate, entry.lends)
+        if not entry.for_class:
+            self._shapes.setdefault(family_of(workload).name, []).append(candidate)
 
     def best_first(self, workload: Workload) -> Iterator[tuple[_Candidate, bool]]:
-        """Each candidate, and whether it was tuned for this very workload."""
-        same = self._nearest.same_as(workload)
+        """Each candidate, and whether it was tuned for this very workload or its class."""
+        call = None
+        if self._classes and isinstance(workload, Attention):
+            # A ragged kernel runs a dense forward pass as the same requests.
+            call = CallClass.of(workload) if workload.ragged or not workload.backward else None
+        is_batch = isinstance(workload, Batch)
+        own = [(each, True) for each in self._classes.own(call)] if call else []
+        if is_batch:
+            yield from own
+        yield from self._by_shape(workload)
+        if call:
+            yield from () if is_batch else own
+            yield from ((each, False) for each in self._classes.nearest_first(call))
+
+    def _by_shape(self, workload: Workload) -> Iterator[tuple[_Candidate, bool]]:
+        if not (candidates := self._shapes.get(family := family_of(workload).name)):
+            return
+        if not (nearest := self._nearest.get(family)):
+            from fa4opt.runtime.nearest import NearestIndex  # so that NumPy loads only when needed
+
+            nearest = self._nearest[family] = NearestIndex([each.workload for each in candidates])
+        same = nearest.same_as(workload)
         for position in same:
-            yield self._candidates[position], True
-        for position in self._nearest.nearest_first(workload):
+            yield candidates[position], True
+        for position in nearest.nearest_first(workload):
             if position not in same:
-                yield self._candidates[position], False
+                yield candidates[position], False
 
 
 @lru_cache(maxsize=32)
-def _index(
-    kernel: Kernel, family: str, device: str | None, path: Path, version: Version
-) -> _Index | None:
-    fitting = [
-        entry
-        for entries in (_read(path, version), _shipped())
-        for entry in sorted(entries, key=lambda entry: entry.device != device)
-        if entry.kernel == kernel.reference and entry.arch in (None, kernel.arch)
-    ]
-    rejected = [(entry.shape, entry.config) for entry in fitting if entry.rejected]
-    candidates = []
-    for entry in fitting:
-        with suppress(BadInput):  # its shape or its knobs are not known here
-            kernel.require_declared(workload := parse_workload(entry.shape))
-            if family_of(workload).name == family and (entry.shape, entry.config) not in rejected:
-                candidates.append(_Candidate(entry, workload, kernel.read_stored(entry.config)))
-    return _Index(candidates) if candidates else None
+def _index(kernel: Kernel, device: str | None, path: Path, version: Version) -> _Index:
+    def fitting(entries: Sequence[Tuned]) -> list[Tuned]:
+        own = (e for e in entries if e.kernel == kernel.reference and e.arch in (None, kernel.arch))
+        return sorted(own, key=lambda entry: (entry.device != device, not entry.for_class))
+
+    return _Index(kernel, fitting(_read(path, version)) + fitting(_shipped()))
 
 
 def choose(
     kernel: Kernel, workload: Workload, device: str | None = None, file: Path | None = None
 ) -> tuple[Config, Tuned | None]:
-    """The config of the nearest tuned shape that can run this one, and its entry; else the
-    kernel's default.
+    """The config of this call's class, or of the nearest tuned one that can run it, and its entry;
+    else the kernel's default.
 
-    Among equally near shapes the user's entry beats a shipped one, and this card's beats another's.
+    Among equally near ones the user's entry beats a shipped one, and this card's beats another's.
     `file` is read in place of the user's.
     """
     kernel.require_declared(workload)
     path = file or _user_file()
-    index = _index(kernel, family_of(workload).name, device, path, _version(path))
-    for candidate, is_own in index.best_first(workload) if index else ():
+    for candidate, is_own in _index(kernel, device, path, _version(path)).best_first(workload):
         if not (is_own or kernel.transfers(candidate.workload, workload)):
             continue
         try:
@@ -231,7 +278,7 @@ def is_stale(
 
 
 def save(entry: Tuned) -> None:
-    """Replace the entry for the same kernel, card and shape. All others stay as they were."""
+    """Replace the entry for the same kernel, card and class or shape. All others stay."""
     if _is_pipe_or_device(path := tuned_file()):
         Store(entries=(entry,)).write(path)
         return
@@ -240,9 +287,12 @@ def save(entry: Tuned) -> None:
     with FileLock(path.with_name(f".{path.name}.lock")):
         stored = _AnyStore.read(path).entries if path.exists() else ()
         kept = [other for other in stored if _slot(other) != entry.slot]
-        _AnyStore(entries=tuple(sorted([*kept, entry.model_dump()], key=_slot))).write(path)
+        _AnyStore(
+            entries=tuple(sorted([*kept, entry.model_dump(exclude_none=True)], key=_slot))
+        ).write(path)
 
 
 def _slot(stored: Any) -> tuple[str, ...]:
     fields = stored if isinstance(stored, dict) else {}
-    return tuple(str(fields.get(name)) for name in ("kernel", "device", "shape"))
+    title = fields.get("for_class") or fields.get("shape")
+    return str(fields.get("kernel")), str(fields.get("device")), str(title)

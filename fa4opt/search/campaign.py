@@ -112,7 +112,7 @@ class Campaign:
 
     def _close(self, judge: Judge) -> None:
         judge.confirm()
-        keep_winner(judge.lab, judge.history)
+        keep_winner(self._session, judge.lab, judge.history)
         if self._peers or not judge.hurried:
             self._survey(judge.lab, judge.history, judge.hurried)
         self.done = True

@@ -153,6 +153,7 @@ def read_load(served: Served, traffic: Traffic) -> Mix:
             for call, layers in served.calls_of([*engine.decoding(offset), *run.prompts]).items():
                 name = run.step.name if isinstance(call, Foreign) else class_name(call)
                 mix.add(call, max(1, round(steps * layers)), name=name)
+    mix.sampled = set(mix.calls)
     return mix
 
 

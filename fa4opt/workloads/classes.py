@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from typing import NamedTuple
 
-from fa4opt.workloads.attention import MAX_DECODE_QUERIES
+from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.ragged import Batch
@@ -74,8 +74,8 @@ class CallClass(NamedTuple):
     step: Step
 
     @classmethod
-    def of(cls, batch: Batch) -> "CallClass":
-        sizes = SizeClass.of(len(batch.requests), batch.total_queries, batch.max_queries)
+    def of(cls, batch: Attention) -> "CallClass":
+        sizes = SizeClass.of(batch.request_count, batch.total_queries, batch.max_queries)
         return cls(batch.features, sizes.step)
 
     @property

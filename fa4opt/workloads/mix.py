@@ -63,6 +63,7 @@ class Mix:
     notes: list[str] = field(default_factory=list)
     names: dict[Call, str] = field(default_factory=dict)
     estimated: set[Call] = field(default_factory=set)  # whose requests' lengths are estimates
+    sampled: set[Call] = field(default_factory=set)  # from the class that names them
 
     def add(self, call: Call, times: int = 1, gpu_us: float = 0, name: str | None = None) -> None:
         """`gpu_us` is for all of the `times` together. A call keeps its first name."""
@@ -76,6 +77,7 @@ class Mix:
             self.add(call, times, other.gpu_us[call], other.names.get(call))
         self.notes += [note for note in other.notes if note not in self.notes]
         self.estimated |= other.estimated
+        self.sampled |= other.sampled
 
     @property
     def workloads(self) -> list[Workload]:

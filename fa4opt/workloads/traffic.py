@@ -2,18 +2,19 @@
 
 import csv
 import gzip
-import json
 import math
 import re
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 from fa4opt.core.errors import BadInput
 from fa4opt.core.text import decode
@@ -32,6 +33,8 @@ _OUT = re.compile(
 )
 _BLOCKS = re.compile(r"hashids")
 _SUGGESTS_SHARING = re.compile(r"prefix|cache|hash")
+_LINE_END = re.compile(r"\r\r?\n|\r(?=\r?[^\r\n]|\r\r)")
+_EPOCH = datetime(1970, 1, 1)
 _PER_SECOND = {"s": 1, "sec": 1, "seconds": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _NEEDED = (
     "Traffic needs each request's arrival and its tokens in and out, in columns such as TIMESTAMP, "
@@ -47,6 +50,9 @@ class Traffic:
     max_batched_tokens: int = 8192  # as vLLM's server has it on an H100
     max_requests: int = 1024  # likewise
     step_ms: float = 8  # to read the weights once: those of 8B parameters, on an H100
+
+
+BATCHING = ("max_batched_tokens", "max_requests", "step_ms")
 
 
 class _Columns(NamedTuple):
@@ -92,14 +98,17 @@ class Requests:
         self._block_starts.append(len(self._blocks))
 
     def _add_blocks(self, blocks: Any, tokens: int) -> None:
-        if not isinstance(blocks, list) or not {*map(type, blocks)} <= {int, str}:
-            raise BadInput("hash_ids is not a list of whole numbers")
+        try:
+            self._blocks.fromlist(blocks)
+        except (TypeError, OverflowError):
+            if not isinstance(blocks, list) or not {*map(type, blocks)} <= {int, str}:
+                raise BadInput("hash_ids is not a list of whole numbers") from None
+            self._blocks.extend(map(hash, blocks))
         if len(blocks) > tokens // BLOCK_TOKENS + 1:
             raise BadInput(
                 f"it has {len(blocks)} hash_ids for {tokens} tokens, and each must stand for "
                 f"{BLOCK_TOKENS}"
             )
-        self._blocks.extend(map(hash, blocks))
         if len(self._blocks) > MAX_BLOCKS:
             raise BadInput(f"the file is over the limit of {MAX_BLOCKS:,} hash_ids; give a part")
 
@@ -113,7 +122,8 @@ class _Lines:
     def __iter__(self) -> Iterator[str]:
         rest = ""
         for text in chain(decode(self._chunks, "replace"), "\n"):
-            *lines, rest = re.split(r"\r+\n|\n|\r(?=[^\r\n])", rest + text)
+            text = rest + text
+            *lines, rest = (_LINE_END.sub("\n", text) if "\r" in text else text).split("\n")
             for line in lines:
                 self.number += 1
                 yield line
@@ -164,9 +174,9 @@ def _json_rows(lines: Iterator[str]) -> Rows:
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"it is not JSON: {getattr(error, 'msg', error)}") from None
+        return from_json(text)
+    except ValueError as error:
+        raise BadInput(f"it is not JSON: {str(error).replace('line 1 ', '')}") from None
 
 
 def _table_rows(lines: Iterator[str]) -> Rows:
@@ -240,7 +250,9 @@ def _arrival(value: Any, name: str) -> tuple[float, bool]:
     if isinstance(value, str) and (value[4:5] in "-/" or ":" in value) and len(value) >= 10:
         try:
             moment = datetime.fromisoformat(value.replace("/", "-"))
-            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), True
+            return (
+                moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
+            ), True
         except ValueError:
             pass
     elif type(value) in (int, float, str):
@@ -255,7 +267,10 @@ def _decimal(text: str) -> float | None:
 
 
 def _tokens(value: Any, name: str) -> int:
-    count = value if type(value) is int else whole(str(value).lower())
+    count = value
+    if type(value) is not int:
+        text = str(value)
+        count = int(text) if text.isdecimal() and len(text) < 20 else whole(text.lower())
     if count is None or not 0 <= count <= MAX_LENGTH:
         raise BadInput(f"{name} is {str(value)[:40]!r}, not a number of tokens")
     return count

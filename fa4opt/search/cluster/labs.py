@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, cast
@@ -15,14 +15,14 @@ from fa4opt.device.messages import Regime, Timings
 from fa4opt.device.survey import Survey
 from fa4opt.judge.lab import Lab, Reference
 from fa4opt.judge.patches.sources import Sources
-from fa4opt.judge.replay import RecordedLab
+from fa4opt.judge.recorded_load import lab_of
 from fa4opt.judge.session import Stations, Warn
 from fa4opt.knobs import Config
 from fa4opt.ledger.run import Settings, read_settings
 from fa4opt.search.cluster.driver import Actor, RayBuilder, connected, cores, start_actors
 from fa4opt.search.cluster.node import Order
 from fa4opt.trace.findings import Finding
-from fa4opt.workloads import parse_workload
+from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.gate import GateReport
 
 MAX_JOBS = 256
@@ -70,6 +70,11 @@ class RayLab:
         builds = self._submit([config, reference.config])
         return self._ask("time", builds, config, reference, rounds, regime)
 
+    def time_each(
+        self, configs: Sequence[Config], batches: Sequence[Workload], rounds: int
+    ) -> list[Timings]:
+        return self._ask("time_each", self._submit([*configs]), configs, batches, rounds)
+
     def findings(self, config: Config) -> tuple[Finding, ...]:
         return self._ask("findings", self._submit([config]), config)
 
@@ -94,16 +99,20 @@ class RayLab:
 
 @contextmanager
 def open_cluster(
-    address: str, sources: Sources, order: Order, jobs: int | None, warn: Warn
+    address: str, sources: Mapping[str, Sources], order: Order, jobs: int | None, warn: Warn
 ) -> Iterator[Stations]:
     with connected(address):
-        actors = _alike(_opened(order, warn), read_settings(sources.folder), warn)
+        own = [sources[each.kernel] for each in order.classes]
+        actors = _alike(_opened(order, warn), read_settings(own[0].folder), warn)
         environment = next(iter(actors.values()))
-        kernel = sources.original.for_arch(environment.arch)
-        labs: Sequence[Lab] = [*map(RecordedLab, order.pools)]
-        labs = labs or [Lab(kernel, parse_workload(each), environment) for each in order.shapes]
+        labs: list[Lab] = [*map(lab_of, order.pools)]
+        for each, source in zip(order.classes, own, strict=True) if not labs else ():
+            kernel = source.original.for_arch(environment.arch)
+            labs.append(lab := Lab(kernel, parse_workload(each.shape), environment))
+            lab.sample = each.sample
+        pairs = list(zip(labs, own, strict=True))
         with RayBuilder(environment.arch, jobs or min(MAX_JOBS, cores())) as builder:
-            yield [[cast(Lab, RayLab(lab, a, builder, sources)) for lab in labs] for a in actors]
+            yield [[cast(Lab, RayLab(lab, a, builder, s)) for lab, s in pairs] for a in actors]
 
 
 def _opened(order: Order, warn: Warn) -> Actors:

@@ -19,10 +19,10 @@ from fa4opt.judge.lab import Lab
 from fa4opt.judge.measured import MeasuredLab
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.pool import Pool
-from fa4opt.judge.replay import RecordedLab
+from fa4opt.judge.recorded_load import lab_of
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import Value
-from fa4opt.workloads import parse_workload
+from fa4opt.ledger.classes import LoadClass
 from fa4opt.workloads.saved_inputs import SavedInputs
 
 Files = dict[str, bytes]  # by name
@@ -53,8 +53,8 @@ class Source(NamedTuple):
 class Order(NamedTuple):
     """What each actor is to measure."""
 
-    source: Source
-    shapes: Sequence[str]  # as text, since their family may come with the kernel
+    sources: Sequence[Source]
+    classes: Sequence[LoadClass]  # their shapes are text, since a family may come with its kernel
     seed: int
     inputs: Sequence[SavedInputs]
     pools: Sequence[Pool]  # if there are any, it serves their recorded timings
@@ -100,11 +100,12 @@ class Station:
         self._traces = Path(self._scratch.name, "traces")
         labs: Sequence[Lab]
         try:
-            kernel = order.source.open()
-            if not (labs := [*map(RecordedLab, order.pools)]):
-                runner = open_runner(kernel, "cuda", 1, order.seed, inputs=order.inputs)
-                sources = Sources(Path(self._scratch.name), runner.kernel)
-                labs = [MeasuredLab(runner, parse_workload(s), sources) for s in order.shapes]
+            kernels = [each.open() for each in order.sources]
+            if not (labs := [*map(lab_of, order.pools)]):
+                runner = open_runner(kernels[0], "cuda", 1, order.seed, inputs=order.inputs)
+                folder, arch = Path(self._scratch.name), runner.environment.arch
+                sources = {each.reference: Sources(folder, each.for_arch(arch)) for each in kernels}
+                labs = [MeasuredLab.of(runner, c, sources[c.kernel]) for c in order.classes]
         except Fa4optError as error:
             return error
         self._labs = {lab.workload.key: lab for lab in labs}
