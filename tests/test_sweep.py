@@ -88,6 +88,17 @@ def test_time_goes_where_the_time_is(tmp_path, monkeypatch):
         assert len(search(session, Budget(seconds=0))) == 1
 
 
+def test_a_shape_too_small_to_afford_a_start_leaves_its_time_to_the_others(tmp_path, monkeypatch):
+    steps = []
+    slowed(monkeypatch, 0, steps.append)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=steps.__len__))
+    with replay(tmp_path, coverage=model(1, 1)) as session:
+        session.labs[0].source = "measured"
+        monkeypatch.setattr("fa4opt.search.campaign.keep_winner", lambda *_: None)
+        (long,) = search(session, Budget(seconds=15))
+    assert long.baseline.shape == LONG.key and len(long.trials) >= 14
+
+
 def test_a_shape_that_is_near_its_floor_leaves_its_time_to_the_others(tmp_path, monkeypatch):
     steps, trials = [], {}
     slowed(monkeypatch, 0, steps.append)

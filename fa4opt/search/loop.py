@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +19,7 @@ FEWEST_TRIALS = 8  # for a cheap shape: enough for its seeds and its findings
 EVEN_SHARE = 0.1  # of the time, which is shared equally whatever the shapes cost
 # Shares of a shape's time that lie above the floor: until it is measured, and however near it is.
 USUAL_GAP, LEAST_GAP = 0.2, 0.08
+FEWEST_SECONDS = 20  # of a thread. With fewer, a class would get no further than its first compile
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class _Sweep:
         self._before = histories_by_shape(session.run.ledger.entries)
         measured = session.labs[0].source == "measured"
         self._earlier = earlier_histories(session.run.folder) if measured else {}
+        self._fewest_seconds = FEWEST_SECONDS if measured else 0
         costs = session.costs or [1.0] * len(session.labs)
         self._shares = [
             (1 - EVEN_SHARE) * cost / sum(costs) + EVEN_SHARE / len(costs) for cost in costs
@@ -113,35 +115,39 @@ class _Sweep:
     def _wait_for_task(
         self, labs: Sequence[Lab], last: Campaign | None
     ) -> tuple[Campaign, Task] | None:
-        """Threads spread over the shapes, and share one only when they outnumber the shapes."""
         with self._changed:
-            while not self._error and (open_ones := list(self._open())):
-                open_ones.sort(key=lambda pair: (pair[1].running, pair[1] is not last))
-                at_once = min(len(open_ones), self._alive)
-                for index, campaign in open_ones:
-                    compilers = math.ceil(labs[index].lookahead / at_once)
-                    if task := campaign.next_task(labs[index], self._left(index), compilers):
+            while not self._error and (left := self._seconds_left()):
+                for index in sorted(left, key=lambda index: self._turn(index, last)):
+                    campaign, lab = self._campaigns[index], labs[index]
+                    threads = max(campaign.running + 1, self._alive / len(left))
+                    compilers = math.ceil(lab.lookahead * min(1, threads / self._alive))
+                    if task := campaign.next_task(lab, left[index], compilers):
                         campaign.running += 1
                         return campaign, task
                 self._changed.wait()
         return None
 
-    def _open(self) -> Iterator[tuple[int, Campaign]]:
-        # A model may have hundreds of shapes. Once the time is up, only its first is begun.
-        late = bool(self._session.costs) and time.monotonic() >= self._end
-        for index, campaign in enumerate(self._campaigns):
-            if not campaign.done and not (late and index and not campaign.begun):
-                yield index, campaign
-
-    def _left(self, index: int) -> float:
-        """Its seconds of a GPU. Unfinished shapes share the time by what each could gain."""
-        if math.isinf(self._end) or (left := self._end - time.monotonic()) <= 0:
-            return self._end - time.monotonic()
-        pairs = zip(self._campaigns, self._shares, strict=True)
-        worth = {each: share * _room(each.gap) for each, share in pairs if not each.done}
-        whole = left * self._alive + sum(each.spent for each in worth)
+    def _turn(self, index: int, last: Campaign | None) -> tuple[float, bool]:
+        """Against the clock, shapes have threads by their shares. Otherwise threads spread over
+        the shapes, and share one only when they outnumber them."""
         campaign = self._campaigns[index]
-        return (whole * worth[campaign] / sum(worth.values()) - campaign.spent) / self._lanes
+        share = 1 if math.isinf(self._end) else self._shares[index]
+        return (campaign.running + 1) / share, campaign is not last
+
+    def _seconds_left(self) -> dict[int, float]:
+        """Of a GPU, for each shape that is to be worked on. They share the time by what each could
+        gain. A load may have hundreds, and those that would get too little are not begun."""
+        campaigns, left = self._campaigns, self._end - time.monotonic()
+        worth = {n: self._shares[n] * _room(c.gap) for n, c in enumerate(campaigns) if not c.done}
+        optional = [n for n in worth if n and self._session.costs and not campaigns[n].begun]
+        if left <= 0 or math.isinf(left):
+            return dict.fromkeys(sorted(worth.keys() - {*(optional if left <= 0 else ())}), left)
+        whole = left * self._alive + sum(campaigns[n].spent for n in worth)
+        total = sum(worth.values())
+        for index in sorted(optional, key=lambda n: (worth[n], -n)):
+            if len(worth) > 1 and whole * worth[index] / total < self._fewest_seconds:
+                total -= worth.pop(index)
+        return {n: (whole * worth[n] / total - campaigns[n].spent) / self._lanes for n in worth}
 
     def _others(self, kernel: str) -> list[ShapeHistory]:
         pairs = zip(self._session.labs, self._campaigns, strict=True)
