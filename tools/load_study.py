@@ -67,6 +67,7 @@ def halves(traffic: Path, out: Path) -> list[Path]:
 def tune(options: argparse.Namespace, traffic: Path) -> dict[str, Any]:
     command = ["search", "--model", options.config, "--tp", options.tp, "--traffic", traffic]
     command += ["--time", options.time, "--out", options.out / "run", "--no-peers", "--json"]
+    command += ["--jobs", options.jobs] if options.jobs else []
     start = time.monotonic()
     done = subprocess.run(
         [sys.executable, "-m", "fa4opt", *map(str, command)],
@@ -133,6 +134,7 @@ def main() -> None:
     for name in ("old", "config", "traffic", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--jobs", type=int, help="of the search's compilers")
     parser.add_argument("--time", help="to search; with none, OUT/tuned.json is timed if it exists")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

@@ -34,7 +34,8 @@ class Calls:
             builds = []
             for batch in self._batches:
                 sizes = size_class.of(len(batch.requests), batch.total_queries, batch.max_queries)
-                choice = choices.choose_ragged(sizes.applied_to(batch.features), card)
+                nominal = sizes.applied_to(getattr(batch, "features", batch))
+                choice = choices.choose_ragged(nominal, card)
                 assert choice
                 builds.append(builder.submit(*choice[:3]))
             for each in builds:

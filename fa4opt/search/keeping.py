@@ -48,8 +48,6 @@ def keep_winner(session: Session, lab: Lab, history: ShapeHistory) -> None:
         elif before:  # what this run saved before stays
             found = before.but(winner=best.id)
         found.write(Confirmation.path(folder, best.shape))
-    if _is_shipping() and lab.source == "measured" and isinstance(lab.workload, Batch):
-        _pin(lab, history.baseline)
 
 
 def _confirm_on_unseen(lab: Lab, history: ShapeHistory, unseen: Sample) -> Confirmation:
@@ -144,17 +142,6 @@ def _measured(found: Confirmation, folder: Path) -> tuned.Measured:
     )
 
 
-def _is_shipping() -> bool:
-    return tuned_file().resolve() == tuned.shipped_file().resolve()
-
-
-def _pin(lab: Lab, baseline: Entry) -> None:
-    """In a shipped table, a class whose baseline stood must not fall to a neighbour's winner."""
-    slot = lab.kernel, lab.environment.device, class_name(lab.workload)
-    if all(each.slot != slot for each in tuned.entries_in(tuned_file())):
-        _store(lab, baseline)
-
-
 def hold_to_max_error(session: Session) -> None:
     """Leave a config within the run's limit in use at every shape, however slow it is."""
     if not (limit := session.run.settings.max_error):
@@ -182,6 +169,6 @@ def _store(lab: Lab, entry: Entry, measured: tuned.Measured | None = None) -> Pa
     card = lab.environment.model_dump(include={"device", "arch", "sms", "toolchain"})
     variant = entry.model_dump(include={"shape", "config", "identity"})
     if isinstance(lab.workload, Batch):
-        variant |= {"for_class": class_name(lab.workload), "lends": _is_shipping()}
+        variant["for_class"] = class_name(lab.workload)
     tuned.save(tuned.Tuned(kernel=lab.kernel, time=now(), measured=measured, **card, **variant))
     return tuned_file()
