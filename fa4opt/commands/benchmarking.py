@@ -25,9 +25,10 @@ from fa4opt.knobs import Config, spell_config
 from fa4opt.runtime.tuned import config_for
 from fa4opt.workloads import Workload
 from fa4opt.workloads.attention import Attention
+from fa4opt.workloads.batching import MINOR_SHARE
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.lists import read_mix
-from fa4opt.workloads.mix import Coverage
+from fa4opt.workloads.mix import Coverage, Mix
 from fa4opt.workloads.models import Model
 from fa4opt.workloads.suites import CORE_SUITE, name_of
 
@@ -89,9 +90,11 @@ def bench(
     load_family(kernel)
     mix = read_mix(shapes, [shape_file] if shape_file else [], model)
     source = Kernel.here(kernel, mix.workloads)
+    titles: dict[str, str] = {}
     if shape_file or model:
         covered(coverage := coverage_by_any(kernel, mix, shape_file or model))
-        shapes = [each.shape for each in coverage.covered]
+        titles, sampled = _typical_batches(mix, coverage), {each.key for each in mix.sampled}
+        shapes = [*titles, *(each.shape for each in coverage.covered if each.shape not in sampled)]
     workloads = workloads_of(shapes or CORE_SUITE)
     sources = {each: Kernel.here(kernel, [each]) for each in workloads}
     # Bad input is refused before the GPU is started.
@@ -118,8 +121,19 @@ def bench(
             usual = family_of(workload).peers_of(workload)
             names = [name for name in usual if peers is None or name in peers]
             own = runner.with_kernel(sources[workload])
-            rows.append(_row(own, workload, config, names, regime, rounds, rivals))
+            row = _row(own, workload, config, names, regime, rounds, rivals)
+            rows.append(row.but(name=titles.get(row.shape, row.name)))
     return _bench(rows, runner.environment, regime)
+
+
+def _typical_batches(mix: Mix, coverage: Coverage) -> dict[str, str]:
+    """One batch of each class that matters in a server's traffic, with the class's name."""
+    shares, typical = {each.shape: each.share for each in coverage.covered}, dict[str, str]()
+    for name, batches in mix.sampled_classes().items():
+        keys = [each.key for each in batches if each.key in shares]
+        if keys and (not typical or sum(shares[key] for key in keys) >= MINOR_SHARE):
+            typical[keys[len(keys) // 2]] = name
+    return typical
 
 
 def _bench(rows: Sequence[Row], environment: Environment, regime: Regime) -> Bench:

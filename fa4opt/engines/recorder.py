@@ -46,7 +46,8 @@ class _Size(NamedTuple):
 
     @classmethod
     def of(cls, most_queries: int, requests: int, keys: int) -> "_Size":
-        powers = (most_queries - 1).bit_length(), requests.bit_length(), keys.bit_length()
+        """Rounded up, as the bands of the classes that are tuned are."""
+        powers = (most_queries - 1).bit_length(), (requests - 1).bit_length(), keys.bit_length()
         return cls(most_queries > MAX_DECODE_QUERIES, *powers)
 
     def distance(self, other: "_Size") -> int:

@@ -9,14 +9,13 @@ from fa4opt.commands.doctor import Diagnosis
 from fa4opt.core.paths import tuned_file
 from fa4opt.knobs import Knob, spell, spell_config
 from fa4opt.render.text import Lines, heading, indented, table, text, warning
-from fa4opt.workloads import Workload
 from fa4opt.workloads.mix import Coverage, Mix
 from fa4opt.workloads.requests import starts_with_requests
 
 if TYPE_CHECKING:
     from fa4opt.commands.tuned import Examined, Explained
 
-LISTED = 20  # unsupported calls
+LISTED = 20  # classes, or unsupported calls
 
 
 def draw_bench(bench: Bench) -> Lines:
@@ -62,12 +61,14 @@ def _fp8_errors(rows: list[Row], names: list[str]) -> Lines:
 
 def draw_shapes(mix: Mix, coverage: Coverage) -> Lines:
     shares, lines = {each.shape: each.share for each in coverage.covered}, Lines()
-    for name, batches in _sampled_classes(mix).items():
+    classes = list(mix.sampled_classes().items())
+    for name, batches in classes[:LISTED]:
         share = sum(shares.get(each.key, 0) for each in batches)
         calls = f"{sum(mix.calls[each] for each in batches):,} calls"
         lines.append(heading(name, f"{calls}, {share:.1%} of the {coverage.basis}"))
-        typical = sorted(batches, key=lambda each: each.bytes)[len(batches) // 2]
-        lines.append(indented(text(f"{len(batches)} batches, such as {typical.description}")))
+        lines.append(indented(text(f"such as {batches[len(batches) // 2].description}")))
+    if more := len(classes[LISTED:]):
+        lines.append(text(f"and {more:,} smaller classes, which --json lists", "dim"))
     for workload in (each for each in mix.workloads if each not in mix.sampled):
         notes = [f"{mix.calls[workload]:,} calls"] if mix.calls[workload] > 1 else []
         if len(mix.calls) > 1 and workload.key in shares:
@@ -80,15 +81,6 @@ def draw_shapes(mix: Mix, coverage: Coverage) -> Lines:
         lines += [indented(text(each)) for each in details]
     worth_saying = coverage.unsupported or coverage.notes
     return [*lines, *(draw_coverage(coverage) if worth_saying else ())]
-
-
-def _sampled_classes(mix: Mix) -> dict[str, list[Workload]]:
-    """The costliest first."""
-    classes: dict[str, list[Workload]] = {}
-    for each in (each for each in mix.workloads if each in mix.sampled):
-        classes.setdefault(mix.names[each], []).append(each)
-    shares = {each.shape: each.share for each in mix.coverage().covered} if classes else {}
-    return dict(sorted(classes.items(), key=lambda pair: -sum(shares[b.key] for b in pair[1])))
 
 
 def draw_coverage(coverage: Coverage) -> Lines:

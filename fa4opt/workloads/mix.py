@@ -84,6 +84,14 @@ class Mix:
         """In order of first mention."""
         return [call for call in self.calls if not isinstance(call, Foreign)]
 
+    def sampled_classes(self) -> dict[str, list[Workload]]:
+        """The batches of each by its name, from the smallest. The costliest class is first."""
+        classes: dict[str, list[Workload]] = {}
+        for each in sorted((each for each in self.workloads if each in self.sampled), key=_cost):
+            classes.setdefault(self.names[each], []).append(each)
+        costs = {name: sum(_cost(b) * self.calls[b] for b in own) for name, own in classes.items()}
+        return {name: classes[name] for name in sorted(costs, key=lambda name: -costs[name])}
+
     def coverage(self, check: Callable[[Workload], object] = lambda _: None) -> Coverage:
         """`check` raises `BadInput` for a workload that is not supported."""
         timed = any(self.gpu_us.values()) and all(self.gpu_us[each] for each in self.workloads)
