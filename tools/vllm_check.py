@@ -50,7 +50,12 @@ class Load(NamedTuple):
 LOADS = {"long": Load((24000,) * 4, 64), "short": Load((128,) * 32, 64)}
 
 
-def write_model(folder: Path, layers: int, hidden: int = HIDDEN) -> Any:
+def write_model(
+    folder: Path,
+    layers: int,
+    hidden: int = HIDDEN,
+    heads: Sequence[int] = (HEADS, KV_HEADS, HEAD_DIM),
+) -> Any:
     """Saves the model in bf16, and returns it in float32 with the same weights."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -60,9 +65,9 @@ def write_model(folder: Path, layers: int, hidden: int = HIDDEN) -> Any:
         hidden_size=hidden,
         intermediate_size=INTERMEDIATE,
         num_hidden_layers=layers,
-        num_attention_heads=HEADS,
-        num_key_value_heads=KV_HEADS,
-        head_dim=HEAD_DIM,
+        num_attention_heads=heads[0],
+        num_key_value_heads=heads[1],
+        head_dim=heads[2],
         vocab_size=VOCABULARY,
         max_position_embeddings=MOST_TOKENS,
         rope_parameters={"rope_type": "default", "rope_theta": 5e5},

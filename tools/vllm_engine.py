@@ -98,6 +98,12 @@ class Served:
             times.append(time.perf_counter() - start)
         return median(times)
 
+    def write_recording(self) -> None:
+        from fa4opt.engines.recorder import recorder
+
+        if recording := recorder():
+            recording.write()
+
     def _generate(self, requests: Any, new: int, **more: Any) -> Any:
         from vllm import SamplingParams
 
