@@ -140,7 +140,7 @@ def judge_again(session: Session, stale: Sequence[Tuned]) -> None:
     for entry in stale:
         lab = labs[entry.shape]
         if entry.device != lab.environment.device:
-            session.warn(f"{entry.shape} was tuned on an {entry.device}; check it on one of those.")
+            session.warn(f"{entry.title} was tuned on an {entry.device}; check it on one of those.")
             continue
         config = session.sources.original.for_arch(lab.environment.arch).read_stored(entry.config)
         judge = session.judge(lab)

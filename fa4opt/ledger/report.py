@@ -8,10 +8,9 @@ from fa4opt.device.survey import BASELINE, TUNED, Survey, read_survey
 from fa4opt.ledger.history import Result, ShapeHistory
 from fa4opt.ledger.run import Settings, StoredMix
 from fa4opt.ledger.summary import ClassResult, load_speedup, next_commands, summarize
+from fa4opt.workloads.classes import LONGEST_NAME
 from fa4opt.workloads.mix import Coverage
 from fa4opt.workloads.suites import title_of
-
-LONGEST_TITLE = 80
 
 
 class Overall(Record):
@@ -46,7 +45,7 @@ class Report(Record):
     def title(self, shape: str) -> str:
         """For headings. A class's typical batch may take a page to write out."""
         named = next((each.name for each in self.classes if each.shape == shape), shape)
-        return named if self.coverage or len(shape) > LONGEST_TITLE else title_of(shape)
+        return named if self.coverage or len(shape) > LONGEST_NAME else title_of(shape)
 
 
 def make_report(folder: Path, settings: Settings, histories: Iterable[ShapeHistory]) -> Report:

@@ -9,13 +9,17 @@ from typing import Literal
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import Record
 from fa4opt.device.survey import Survey
+from fa4opt.kernel import Kernel
+from fa4opt.knobs import Config
 from fa4opt.ledger.classes import Confirmation, LoadClass
 from fa4opt.ledger.history import Result
 from fa4opt.ledger.run import Settings, StoredMix
 from fa4opt.runtime import tuned
+from fa4opt.spec import bundled_kernels
+from fa4opt.workloads import parse_workload
 from fa4opt.workloads.suites import name_of
 
-InUse = Literal["this run", "yours", "shipped", "default"]
+InUse = Literal["this run", "yours", "shipped", "rule"]
 
 
 class ClassResult(Record):
@@ -43,7 +47,7 @@ def summarize(
     surveys: Mapping[str, Survey],
 ) -> list[ClassResult]:
     """The costliest first."""
-    reached, in_use = {each.shape: each for each in results}, _tuned_entries()
+    reached = {each.shape: each for each in results}
     rows, times = [], {}
     for each in (classes := _classes(settings, mix, results)):
         name = name_of(each.shape) if len(each.tuning) == 1 else None
@@ -60,11 +64,10 @@ def summarize(
         if (survey := surveys.get(each.shape)) and survey.against:
             peer = min(survey.against, key=survey.ms.__getitem__)
             row = row.but(fastest_peer=peer, over_peer=round(survey.against[peer].speedup, 4))
-        if settings.source == "measured" and in_use is not None:
-            store, entry = in_use.get((each.kernel, settings.device, each.name), ("default", None))
+        if settings.source == "measured":
             own = [found.config] if found and found.saved_in else []
             own += [result.config] if result and result.interval else []
-            row = row.but(in_use="this run" if entry and entry.config in own else store)
+            row = row.but(in_use=_in_use(each, settings.device, own))
         rows.append(row)
     begun = sum(each.share for each in classes if each.shape in times)
     scale = sum(times.values()) / begun if begun else 1
@@ -135,9 +138,15 @@ def _classes(
     return list(classes.values())
 
 
-def _tuned_entries() -> dict[tuple[str, str, str], tuple[str, tuned.Tuned]] | None:
-    """By slot, with their store. A damaged file of them must not hide a run's results."""
+def _in_use(tuned_class: LoadClass, device: str, own: Sequence[Config]) -> InUse | None:
+    """A log runs no code of a user's kernel, and outlives a damaged file of tuned configs."""
     with suppress(BadInput):
-        stores = reversed(tuned.stores().items())
-        return {e.slot: (store, e) for store, entries in stores for e in entries if not e.rejected}
+        slot, stores = (tuned_class.kernel, device, tuned_class.name), tuned.stores()
+        entry = next((e for e in stores["yours"] if e.slot == slot and not e.rejected), None)
+        if tuned_class.kernel in bundled_kernels() and not entry:
+            kernel, workload = Kernel.named(tuned_class.kernel), parse_workload(tuned_class.shape)
+            entry = tuned.choose(kernel, workload, device)[1]
+        if entry and entry.slot == slot and entry.config in own:
+            return "this run"
+        return "yours" if entry in stores["yours"] else "shipped" if entry else "rule"
     return None

@@ -19,6 +19,7 @@ from fa4opt.render.text import (
     verbatim,
     warning,
 )
+from fa4opt.workloads.classes import short_name
 
 if TYPE_CHECKING:
     from fa4opt.commands.bundling import Bundled
@@ -34,13 +35,13 @@ def _megabytes(size: int) -> str:
 
 
 def draw_bundle(made: "Bundled") -> Lines:
-    rows = [(each.kernel, each.shape) for each in made.variants]
+    rows = [(each.kernel, short_name(each.shape)) for each in made.variants]
     return [
         heading(f"{len(rows)} variants for {made.arch}", _megabytes(made.bytes)),
         table(("kernel", "first reached by"), rows, "lw"),
         *(
-            warning(f"the tuned config for {shape} is stale. Run `fa4opt tuned --recheck`.")
-            for shape in made.stale
+            warning(f"the tuned config for {name} is stale. Run `fa4opt tuned --recheck`.")
+            for name in map(short_name, made.stale)
         ),
         "",
         text("To serve from it:"),
@@ -104,7 +105,8 @@ def draw_nights(found: "Nights") -> Lines:
         lines.append(heading(f"{name}: {run.folder}", f"{run.kernel}, on an {run.device}"))
         lines += [recorded_banner(run.device)] if run.source == "recorded" else []
     for each in found.results:
-        lines += ["", text(f"{each.verdict}  ", _STYLES.get(each.verdict, "")) + text(each.shape)]
+        name = short_name(each.shape)
+        lines += ["", text(f"{each.verdict}  ", _STYLES.get(each.verdict, "")) + text(name)]
         times = " to ".join(duration(ms) for ms in (each.a_ms, each.b_ms) if ms)
         change = "" if each.gain_pct is None else f", {each.gain_pct:+.1f}%"
         same = "the same binary" if each.same_binary else ""

@@ -18,7 +18,7 @@ from fa4opt.ledger.classes import Confirmation
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory
 from fa4opt.runtime import tuned
-from fa4opt.workloads.classes import class_name
+from fa4opt.workloads.classes import class_name, short_name
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.sample import Sample
 
@@ -160,9 +160,10 @@ def hold_to_max_error(session: Session) -> None:
         history = session.judge(lab).history
         best = history.final if history.final and not history.final.patches else history.baseline
         _store(lab, best)
+        name = short_name(best.shape)
         if errs(lab):
-            raise RunFailed(f"the config in use at {best.shape} is still over --max-error")
-        session.warn(f"#{best.id} replaces the config at {best.shape}, which is over --max-error.")
+            raise RunFailed(f"the config in use at {name} is still over --max-error")
+        session.warn(f"#{best.id} replaces the config at {name}, which is over --max-error.")
 
 
 def _store(lab: Lab, entry: Entry, measured: tuned.Measured | None = None) -> Path:

@@ -4,11 +4,13 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
+from fa4opt.workloads.families import parse_workload
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.ragged import Batch
-from fa4opt.workloads.requests import MAX_REQUESTS
+from fa4opt.workloads.requests import MAX_REQUESTS, starts_with_requests
 
+LONGEST_NAME = 80
 NOMINAL_KEYS = 4096  # the true lengths are on the device
 # The upper ends of the bands. Engines pad a step to a captured size, and so never across a power
 # of two. Kernels for decoding are sized by the very number of queries.
@@ -93,6 +95,12 @@ def class_of(workload: Workload) -> CallClass | Workload:
 
 def class_name(workload: Workload) -> str:
     return CallClass.of(workload).name if isinstance(workload, Batch) else workload.key
+
+
+def short_name(key: str) -> str:
+    """For messages. A real batch may take a page to write out, so its class is named instead."""
+    is_long = len(key) > LONGEST_NAME and starts_with_requests(key)
+    return class_name(parse_workload(key)) if is_long else key
 
 
 def _band(ends: tuple[int, ...], index: int) -> str:
