@@ -1,4 +1,4 @@
-"""Boolean masks as ragged requests, with a stand-in for the kernel."""
+"""Transformers' masks as ragged requests, with a stand-in for the kernel."""
 
 import inspect
 import warnings
@@ -6,51 +6,20 @@ from functools import cache, partial
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from transformers import AttentionInterface, StaticCache
+from torch.nn.functional import pad
+from transformers import AttentionInterface, LlamaConfig, StaticCache, masking_utils
 from transformers.modeling_flash_attention_utils import _flash_attention_forward
 
 import fa4opt
 from fa4opt.core.errors import BadInput
 from fa4opt.huggingface import attention as huggingface
-from fa4opt.huggingface.masks import read_mask
-from fa4opt.huggingface.step import Origin
+from fa4opt.huggingface.pattern import parts_of
+from fa4opt.huggingface.ragged import requests_of
 from tests import tiny_models
-
-
-def mask_of(calls, shape):
-    """The mask that the kernel would apply."""
-    rows = torch.zeros(shape[0] * shape[1], shape[2], dtype=torch.bool)
-    for call in calls:
-        for request, (start, end) in enumerate(call.query_starts.unfold(0, 2, 1).tolist()):
-            first, keys = int(call.first_keys[request]), int(call.key_lengths[request])
-            behind = torch.arange(keys - end + start, keys)[:, None] - torch.arange(keys)
-            seen = (behind >= 0) & (behind < (call.window or keys)) | (not call.causal)
-            assert (call.rows[start:end] // shape[1] == call.owners[request]).all()
-            rows[call.rows[start:end], first : first + keys] = seen
-    return rows.view(shape)
-
-
-@given(st.lists(st.tuples(st.integers(-1, 2), st.integers(-1, 2)), min_size=8, max_size=8))
-def test_a_mask_is_read_exactly_or_not_at_all(steps):
-    first, end = torch.tensor(steps).view(2, 4, 2).cumsum(1).split(1, -1)
-    mask = (torch.arange(9) >= first) & (torch.arange(9) < end + 2)
-    calls = read_mask(mask)
-    assert calls is None or torch.equal(mask_of(calls, mask.shape), mask)
-
+from tests.tiny_models import CACHE
 
 PLACES = torch.arange(24)
 BEHIND = PLACES[:, None] - PLACES
-DOCUMENTS = torch.tensor([0] * 7 + [1, 2] + [3] * 15)
-USUAL = {
-    "left padding": (BEHIND >= 0) & (PLACES >= 5),
-    "right padding": (BEHIND >= 0) & (PLACES < 15),
-    "a window after padding": (BEHIND >= 0) & (BEHIND < 6) & (PLACES >= 5),
-    "packed with a window": (BEHIND >= 0) & (BEHIND < 6) & (DOCUMENTS[:, None] == DOCUMENTS),
-    "an encoder": (PLACES < 15).expand(24, 24),
-    "a static cache": ((BEHIND >= 0) & (PLACES >= 2))[9:10],
-}
 
 
 @pytest.fixture
@@ -61,20 +30,80 @@ def launched(monkeypatch):
 
 
 attend = partial(huggingface.attention_forward, torch.nn.Identity())
+IMAGES = torch.tensor([[-1] * 6 + [0] * 4 + [-1] * 3 + [1] * 5 + [-1] * 6, [0] * 3 + [-1] * 21])
+MAKERS = {
+    "causal": masking_utils.create_causal_mask,
+    "window": masking_utils.create_sliding_window_causal_mask,
+    "chunks": masking_utils.create_chunked_causal_mask,
+    "encoder": masking_utils.create_bidirectional_mask,
+    "two-sided window": masking_utils.create_bidirectional_sliding_window_mask,
+    "images": partial(masking_utils.create_causal_mask, block_sequence_ids=IMAGES),
+    "images in a window": partial(
+        masking_utils.create_causal_mask,
+        or_mask_function=masking_utils.blockwise_overlay(IMAGES),
+        and_mask_function=masking_utils.sliding_window_overlay(3),
+    ),
+}
+PADDINGS = {
+    "none": PLACES >= 0,
+    "left": PLACES >= 5,
+    "right": PLACES < 15,
+    "both": (PLACES >= 2) & (PLACES < 22),
+    "all": PLACES < 0,
+}
 
 
-@pytest.mark.parametrize("name", USUAL)
-def test_the_usual_masks_reach_the_kernel(name, launched):
-    mask = torch.stack([USUAL[name], USUAL[name]])[:, None]
-    mask.fa4opt_origin = Origin(padded=True, windowed=True)
-    qkv = [torch.randn(2, *size, 32) for size in ((4, mask.shape[2]), (2, 24), (2, 24))]
+def masks_by(maker, padding, length=24, **more):
+    """Ours and SDPA's."""
+    for name in (fa4opt.register_transformers(), "sdpa"):
+        config = LlamaConfig(attn_implementation=name, sliding_window=6, attention_chunk_size=7)
+        skip = (
+            "allow_is_bidirectional_skip"
+            if "bidirectional" in str(maker)
+            else "allow_is_causal_skip"
+        )
+        given = (
+            {CACHE: None}
+            | more
+            | ({skip: False} if skip in inspect.signature(maker).parameters else {})
+        )
+        yield maker(config, torch.zeros(2, length, 1), padding, **given)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("maker", MAKERS)
+def test_a_mask_gives_what_sdpa_s_does_in_both_passes(maker, padding, launched):
+    real = torch.stack([PADDINGS[padding], PLACES < 23])
+    ours, theirs = masks_by(MAKERS[maker], real)
+    qkv = [torch.randn(2, heads, 24, 32, requires_grad=True) for heads in (4, 2, 2)]
     sinks = torch.randn(4)
-    for _ in range(2):
-        out, _ = attend(*qkv, mask, scaling=0.2, softcap=3.0, s_aux=sinks)
-        turned = (each.transpose(1, 2) for each in qkv)
-        torch.testing.assert_close(out, huggingface.written_out(*turned, mask, 0.2, 3.0, sinks, 0))
-        mask[0] = False  # a change in place is noticed
-    assert 2 <= len(launched) <= 4
+    # Under a window or beside an image, the places of padding get 0, as from FlashAttention.
+    rows = real | (maker in ("causal", "encoder"))
+    with torch.enable_grad():
+        turned = [each.transpose(1, 2) for each in qkv]
+        out = attend(*qkv, ours, scaling=0.2, softcap=3.0, s_aux=sinks)[0][rows]
+        truth = huggingface.written_out(*turned, theirs, 0.2, 3.0, sinks, 0)[rows]
+        results = [(each, *torch.autograd.grad(each.sin().sum(), qkv)) for each in (out, truth)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert launched and ours.written is None
+    assert torch.equal(ours, theirs)
+
+
+def test_a_mask_that_a_model_writes_to_is_used_as_it_was_left(launched):
+    warnings.filterwarnings("ignore", "fa4opt leaves")
+    ours, theirs = masks_by(MAKERS["causal"], PADDING.bool())
+    ours[:, :, 8:, :8] = theirs[:, :, 8:, :8] = False
+    q = torch.randn(2, 2, 24, 32)
+    truth = torch.nn.functional.scaled_dot_product_attention(q, q, q, theirs)
+    torch.testing.assert_close(attend(q, q, q, ours)[0], truth.transpose(1, 2))
+
+
+@pytest.mark.parametrize("maker", ["causal", "window", "chunks", "encoder", "two-sided window"])
+def test_the_mask_of_a_million_tokens_fits_in_memory(maker):
+    real = torch.arange(2**19).expand(2, -1) < 99_999
+    mask = next(masks_by(MAKERS[maker], real, 2**19))
+    assert mask.shape == (2, 1, 2**19, 2**19)
+    assert requests_of(parts_of(mask)).keys.starts[-1] == 2 * 99_999
 
 
 @cache
@@ -156,16 +185,33 @@ def test_repeated_positions_are_no_documents_in_padding_or_under_a_custom_mask(l
 
 def test_documents_are_taken_with_an_empty_cache_and_refused_with_a_used_one(launched):
     ours, _ = models("llama")
-    name = "cache" if "cache" in inspect.signature(ours.forward).parameters else "past_key_values"
-    cache = {name: StaticCache(ours.config, 64)}
+    cache = {CACHE: StaticCache(ours.config, 64)}
     assert_documents_are_alone("llama", "positions", **cache)
     with pytest.raises(BadInput, match="as many keys as queries"):
         assert_documents_are_alone("llama", "positions", **cache)
 
 
-def test_documents_are_refused_under_chunks_that_ignore_them(launched):
+@pytest.mark.parametrize("model_type", ["gpt_bigcode", "llama4_text"])
+def test_documents_are_alone_in_a_model_that_passes_attention_no_positions(model_type, launched):
+    assert_documents_are_alone(model_type, "positions")
+
+
+@pytest.mark.parametrize("side", [(3, 0), (0, 3)])
+def test_documents_are_alone_beside_padding(side, launched):
+    ours, eager = models("mistral")
+    documents, batch = tiny_models.packed([7, 1, 15])
+    tokens, positions = (pad(batch[name], side) for name in ("input_ids", "position_ids"))
+    real = pad(torch.ones(1, 23, dtype=torch.bool), side)
+    alone = torch.cat([eager(each).logits[0] for each in documents])
+    assert_same(ours(tokens, real, positions).logits[real], alone)
+
+
+def test_documents_are_refused_under_masks_that_ignore_them(launched):
     with pytest.raises(BadInput, match="cannot keep packed documents apart"):
         assert_documents_are_alone("llama4_text", "starts")
+    if hasattr(masking_utils, "create_compression_mask"):
+        with pytest.raises(BadInput, match="only by `cu_seq_lens_q`"):
+            assert_documents_are_alone("glm_moe_dsa", "positions")
 
 
 @pytest.mark.parametrize(

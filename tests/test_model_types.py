@@ -101,7 +101,7 @@ def test_a_model_matches_eager_attention_or_is_refused(kind, model_type, launche
             assert error.norm() <= 1e-4 * truth.norm(), use
         outcome = KERNEL if launches else SDPA if ours else OWN
     except BadInput as refusal:
-        assert "this model needs" in str(refusal)
+        assert "this model needs" in str(refusal) or "this model's sparse masks" in str(refusal)
         outcome = REFUSED
     outcomes[kind, model_type] = outcome
     assert outcome == KERNEL or (kind, model_type) not in listed(SERVED)

@@ -1,6 +1,5 @@
 """`torch.compile` and Transformers. A reference takes the place of the launch."""
 
-import inspect
 import warnings
 from functools import partial
 
@@ -12,13 +11,7 @@ import fa4opt
 from fa4opt.huggingface import attention as huggingface
 from tests import ragged_stand_in, tiny_models
 from tests.gpu.test_attention import written_out
-
-# Transformers renames this argument in the course of version 5.
-CACHE = (
-    "cache"
-    if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
-    else "past_key_values"
-)
+from tests.tiny_models import CACHE
 
 
 @pytest.fixture
@@ -93,9 +86,22 @@ def test_padding_runs_on_the_kernel_and_is_not_ignored(launches, llamas):
 
 
 @torch.no_grad()
-def test_a_mask_with_gaps_falls_back_with_one_warning(launches, llamas):
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_mask_with_gaps_runs_on_the_kernel_in_prefill_and_decoding(launches, llamas, cache):
     mask = torch.ones_like(tokens(20))
     mask[0, 5:8] = 0
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    options |= {"attention_mask": mask, "cache_implementation": cache, "disable_compile": True}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fa4opt")
+        results = [model.generate(tokens(20), **options).logits for model in llamas]
+    assert_close(*map(torch.stack, results))
+    assert {workload.page_size for workload, *_ in launches} == {0, 1}
+
+
+@torch.no_grad()
+def test_a_mask_of_the_caller_s_falls_back_with_one_warning(launches, llamas):
+    mask = torch.rand(2, 1, 20, 20) > 0.3
     with pytest.warns(UserWarning, match="attention mask") as caught:
         ours, theirs = (model(tokens(20), attention_mask=mask).logits for model in llamas)
     assert (len(caught), launches) == (1, [])
@@ -143,10 +149,13 @@ def test_one_query_is_broadcast_over_a_batch_of_keys(launches):
 
 
 @torch.no_grad()
-def test_a_model_compiles_into_one_graph(launches, llamas):
+def test_a_padded_and_packed_batch_compiles_into_one_graph_of_our_kernels(launches, llamas):
     torch.compiler.reset()
-    compiled = torch.compile(llamas[0], fullgraph=True, backend="eager")
-    assert_close(*(model(tokens(9), use_cache=False).logits for model in (compiled, llamas[1])))
+    compiled = torch.compile(llamas[0], fullgraph=True, backend="aot_eager")
+    real, positions = torch.arange(9) < torch.tensor([[9], [7]]), torch.arange(9).repeat(2, 1) % 5
+    ours = compiled(tokens(9), real, positions, use_cache=False).logits
+    assert_close(ours[real], llamas[1](tokens(9), None, positions, use_cache=False).logits[real])
+    assert launches
 
 
 @torch.no_grad()

@@ -12,12 +12,19 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     DataCollatorWithFlattening,
+    LlamaForCausalLM,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import fa4opt.flash
 from fa4opt.huggingface import attention as huggingface
 
+# Transformers renames this argument in the course of version 5.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
+    else "past_key_values"
+)
 CAUSAL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 AUTO = {"causal": AutoModelForCausalLM, "encoder": AutoModel, "seq2seq": AutoModelForSeq2SeqLM}
 MOST_PARAMETERS = 30_000_000
@@ -166,6 +173,13 @@ def uses(kind, model_type):
         options |= {"return_dict_in_generate": True, "output_logits": True}
         return torch.stack(model.generate(input_ids=tokens, **options).logits)
 
+    def documents(model):
+        """Transformers' own attention keeps them apart only with no cache."""
+        cached = model.config._attn_implementation == "fa4opt"
+        return model(tokens, position_ids=torch.arange(LENGTH).repeat(2, 1) % 13, use_cache=cached)[
+            0
+        ]
+
     found = {
         "prefill": lambda model: model(**inputs)[0],
         "within a window": lambda model: model(**inputs | short)[0],
@@ -177,6 +191,10 @@ def uses(kind, model_type):
             model, cache_implementation="static", disable_compile=True
         )
     if kind == "causal":
+        found["left padding"] = lambda model: model(tokens, attention_mask=padding.flip(1))[0][
+            :, 5:
+        ]
+        found["packed"] = documents
         found["last logits"] = lambda model: model(**inputs, logits_to_keep=4)[0]
     return found
 
@@ -194,26 +212,42 @@ def stand_in(monkeypatch):
     """Plain PyTorch takes the place of the public functions. Returns the shape of each call's q."""
     seen = []
 
-    def attention(q, k, v, *, causal, softmax_scale, softcap, sinks, deterministic, left=None):
-        seen.append(q.shape)
-        behind = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(
-            k.shape[1]
+    def attend(q, k, v, causal, window, softmax_scale, softcap, sinks, deterministic):
+        k, v = (each.repeat_interleave(q.shape[-2] // each.shape[-2], -2) for each in (k, v))
+        scores = torch.einsum("...qhd,...khd->...hqk", q, k) * (
+            softmax_scale or q.shape[-1] ** -0.5
         )
-        mask = (behind >= 0) & (behind <= (behind if left is None else left)) if causal else None
-        scale = softmax_scale or q.shape[-1] ** -0.5
-        return huggingface.written_out(q, k, v, mask, scale, softcap, sinks, 0)
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        queries, keys = scores.shape[-2:]
+        behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+        if causal:
+            scores = scores.masked_fill((behind < 0) | (behind >= (window or keys)), -1e30)
+        lse = scores.logsumexp(-1)
+        lse = lse if sinks is None else lse.logaddexp(sinks[:, None])
+        weights = (scores - lse[..., None].clamp(min=-1e20)).exp()
+        return torch.einsum("...hqk,...khd->...qhd", weights, v), lse
 
-    def varlen(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **rest):
-        lengths = rest.pop("seqused_k", cu_seqlens_k.diff())
-        assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == lengths.dtype == torch.int32
-        assert cu_seqlens_q.diff().max() <= max_seqlen_q and (lengths <= cu_seqlens_k.diff()).all()
-        rest |= {"sinks": rest.pop("learnable_sink"), "left": rest.pop("window_size", [None])[0]}
-        calls, results = len(seen), []
-        for rows, first, length in zip(pairwise(cu_seqlens_q), cu_seqlens_k, lengths, strict=False):
-            keys = None, slice(first, first + length)
-            results.append(attention(q[None, slice(*rows)], k[keys], v[keys], **rest)[0])
-        seen[calls:] = [q.shape]
-        return torch.cat(results), None
+    def attention(q, k, v, *, causal, window=None, **rest):
+        seen.append(q.shape)
+        return attend(q, k, v, causal, window, **rest)[0]
+
+    def varlen(q, k, v, *, max_seqlen_k, learnable_sink=None, return_lse=False, **rest):
+        seen.append(q.shape)
+        left = rest.pop("window_size", [None])[0]
+        rest |= {"sinks": learnable_sink, "window": None if left is None else left + 1}
+        if (table := rest.pop("page_table", None)) is not None:
+            pages = [row[:n] for row, n in zip(table, rest.pop("seqused_k"), strict=True)]
+            rows = (attend(q[n], k[at, 0], v[at, 0], **rest)[0] for n, at in enumerate(pages))
+            return torch.stack(list(rows)), None
+        starts, key_starts = rest.pop("cu_seqlens_q"), rest.pop("cu_seqlens_k")
+        lengths = rest.pop("seqused_k", key_starts.diff())
+        assert starts.dtype == key_starts.dtype == lengths.dtype == torch.int32
+        assert starts.diff().max() <= rest.pop("max_seqlen_q") and lengths.max() <= max_seqlen_k
+        out, lse = torch.zeros_like(q), torch.full(q.shape[1::-1], -torch.inf)
+        for rows, first, length in zip(pairwise(starts), key_starts, lengths, strict=False):
+            rows, keys = slice(*rows), slice(first, first + length)
+            out[rows], lse[:, rows] = attend(q[rows], k[keys], v[keys], **rest)
+        return out, lse
 
     monkeypatch.setattr(fa4opt, "attention", attention)
     monkeypatch.setattr(fa4opt.flash, "flash_attn_varlen_func", varlen)

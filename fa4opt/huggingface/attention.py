@@ -1,4 +1,4 @@
-"""The two functions that Transformers calls: one makes a step's mask, and one attends."""
+"""The function that Transformers calls for each layer's attention."""
 
 import warnings
 from functools import cache, partial
@@ -10,9 +10,9 @@ import fa4opt
 from fa4opt import flash
 from fa4opt.core.environment import arch_of
 from fa4opt.core.errors import BadInput
-from fa4opt.huggingface.documents import Documents, separate
-from fa4opt.huggingface.masks import masked_attention
-from fa4opt.huggingface.step import Origin, origin_of
+from fa4opt.huggingface import documents, ragged
+from fa4opt.huggingface.pattern import Form, Parts, Pattern, parts_of
+from fa4opt.huggingface.step import can_read
 from fa4opt.kernel import kernel_for
 from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.dense import Shape
@@ -39,38 +39,6 @@ _NEEDS = {
 _warned: list[str] = []
 
 
-def make_mask(*given: Any, **named: Any) -> Tensor | None:
-    """SDPA's mask, which is None where it is only causal, or hides nothing."""
-    from transformers.masking_utils import causal_mask_function, sdpa_mask
-
-    config, padding = named.get("config"), named.get("attention_mask")
-    if config is not None and _needs_explicit_mask(config, named["q_length"]):
-        named["allow_is_causal_skip"] = False
-    if (
-        named.get("mask_function") is causal_mask_function
-        and named.get("allow_is_causal_skip")
-        and padding is None
-        and isinstance(named.get("q_offset"), int)
-        and named["q_offset"] == named.get("kv_offset")
-        and named["q_length"] == named["kv_length"]
-    ):
-        return None  # some versions write out even this mask when it is compiled or captured
-    mask = sdpa_mask(*given, **named)
-    if mask is not None and not torch.compiler.is_compiling():
-        windowed = bool(named.get("local_size") or named.get("use_vmap"))  # or a model's overlay
-        mask.fa4opt_origin = Origin(padded=padding is not None, windowed=windowed)
-    return mask
-
-
-def _needs_explicit_mask(config: Any, queries: int) -> bool:
-    """Whether this model goes wrong if a causal mask is left implied, as it is for SDPA."""
-    if config.model_type == "doge":  # it adds a bias to the mask, and passes on only the sum
-        return True
-    # Layers that share their keys keep only the last queries, and the same rows of the mask.
-    shares_keys = getattr(config.get_text_config(), "num_kv_shared_layers", 0)
-    return bool(shares_keys) and config.model_type.startswith("gemma4") and queries > 1
-
-
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
@@ -94,7 +62,7 @@ def attention_forward(
     if implied:  # keys past the queries are then the unused end of a static cache
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
     _require_understood(options, attention_mask, k.shape[1])
-    mask, documents = separate(options, attention_mask, q, k.shape[1], causal)
+    mask, requests = _with_documents(options, attention_mask, q, k.shape[1], causal, implied)
 
     operands = [each for each in (q, k, v, s_aux) if each is not None]
     gradients = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
@@ -110,11 +78,13 @@ def attention_forward(
         "more queries than keys": implied and q.shape[1] > k.shape[1],
     }
     reason = next((what for what, applies in unsupported.items() if applies), None)
-    ragged = mask is not None or documents is not None
-    if not (reason := reason or _refusal(q.device, q.dtype, int(q.shape[3]), gradients, ragged)):
+    masked = mask is not None
+    if not (reason := reason or _refusal(q.device, q.dtype, int(q.shape[3]), gradients, masked)):
         settings = {"softmax_scale": scaling, "softcap": softcap or 0.0}
         settings["deterministic"] = bool(options.get("deterministic"))
-        if (out := _on_kernel(q, k, v, s_aux, mask, documents, implied, settings)) is not None:
+        if (
+            out := _on_kernel(q, k, v, s_aux, mask, requests, implied, gradients, settings)
+        ) is not None:
             return out, None
         reason = "an attention mask that the kernel cannot take"
 
@@ -122,8 +92,8 @@ def attention_forward(
         _warned.append(reason)
         message = f"fa4opt leaves some calls to PyTorch's attention; the first, for {reason}"
         warnings.warn(message, stacklevel=2)
-    if documents is not None:
-        mask = documents.mask().tril() if implied else documents.mask()
+    if isinstance(mask, Parts):
+        mask = mask.mask()
         key, value = key[:, :, : k.shape[1]], value[:, :, : k.shape[1]]
     if not softcap and s_aux is None:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -140,30 +110,68 @@ def attention_forward(
     return written_out(q, k, v, mask, scale, softcap or 0.0, s_aux, dropout), None
 
 
+def _with_documents(
+    options: dict[str, Any], mask: Any, q: Tensor, keys: int, causal: bool, implied: bool
+) -> tuple[Any, ragged.Requests | None]:
+    """The mask as a pattern's parts with their requests, or else written out, or None."""
+    parts, queries = None, q.shape[1]
+    if isinstance(mask, Pattern):
+        is_untouched = torch.compiler.is_compiling() or mask.written is None
+        if is_untouched and mask.shape == (len(q), 1, queries, keys):
+            parts = parts_of(mask)
+    found = documents.find(options, q, keys, causal, parts)
+    if parts is None and found is None:
+        return mask, None
+    if parts is None and mask is not None:
+        return documents.confined(mask, found, queries, keys), None
+
+    def planned() -> tuple[Parts, ragged.Requests | None]:
+        whole = parts or _whole(q, keys, implied)
+        whole = whole if found is None else documents.divided(whole, found)
+        return whole, ragged.requests_of(whole)
+
+    if torch.compiler.is_compiling():
+        return planned()
+    plans = found.plans if parts is None else mask.plans
+    key = parts and found, keys, implied, can_read(q), torch.is_inference_mode_enabled()
+    if key not in plans:
+        plans[key] = planned()
+    return plans[key]
+
+
+def _whole(q: Tensor, keys: int, causal: bool) -> Parts:
+    """The pattern of a call that has no mask."""
+    real = torch.ones(len(q), keys, dtype=torch.bool, device=q.device)
+    firsts = real & (torch.arange(keys, device=q.device) == 0)
+    places = torch.arange(keys - q.shape[1], keys, device=q.device).clamp(min=0)
+    return Parts(real, firsts, ~real, places, Form(causal))
+
+
 def _on_kernel(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
-    mask: Tensor | None,
-    documents: Documents | None,
+    mask: Any,
+    requests: ragged.Requests | None,
     causal: bool,
+    gradients: bool,
     settings: dict[str, Any],
 ) -> Tensor | None:
-    varlen = partial(flash.flash_attn_varlen_func, learnable_sink=sinks, **settings)
-    if mask is not None:
-        return masked_attention(varlen, q, k, v, mask)
-    if documents is None:
+    varlen = partial(flash.flash_attn_varlen_func, **settings)
+    if mask is None:
         return fa4opt.attention(q, k, v, causal=bool(causal), sinks=sinks, **settings)
-    out, _ = varlen(
-        *(each.flatten(0, 1) for each in (q, k, v)),
-        cu_seqlens_q=documents.starts,
-        cu_seqlens_k=documents.starts,
-        max_seqlen_q=documents.longest,
-        max_seqlen_k=documents.longest,
-        causal=bool(causal),
-    )
-    return out.unflatten(0, q.shape[:2])
+    if requests is not None and requests.queries is None:
+        form = {"causal": mask.form.causal, "window": mask.form.window or None}
+        return fa4opt.attention(q, k, v, sinks=sinks, **form, **settings)
+    if requests is not None:
+        return ragged.attend_requests(varlen, q, k, v, sinks, mask, requests)
+    if isinstance(mask, Parts) or gradients or q.shape[1] > 1:
+        return None
+    fits = len(mask) in (1, len(q)) and mask.shape[1:] == (1, 1, k.shape[1])
+    if fits and mask.dtype == torch.bool and mask.device == q.device:
+        return ragged.decode(varlen, q, k, v, sinks, mask)
+    return None
 
 
 def written_out(
@@ -205,8 +213,11 @@ def _require_understood(options: dict[str, Any], mask: Tensor | None, keys: int)
         in_mask = name == "indices" and mask is not None and mask.is_floating_point()
         if given is not False and not in_mask:
             raise _refused(f"{_NEEDS[name]} (`{name}`)")
-    window, origin = options.get("sliding_window"), origin_of(mask)
-    lacks_window = mask is None or (origin and not origin.windowed)
+    window = options.get("sliding_window")
+    if isinstance(mask, Pattern):
+        lacks_window = not parts_of(mask).form.windowed
+    else:
+        lacks_window = mask is None or not getattr(mask, "fa4opt_windowed", True)
     if window and lacks_window and not (isinstance(window, int) and keys <= window):
         raise _refused("a `sliding_window` that is not in its mask")
 

@@ -1,132 +1,197 @@
-"""Reads a boolean attention mask as ragged requests, if that gives exactly the same mask.
-
-Padding, packed documents, windows and the unused end of a static cache all give such masks.
-"""
+"""Makes a step's mask from its padding, positions and window, with nothing quadratic in memory."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch.nn.functional import pad
 
-from fa4opt.huggingface.step import can_read, once, origin_of
+from fa4opt.huggingface.documents import FOLLOWS_CACHE, restarts
+from fa4opt.huggingface.pattern import Form, Parts
+from fa4opt.huggingface.step import as_ours, can_read, require
 
 Tensor = torch.Tensor
+MOST_DOCUMENTS = 1024  # in a graph, if only positions mark them
+_SLICE = 2**24  # entries of a model's own mask that are looked at together
 
 
-class Requests(NamedTuple):
-    """One call of the ragged kernel. Its requests' keys are in order, and do not overlap."""
+class Marked(NamedTuple):
+    """Stands for `q_offset` on its way to `make_mask`, which is not told of the positions."""
 
-    causal: bool
-    window: int
-    max_queries: int
-    rows: Tensor  # of its queries, among those of the whole batch
-    query_starts: Tensor
-    owners: Tensor  # each request's place in the batch, and then the last one's again
-    first_keys: Tensor  # within that place, and then the end of the last one's keys
-    key_lengths: Tensor
+    q_offset: Any
+    cuts: Tensor | None  # (batch, queries), true where a document starts
+    cached: bool
 
 
-def masked_attention(
-    varlen: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor
-) -> Tensor | None:
-    """The result, as (batch, length, heads, head size), or None if the mask is not such a one."""
-    batch, queries = q.shape[:2]
-    fits = len(mask) in (1, batch) and mask.shape[1:] == (1, queries, k.shape[1])
-    if not (can_read(mask) and origin_of(mask) and fits and mask.device == q.device):
+def with_documents(prepared: tuple[Any, ...], cache: Any, positions: Any) -> tuple[Any, ...]:
+    """Takes packing out of what Transformers has prepared for a mask, and finds what it misses."""
+    done, padding, numbers, queries, keys, q_offset, kv_offset = prepared
+    cuts = None
+    if numbers is not None:
+        cuts = pad(numbers.diff() != 0, (1, 0))
+    elif positions is not None and positions.ndim == 2 and positions.shape[1] == queries > 1:
+        real = None
+        if padding is not None and padding.ndim == 2:
+            places = torch.arange(queries, device=padding.device) + q_offset
+            real = padding[:, places.clamp(max=padding.shape[1] - 1)]
+        cuts = restarts(positions, real)
+    return done, padding, None, queries, keys, Marked(q_offset, cuts, cache is not None), kv_offset
+
+
+def make_mask(*, q_offset: Any = 0, **named: Any) -> Tensor | None:
+    """None where the mask is only causal, or hides nothing."""
+    from transformers.masking_utils import sdpa_mask
+
+    if not isinstance(q_offset, Marked):  # it did not come through Transformers' own functions
+        return sdpa_mask(q_offset=q_offset, **named)
+    named["q_offset"], cuts, cached = q_offset
+    if _needs_explicit_mask(named["config"], named["q_length"]):
+        named["allow_is_causal_skip"] = False
+    windowed = bool(named.get("local_size") or named["use_vmap"])
+    if named["q_length"] == 1:
+        mask = sdpa_mask(**named)
+        return None if mask is None else as_ours(mask, windowed)
+
+    parts = _unmasked(named)
+    if cuts is not None:
+        cuts = cuts.to(parts.real.device).expand(len(parts.real), -1)
+    if cuts is not None and (not can_read(cuts) or cuts.any()):
+        require((parts.places[0] == 0) | ~cuts.any(), FOLLOWS_CACHE)
+        runs = 0 if cached else min(cuts.numel(), MOST_DOCUMENTS)
+        runs = _bound(cuts) if can_read(cuts) else runs
+        cuts = parts.cuts | pad(cuts, (0, named["kv_length"] - named["q_length"]))
+        parts = parts._replace(cuts=cuts, form=parts.form._replace(runs=runs))
+    else:
+        cuts = None
+
+    if (found := _usual(parts, named) or _read(parts, named)) is None:
+        mask = sdpa_mask(**named | {"allow_is_causal_skip": False})
+        return mask if cuts is None else mask & parts.mask()
+    form = found.form
+    skip = "allow_is_causal_skip" if form.causal else "allow_is_bidirectional_skip"
+    is_whole = cuts is None and form.shifts and not form.padded
+    is_whole &= named["kv_length"] < (named.get("local_size") or named["kv_length"] + 1)
+    if (
+        is_whole
+        and named.get(skip)
+        and (not form.causal or named["q_length"] == named["kv_length"])
+    ):
         return None
-    if not (calls := once(mask, batch, lambda: read_mask(mask[:, 0].expand(batch, -1, -1)))):
+    as_ours(found.real, windowed)
+    return found._replace(form=form._replace(windowed=windowed)).pattern()
+
+
+def _bound(starts: Tensor) -> int:
+    """Layers that are compiled on their own see few different bounds."""
+    return 1 << int(starts.sum()).bit_length()
+
+
+def _needs_explicit_mask(config: Any, queries: int) -> bool:
+    """Whether this model goes wrong if a causal mask is left implied, as it is for SDPA."""
+    if config.model_type == "doge":  # it adds a bias to the mask, and passes on only the sum
+        return True
+    # Layers that share their keys keep only the last queries, and the same rows of the mask.
+    shares_keys = getattr(config.get_text_config(), "num_kv_shared_layers", 0)
+    return bool(shares_keys) and config.model_type.startswith("gemma4") and queries > 1
+
+
+def _unmasked(named: dict[str, Any]) -> Parts:
+    """Every query sees every key that is not padding."""
+    batch, queries, keys = named["batch_size"], named["q_length"], named["kv_length"]
+    padding, first, device = named["attention_mask"], named["kv_offset"], named["device"]
+    offset = named["q_offset"] - first
+    if padding is None:
+        real = torch.ones(batch, keys, dtype=torch.bool, device=device)
+    else:
+        real = pad(padding, (0, max(0, first + keys - padding.shape[1])))[:, first : first + keys]
+        real = real.expand(batch, -1).clone()
+    padded = padding is not None and not (can_read(real) and bool(real.all()))
+    flush = queries == keys or (not torch.is_tensor(offset) and offset + queries == keys)
+    places = (torch.arange(queries, device=device) + offset).clamp(0, keys - 1)
+    cuts = (torch.arange(keys, device=device) == 0).repeat(batch, 1)
+    form = Form(causal=False, padded=padded, flush=bool(flush))
+    return Parts(real, cuts, torch.zeros_like(cuts), places, form)
+
+
+def _usual(parts: Parts, named: dict[str, Any]) -> Parts | None:
+    """The mask, if no model or caller has laid anything over one of Transformers' own."""
+    function, size, keys = named["mask_function"], named.get("local_size"), named["kv_length"]
+    own = ("and_mask",) if size else ("causal_mask_function", "bidirectional_mask_function")
+    if named["use_vmap"] or function.__name__ not in own:
         return None
-    k, v, rows_apart = _as_rows(k, v)
-    rows = q.flatten(0, 1)
-    out = torch.zeros_like(rows)
-    for call in calls:
-        result, _ = varlen(
-            *(rows.index_select(0, call.rows), k, v),
-            cu_seqlens_q=call.query_starts,
-            cu_seqlens_k=call.owners * rows_apart + call.first_keys,
-            seqused_k=call.key_lengths,
-            max_seqlen_q=call.max_queries,
-            max_seqlen_k=mask.shape[3],
-            causal=call.causal,
-            window_size=(call.window - 1, 0) if call.window else (None, None),
-        )
-        out.index_copy_(0, call.rows, result)
-    return out.unflatten(0, (batch, queries))
+    form = parts.form
+    if "allow_is_bidirectional_skip" in named:
+        if not size:
+            return parts
+        if named["q_length"] != keys:
+            return None
+        if size >= keys:
+            return parts
+        form = form._replace(causal=True, window=size + 1, reach=size)
+        return parts._replace(joins=~parts.cuts, form=form)
+    form = form._replace(causal=True, window=size if size and size < keys else 0)
+    if size and size == getattr(named["config"], "attention_chunk_size", None):
+        runs = form.runs + len(parts.real) * (keys // size + 1)
+        cuts = parts.cuts | _chunks(function, parts, named["kv_offset"])
+        return parts._replace(cuts=cuts, form=form._replace(shifts=False, runs=runs))
+    return parts._replace(form=form)
 
 
-def _as_rows(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
-    """Packed keys and values, and the rows from one request to the next.
+def _chunks(function: Callable[..., Tensor], parts: Parts, offset: int) -> Tensor:
+    """Where a key is hidden from the next one's query. Each document starts its own chunks."""
+    batch, keys = parts.real.shape
+    places = torch.arange(keys, device=parts.real.device)
+    starts = torch.where(parts.cuts, places, 0).cummax(1).values
+    first_real = parts.real.int().argmax(1, keepdim=True)  # the function counts from it
+    places = places + offset - torch.where(starts > 0, starts - first_real, 0)
+    rows = torch.arange(batch, device=places.device)[:, None]
+    return ~function(rows, rows * 0, places, places - 1)
 
-    A cache has heads before lengths in memory. It is not copied: its heads' rows overlap in a view.
-    """
-    batch, length, heads, size = k.shape
-    if any(each.requires_grad or not each.transpose(1, 2).is_contiguous() for each in (k, v)):
-        return k.flatten(0, 1), v.flatten(0, 1), length
-    view = ((batch - 1) * heads * length + length, heads, size), (size, length * size, 1)
-    return k.as_strided(*view), v.as_strided(*view), heads * length
 
-
-def read_mask(mask: Tensor) -> list[Requests] | None:
-    """`mask` is (batch, queries, keys). A query that sees no key is in no request.
-
-    This waits for the device.
-    """
-    if not (spans := mask.numel() and _spans(mask)):
+def _read(parts: Parts, named: dict[str, Any]) -> Parts | None:
+    """Any other mask, if runs, spans and a window give exactly it. This waits for the device."""
+    if not can_read(parts.real) or (bounds := _bounds(named)) is None:
         return None
-    first, end = spans
-    rows = np.flatnonzero(end > first)
-    owner, first, end = rows // mask.shape[1], first[rows], end[rows]
-    # Neighbours that see the same keys are an encoder's queries, or padding after a prompt.
-    repeats = (np.diff(owner) == 0) & (np.diff(first) == 0) & (np.diff(end) == 0)
-    flat = np.zeros(len(rows), bool)
-    flat[1:] |= repeats
-    flat[:-1] |= repeats
-    calls = []
-    for causal, chosen in ((True, ~flat), (False, flat)):
-        if chosen.any():
-            parts = (each[chosen] for each in (rows, owner, first, end))
-            if not (call := _requests(causal, mask.device, *parts)):
-                return None
-            calls.append(call)
-    return calls
+    (first, end), places, keys = bounds, parts.places, named["kv_length"]
+    if not ((places.diff() == 1).all() and ((first <= places) & (places < end)).all()):
+        return None
+    cuts, joins = parts.cuts.clone(), parts.joins.clone()
+    cuts[:, places] |= first == places
+    joins[:, places[1:]] = (end > places + 1)[:, :-1]
+    run_starts = torch.where(cuts, torch.arange(keys, device=cuts.device), 0).cummax(1).values
+    span_ends = torch.where(joins, keys, torch.arange(keys, device=cuts.device))
+    span_ends = pad(span_ends[:, 1:], (0, 1), value=keys).flip(1).cummin(1).values.flip(1)
+    run_starts, span_ends = run_starts[:, places], span_ends[:, places]
+    # A document hides what is before it. A cut of the mask's own must hold for all later queries.
+    own_starts = torch.where(first == places, places, 0).cummax(1).values
+    if (first < own_starts).any():
+        return None
+    first = first.maximum(run_starts)
+    window = int((places - first).max()) + 1 if (first > run_starts).any() else 0
+    reach = int((end - places).max()) - 1 if (end < span_ends).any() else -int(joins.any())
+    if not (
+        torch.equal(first, run_starts.maximum(places - window + 1) if window else run_starts)
+        and torch.equal(end, span_ends.minimum(places + reach + 1) if reach > 0 else span_ends)
+    ):
+        return None
+    form = parts.form._replace(causal=True, window=window, reach=reach, shifts=False)
+    runs = _bound(cuts | (~joins & pad(joins[:, 1:], (0, 1))))
+    return Parts(parts.real, cuts, joins & ~parts.cuts, places, form._replace(runs=runs))
 
 
-def _spans(mask: Tensor) -> tuple[Any, Any] | None:
+def _bounds(named: dict[str, Any]) -> tuple[Tensor, Tensor] | None:
     """The first key that each query sees and the end of its keys, unless some query's have gaps."""
-    seen, keys = mask.view(torch.uint8), mask.shape[-1]
-    first = seen.argmax(-1, keepdim=True)
-    end = (keys - seen.flip(-1).argmax(-1, keepdim=True)) * mask.any(-1, keepdim=True)
-    places = torch.arange(keys, device=mask.device)
-    if not torch.equal(mask, (places >= first) & (places < end)):
-        return None
-    return first.flatten().cpu().numpy(), end.flatten().cpu().numpy()
+    from transformers.masking_utils import sdpa_mask
 
-
-def _requests(
-    causal: bool, device: torch.device, rows: Any, owner: Any, first: Any, end: Any
-) -> Requests | None:
-    """Under a causal mask, each query of a request sees one key more than the one before it, or
-    as many if its window is full. Otherwise they all see the same keys."""
-    counts = end - first
-    follows = (np.diff(owner) == 0) & (np.diff(end) == int(causal))
-    slides = follows & causal & (np.diff(first) == 1) & (counts[1:] == counts.max())
-    heads = np.flatnonzero(np.append(True, ~(slides | (follows & (np.diff(first) == 0)))))
-    starts = np.append(heads, len(rows))
-    owners, firsts, ends = owner[heads], first[heads], end[starts[1:] - 1]
-    if ((np.diff(owners) == 0) & (firsts[1:] < ends[:-1])).any():
-        return None
-
-    def sent(values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.as_tensor(values, dtype=dtype, device=device)
-
-    return Requests(
-        causal=causal,
-        window=int(counts.max()) if slides.any() else 0,
-        max_queries=int(np.diff(starts).max()),
-        rows=sent(rows, torch.int64),
-        query_starts=sent(starts),
-        owners=sent(np.append(owners, owners[-1])),
-        first_keys=sent(np.append(firsts, ends[-1])),
-        key_lengths=sent(ends - firsts),
-    )
+    queries, keys = named["q_length"], named["kv_length"]
+    step = max(1, _SLICE // (named["batch_size"] * keys))
+    whole = {"attention_mask": None, "allow_is_causal_skip": False}
+    whole["allow_is_bidirectional_skip"] = False
+    firsts, ends, exact = [], [], []
+    for start in range(0, queries, step):
+        rows = {"q_length": min(step, queries - start), "q_offset": named["q_offset"] + start}
+        seen = sdpa_mask(**named | whole | rows)[:, 0].to(torch.uint8)
+        firsts.append(seen.argmax(-1))
+        ends.append(keys - seen.flip(-1).argmax(-1))
+        exact.append((seen.sum(-1) == ends[-1] - firsts[-1]).all())
+    return (torch.cat(firsts, 1), torch.cat(ends, 1)) if torch.stack(exact).all() else None

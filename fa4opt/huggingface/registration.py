@@ -11,7 +11,9 @@ import warnings
 from functools import cache, wraps
 from typing import Any
 
-from fa4opt.huggingface.attention import attention_forward, make_mask
+from fa4opt.huggingface.attention import attention_forward
+from fa4opt.huggingface.documents import refuse_unmarked
+from fa4opt.huggingface.masks import make_mask, with_documents
 
 # These do not claim to support SDPA, but match eager attention in tests/test_model_types.py.
 TESTED_WITHOUT_SDPA = frozenset({"gemma2", "got_ocr2", "gpt_oss"})
@@ -33,7 +35,24 @@ def register_transformers(name: str = "fa4opt") -> str:
     AttentionInterface.register(name, attention_forward)
     AttentionMaskInterface.register(name, make_mask)  # without this, models drop their masks
     _check_models_as_they_are_built()
+    _show_masks_the_positions()
     return name
+
+
+@cache
+def _show_masks_the_positions() -> None:
+    """Transformers hides packing in a mask's function, and drops it beside padding or a cache."""
+    from transformers import masking_utils
+
+    prepare = masking_utils._preprocess_mask_arguments
+
+    def prepared(*given: Any, **named: Any) -> Any:
+        found = prepare(*given, **named)
+        if found[0] or len(given) < 5 or given[0]._attn_implementation not in _names:
+            return found
+        return with_documents(found, *given[3:5])
+
+    masking_utils._preprocess_mask_arguments = prepared
 
 
 @cache
@@ -47,7 +66,12 @@ def _check_models_as_they_are_built() -> None:
     @wraps(choose)
     def checked(model: Any, *given: Any, **named: Any) -> Any:
         chosen = choose(model, *given, **named)
-        if chosen not in _names or not (cause := _unfitness(model)):
+        if chosen not in _names:
+            return chosen
+        if not (cause := _unfitness(model)):
+            is_sparse = hasattr(sys.modules.get(type(model).__module__), "create_compression_mask")
+            if is_sparse and _refuse_unmarked not in model._forward_pre_hooks.values():
+                model.register_forward_pre_hook(_refuse_unmarked, with_kwargs=True)
             return chosen
         other = "sdpa" if model._supports_sdpa else "eager"
         message = f"fa4opt leaves {type(model).__name__} to {other} attention, because {cause}"
@@ -65,6 +89,11 @@ def _replace_implementation(config: Any, implementation: str) -> None:
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
             _replace_implementation(part, implementation)
+
+
+def _refuse_unmarked(model: Any, _: Any, named: dict[str, Any]) -> None:
+    if model.config._attn_implementation in _names:
+        refuse_unmarked(named)
 
 
 def _unfitness(model: Any) -> str | None:

@@ -1,7 +1,7 @@
 """Reads values from the device once for all the layers of a model's step."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,15 +12,11 @@ T = TypeVar("T")
 _kept = WeakIdKeyDictionary()
 
 
-class Origin(NamedTuple):
-    """What Transformers made a mask from. Such a mask serves one step, and has this attribute."""
-
-    padded: bool
-    windowed: bool
-
-
-def origin_of(mask: torch.Tensor | None) -> Origin | None:
-    return getattr(mask, "fa4opt_origin", None)
+def as_ours(mask: torch.Tensor, windowed: bool) -> torch.Tensor:
+    """Marks a mask, or a part of one, that was made here. It serves one step, and never changes."""
+    if not torch.compiler.is_compiling():
+        mask.fa4opt_windowed = windowed  # type: ignore[attr-defined]
+    return mask
 
 
 def can_read(tensor: torch.Tensor) -> bool:
@@ -32,7 +28,7 @@ def can_read(tensor: torch.Tensor) -> bool:
 
 def once(tensor: torch.Tensor, key: Hashable, read: Callable[[], T]) -> T:
     """The result of `read`, which is kept for as long as the tensor is known to be unchanged."""
-    if not can_read(tensor) or (tensor.is_inference() and not origin_of(tensor)):
+    if not can_read(tensor) or (tensor.is_inference() and not hasattr(tensor, "fa4opt_windowed")):
         return read()
     state = key, tensor.is_inference() or tensor._version, torch.is_inference_mode_enabled()
     if tensor not in _kept or _kept[tensor][0] != state:
