@@ -35,6 +35,8 @@ OTHERS = {
     "seq2seq": "bigbird_pegasus led longt5 m2m_100 marian mt5 nllb-moe pegasus "
     "switch_transformers t5 t5gemma",
 }
+# Outside attention, these carry a state or a convolution from one packed document to the next.
+MIXES_TOKENS = ("inkling2_text",)
 
 
 def listed(*tables):
@@ -99,6 +101,8 @@ def test_a_model_matches_eager_attention_or_is_refused(kind, model_type, launche
         for use, truth in expected.items():
             error = result_of(tiny_models.uses(kind, config.model_type)[use], model) - truth
             assert error.norm() <= 1e-4 * truth.norm(), use
+        if ours and kind == "causal" and not (model._is_stateful or model_type in MIXES_TOKENS):
+            assert not tiny_models.leaks(model)
         outcome = KERNEL if launches else SDPA if ours else OWN
     except BadInput as refusal:
         assert "this model needs" in str(refusal) or "this model's sparse masks" in str(refusal)

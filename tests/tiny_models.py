@@ -173,13 +173,6 @@ def uses(kind, model_type):
         options |= {"return_dict_in_generate": True, "output_logits": True}
         return torch.stack(model.generate(input_ids=tokens, **options).logits)
 
-    def documents(model):
-        """Transformers' own attention keeps them apart only with no cache."""
-        cached = model.config._attn_implementation == "fa4opt"
-        return model(tokens, position_ids=torch.arange(LENGTH).repeat(2, 1) % 13, use_cache=cached)[
-            0
-        ]
-
     found = {
         "prefill": lambda model: model(**inputs)[0],
         "within a window": lambda model: model(**inputs | short)[0],
@@ -194,9 +187,16 @@ def uses(kind, model_type):
         found["left padding"] = lambda model: model(tokens, attention_mask=padding.flip(1))[0][
             :, 5:
         ]
-        found["packed"] = documents
         found["last logits"] = lambda model: model(**inputs, logits_to_keep=4)[0]
     return found
+
+
+def leaks(model):
+    """Whether a packed document changes the next one's result, if only positions mark them."""
+    tokens = torch.arange(3, 3 + LENGTH).repeat(2, 1)
+    tokens[1, :13] += 50
+    first, second = model(tokens, position_ids=torch.arange(LENGTH).repeat(2, 1) % 13)[0][:, 13:]
+    return (first - second).norm() > 1e-4 * first.norm()
 
 
 def packed(lengths, device="cpu", **options):
