@@ -55,13 +55,27 @@ class Served:
         self._start = LLM
         return str(vllm.__version__)
 
-    def start(self, settings: dict[str, Any]) -> None:
+    def start(self, settings: dict[str, Any]) -> int:
+        """Returns the page size that vLLM has settled on."""
+        from vllm.config import PoolerConfig
+
+        if settings.get("runner") == "pooling":
+            settings["pooler_config"] = PoolerConfig(task="token_embed")
         self._llm = self._start(**settings)
+        return int(self._llm.llm_engine.vllm_config.cache_config.block_size)
 
     def logprobs(self, lengths: Sequence[int], new: int) -> list[tuple[list[int], list[float]]]:
+        return self.scored(new, prompts(lengths))
+
+    def scored(self, new: int, requests: Any) -> list[tuple[list[int], list[float]]]:
         """Each request's tokens, given and generated, with the log-probability of all but one."""
-        results = self._generate(prompts(lengths), new, logprobs=1, prompt_logprobs=1)
+        results = self._generate(requests, new, logprobs=1, prompt_logprobs=1)
         return [_scored(each, each.prompt_logprobs[1:]) for each in results]
+
+    def encoded(self, requests: Any) -> list[tuple[list[int], list[list[float]]]]:
+        """Each request's tokens, with a unit vector for each."""
+        results = self._llm.encode(requests, pooling_task="token_embed", use_tqdm=False)
+        return [(each.prompt_token_ids, each.outputs.data.tolist()) for each in results]
 
     def answers(self, requests: Sequence[list[int]], new: int, forget: bool) -> list[Answer]:
         """`forget` empties the prefix cache first."""

@@ -4,40 +4,47 @@ SGLang's own code keeps the page tables, the cache and the state of CUDA graphs.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from sglang.srt.configs.model_config import AttentionArch
-from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
+from sglang.srt.layers.attention.flashattention_backend import (
+    FlashAttentionBackend,
+    FlashAttentionMultiStepBackend,
+)
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
-from fa4opt.engines.startup import prepare, refuse
+from fa4opt.engines.later_keys import Images, add_images, images_in
+from fa4opt.engines.startup import load, prepare, refuse, takes_head_size
 from fa4opt.flash import flash_attn_with_kvcache
 from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.features import Features
+from fa4opt.workloads.later_keys import calls_for_images
+from fa4opt.workloads.quantizing import E4M3
 
 FA3 = 3  # the version under which SGLang looks its kernels up
-FP8_CACHE = torch.float8_e4m3fn, torch.bfloat16  # of the cache and of the model; Q is then e4m3 too
 
 
 class Backend(FlashAttentionBackend):
-    def __init__(self, runner: Any) -> None:
-        model = runner.model_config
+    def __init__(self, runner: Any, **draft: Any) -> None:
+        model, text = runner.model_config, runner.model_config.hf_text_config
         refuse(
             {
                 "latent attention (MLA)": model.attention_arch == AttentionArch.MLA,
                 "cross-attention": model.is_encoder_decoder,
-                "chunked local attention": runner.attention_chunk_size is not None,
-                "speculative decoding": not runner.spec_algorithm.is_none(),
+                "Gemma 4's masks for images": getattr(text, "use_bidirectional_attention", None)
+                == "vision",
                 f"a model of {runner.dtype}": runner.dtype not in DTYPES,
-                f"a KV cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype != runner.dtype
-                and (runner.kv_cache_dtype, runner.dtype) != FP8_CACHE,
-                f"heads of size {model.head_dim}": model.head_dim > 256,
+                f"a KV cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype
+                not in (runner.dtype, E4M3),
+                f"heads of size {model.head_dim}": model.head_dim > 256
+                or not takes_head_size(model.head_dim),
             }
         )
-        super().__init__(runner)
-        is_gemma3 = str(getattr(model.hf_text_config, "model_type", "")).startswith("gemma3")
+        super().__init__(runner, **draft)
+        is_gemma3 = str(getattr(text, "model_type", "")).startswith("gemma3")
         refuse(
             {
                 f"a GPU of capability {self.device_capability}": self.device_capability != (9, 0),
@@ -49,8 +56,19 @@ class Backend(FlashAttentionBackend):
                 and self.use_sliding_window_kv_pool,
             }
         )
-        self._steps = prepare(self._layers(runner), self.req_to_token.device)
+        layers, device = list(self._layers(runner)), self.req_to_token.device
+        self._steps = prepare(layers, device)
         self.needs_cpu_seq_lens |= self._steps is not None
+        self._dtype = runner.dtype
+        self._images: Images | None = None
+        # SGLang gives Gemma 3's masks for images to its Triton backend alone, so we find them.
+        self._sees_images = getattr(model.hf_config, "model_type", "") == "gemma3"
+        if self._sees_images:
+            load([call for layer in layers for call in calls_for_images(layer)], device)
+        if self.topk > 1:
+            # SGLang attends to a tree's prefix and to its branches apart, with the sinks in both.
+            refuse({"trees of drafts in a model with sinks": any(each.sinks for each in layers)})
+            load([call for layer in layers for call in _calls_for_trees(layer)], device)
 
     def _layers(self, runner: Any) -> Iterator[Features]:
         for parent in runner.model.modules():
@@ -63,7 +81,7 @@ class Backend(FlashAttentionBackend):
                         kv_heads=layer.tp_k_head_num,
                         head_dim=layer.head_dim,
                         head_dim_v=layer.v_head_dim,
-                        causal=True,
+                        causal=layer.attn_type == AttentionType.DECODER,
                         window=layer.sliding_window_size + 1,  # SGLang leaves the query's own out
                         softcap=float(layer.logit_cap or 0),
                         sinks=getattr(parent, "sinks", None) is not None,
@@ -74,36 +92,97 @@ class Backend(FlashAttentionBackend):
 
     def _init_flash_attention_functions(self, device_capability: Any) -> None:
         self._get_scheduler_metadata = self._get_fa_runtime_policy = None
-        self._fa_kernels = {FA3: (None, _attend)}
+        self._fa_kernels = {FA3: (None, self._attend)}
 
     def _ver_for(self, layer: Any, *, needs_fa4: bool = False) -> int:
         if needs_fa4:
-            refuse({"masks for images": True})
+            refuse({"masks that SGLang writes for FlashAttention-4": True})
         return FA3
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
         self._record(forward_batch)
+        self._images = self._find_images(forward_batch) if self._sees_images else None
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         super().init_forward_metadata_out_graph(forward_batch, in_capture)
+        self._images = None
         if not in_capture:
             self._record(forward_batch)
+
+    def _find_images(self, batch: Any) -> Images | None:
+        if not (batch.forward_mode.is_extend() and batch.extend_seq_lens_cpu and batch.mm_inputs):
+            return None
+        spans = [
+            (request, *span)
+            for request, inputs in enumerate(batch.mm_inputs)
+            for item in (inputs.mm_items if inputs else ())
+            if item.is_image()
+            for span in item.offsets
+        ]
+        queries = np.array(batch.extend_seq_lens_cpu)
+        keys = queries + batch.extend_prefix_lens_cpu
+        return images_in(spans, queries, keys, self.req_to_token.device)
+
+    def _attend(
+        self, *, cu_seqlens_k_new: Any = None, max_seqlen_k: Any = None, **arguments: Any
+    ) -> Any:
+        """SGLang has written the new keys itself, so their starts mean nothing here."""
+        narrows = arguments["k_cache"].dtype == E4M3 and self._dtype != torch.bfloat16
+        if self._images is None and not narrows:
+            return flash_attn_with_kvcache(**arguments)
+        given, wants_lse = arguments.pop("out", None), arguments.get("return_softmax_lse")
+        arguments["return_softmax_lse"] = with_lse = wants_lse or self._images is not None
+        result = flash_attn_with_kvcache(**arguments)
+        out, lse = result if with_lse else (result, None)
+        if self._images is not None:
+            names = "softmax_scale", "softcap", "num_splits"
+            options = {name: arguments[name] for name in names}
+            options |= {n: arguments[n][0] for n in ("k_descale", "v_descale") if n in arguments}
+            cache = arguments["k_cache"], arguments["v_cache"]
+            add_images(
+                out, lse, arguments["q"], cache, arguments["page_table"], self._images, **options
+            )
+        out = out.to(self._dtype) if given is None else given.copy_(out)
+        return (out, lse) if wants_lse else out
 
     def _record(self, batch: Any) -> None:
         if not self._steps or batch.seq_lens_cpu is None:
             return
         keys = batch.seq_lens_cpu.numpy()[: batch.batch_size]
-        if batch.forward_mode.is_decode():
+        if batch.forward_mode.is_target_verify():
+            drafted = self.speculative_num_draft_tokens
+            self._steps.note(np.full_like(keys, drafted), keys + drafted)
+        elif batch.forward_mode.is_decode():
             self._steps.note(np.ones_like(keys), keys)
         elif queries := getattr(batch, "extend_seq_lens_cpu", None):
             self._steps.note(np.array(queries[: len(keys)]), keys[: len(queries)])
 
 
+class DraftBackend(FlashAttentionMultiStepBackend):
+    """A backend for each of a draft's steps of decoding."""
+
+    def __init__(self, runner: Any, topk: int, steps: int) -> None:
+        super().__init__(runner, topk, 1)  # with one step it makes none of its own
+        self.speculative_num_steps = steps
+        self.attn_backends += [
+            Backend(runner, speculative_step_id=step, topk=topk, speculative_num_steps=steps)
+            for step in range(steps - 1)
+        ]
+        self.needs_cpu_seq_lens = any(each.needs_cpu_seq_lens for each in self.attn_backends)
+
+
+def _calls_for_trees(layer: Features) -> list[Features]:
+    if layer.window:
+        return [replace(layer, lse=True)]
+    return [replace(layer, causal=False, lse=True, page_size=size) for size in (layer.page_size, 1)]
+
+
 def _require_supported(layer: Any) -> None:
     refuse(
         {
-            "attention that is not causal": layer.attn_type != AttentionType.DECODER,
+            "a window with two sides": layer.attn_type != AttentionType.DECODER
+            and layer.sliding_window_size > -1,
             "cross-attention": layer.is_cross_attention,
             "block-anchored windows": layer.window_anchor_at_start,
             "a type of its own for the output": layer.out_dtype is not None,
@@ -112,8 +191,3 @@ def _require_supported(layer: Any) -> None:
             and layer.logit_capping_method != "tanh",
         }
     )
-
-
-def _attend(*, cu_seqlens_k_new: Any = None, max_seqlen_k: Any = None, **arguments: Any) -> Any:
-    """SGLang has written the new keys itself, so their starts mean nothing here."""
-    return flash_attn_with_kvcache(**arguments)

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 
 import torch
 
+from fa4opt.core.cards import SM90
 from fa4opt.core.errors import BadInput
 from fa4opt.engines.recorder import Steps, recorder
 from fa4opt.runtime import launchers
-from fa4opt.runtime.choices import AsRagged
+from fa4opt.runtime.choices import AsRagged, ragged_kernel
 from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.features import Features
+from fa4opt.workloads.ragged import Batch
 
 _DECODE, _PREFILL = SizeClass.of(8, 8, 1), SizeClass.of(1, 2048, 2048)
 
@@ -20,13 +22,22 @@ def refuse(needs: dict[str, object]) -> None:
         raise BadInput(f"fa4opt's attention backend does not support {', '.join(named)}")
 
 
+def takes_head_size(size: int) -> bool:
+    kernel = ragged_kernel(SM90.name)
+    return bool(kernel and kernel.takes(Batch(((1, 1),), head_dim=size)))
+
+
+def load(calls: Iterable[Features], device: torch.device) -> None:
+    for call in dict.fromkeys(calls):
+        for sizes in (_DECODE, _PREFILL):
+            launchers.ragged_launcher(AsRagged(call, sizes), device)
+
+
 def prepare(layers: Iterable[Features], device: torch.device) -> Steps | None:
     """Load the layers' binaries, so that no request waits for a compile or meets a refusal.
 
     Returns where to record these layers' steps, if `FA4OPT_RECORD` is set.
     """
     layers = list(layers)
-    for layer in dict.fromkeys(layers):
-        for sizes in (_DECODE, _PREFILL):
-            launchers.ragged_launcher(AsRagged(layer, sizes), device)
+    load(layers, device)
     return active.steps_of(layers) if (active := recorder()) else None

@@ -15,13 +15,13 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-from fa4opt.core.cards import SM90
-from fa4opt.engines.startup import prepare, refuse
+from fa4opt.engines.later_keys import Images, add_images, attend_around, images_in
+from fa4opt.engines.startup import load, prepare, refuse, takes_head_size
+from fa4opt.engines.vllm_shards import Shards
 from fa4opt.flash.vllm import flash_attn_varlen_func
 from fa4opt.runtime.call import DTYPES
-from fa4opt.runtime.choices import ragged_kernel
 from fa4opt.workloads.features import Features
-from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.later_keys import calls_around, calls_for_images
 
 Tensor = torch.Tensor
 FP8_CACHES = ("fp8", "fp8_e4m3")
@@ -51,8 +51,15 @@ class Backend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        kernel = ragged_kernel(SM90.name)
-        return bool(kernel and kernel.takes(Batch(((1, 1),), head_dim=head_size)))
+        return takes_head_size(head_size)
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
@@ -103,6 +110,8 @@ class Step:
     seq_lens: Tensor
     block_table: Tensor
     slot_mapping: Tensor
+    images: Images | None = None
+    cached_here: Tensor | None = None  # of each request's earlier keys, if GPUs share them out
 
 
 class StepBuilder(AttentionMetadataBuilder):
@@ -116,37 +125,58 @@ class StepBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         named = vllm_config.compilation_config.static_forward_context
-        in_fp8 = named[layer_names[0]].impl.kv_cache_dtype in FP8_CACHES  # it is kept as bytes
-        stored, model = kv_cache_spec.dtype, vllm_config.model_config.dtype
-        dtype = "fp8" if in_fp8 else DTYPES.get(stored)
+        self._first = first = named[layer_names[0]].impl
+        in_fp8 = first.kv_cache_dtype in FP8_CACHES  # it is kept as bytes
+        stored, model = kv_cache_spec.dtype, vllm_config.model_config
+        size_of_v = getattr(kv_cache_spec, "head_size_v", kv_cache_spec.head_size)
         refuse(
             {
                 f"a KV cache of {stored} with a model of another type": not in_fp8
-                and (not dtype or stored != model),
-                f"an FP8 cache with a model of {model}": in_fp8 and model != torch.bfloat16,
-                "a head size for V that differs from K's": kv_cache_spec.head_size_v
-                != kv_cache_spec.head_size,
+                and (stored not in DTYPES or stored != model.dtype),
+                "a head size for V that differs from K's": size_of_v != kv_cache_spec.head_size,
             }
         )
-        cache = {"page_size": kv_cache_spec.block_size, "dtype": dtype}
-        layers = [replace(named[name].impl.features, **cache) for name in layer_names]
-        self._steps = prepare(layers, device)
+        dtype = "fp8" if in_fp8 else DTYPES[stored]
+        cache = {"page_size": 0 if first.is_encoder else kv_cache_spec.block_size, "dtype": dtype}
+        layers = [call for name in layer_names for call in named[name].impl.calls(**cache)]
+        if first.shards:
+            self._steps, most = None, vllm_config.scheduler_config.max_num_seqs
+            # A graph reads this buffer, and may have more requests than the scheduler allows.
+            most = max(most, vllm_config.compilation_config.max_cudagraph_capture_size or 0)
+            self._cached_here = torch.zeros(most, dtype=torch.int32, device=device)
+            load([call for layer in layers for call in first.shards.calls(layer)], device)
+        else:
+            self._steps = prepare(layers, device)
+        if model.is_mm_prefix_lm and not first.is_encoder:
+            load([call for layer in layers for call in calls_for_images(layer)], device)
+        self.supports_draft_decode_metadata_update = not first.shards
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Step:
         common = common_attn_metadata
-        if self._steps and common.seq_lens_cpu_upper_bound is not None:
+        step = self._step_of(common)
+        ranges = {} if self._first.is_encoder else common.mm_req_doc_ranges or {}
+        spans = [(request, *span) for request in ranges for span in ranges[request]]
+        if spans or (self._steps and common.seq_lens_cpu_upper_bound is not None):
             keys = common.seq_lens_cpu_upper_bound.numpy()[: common.num_reqs]
             starts = common.query_start_loc_cpu.numpy()[: len(keys) + 1]
-            self._steps.note(starts[1:] - starts[:-1], keys)
-        return self.build_for_cudagraph_capture(common)
+            queries = starts[1:] - starts[:-1]
+            if self._steps:
+                self._steps.note(queries, keys)
+            step.images = images_in(spans, queries, keys, self.device) if spans else None
+        return step
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
-        common = common_attn_metadata
-        if common.causal is not True:
-            refuse({"attention that is not causal": True})
-        return Step(
+        return self._step_of(common_attn_metadata)
+
+    def update_draft_decode_metadata(self, metadata: Step) -> None:
+        """Between a draft's steps vLLM advances the lengths in place, which is all that we read."""
+
+    def _step_of(self, common: Any) -> Step:
+        if common.causal is not True and not self._first.is_encoder:
+            refuse({"a decoder's attention that is not causal": True})
+        step = Step(
             common.num_actual_tokens,
             common.max_query_len,
             common.max_seq_len,
@@ -155,12 +185,17 @@ class StepBuilder(AttentionMetadataBuilder):
             common.block_table_tensor,
             common.slot_mapping,
         )
+        if shards := self._first.shards:
+            cached = shards.share_of(common.seq_lens - common.query_start_loc.diff())
+            self._cached_here[len(cached) :] = 0
+            step.cached_here = self._cached_here[: len(cached)].copy_(cached)
+        return step
 
 
 class Attention(AttentionImpl):
     """One layer."""
 
-    supports_dcp = False
+    supports_dcp = can_return_lse_for_decode = True
     supports_quant_query_input = True  # with an FP8 cache, vLLM then rounds Q to e4m3 too
 
     def __init__(
@@ -180,13 +215,19 @@ class Attention(AttentionImpl):
     ) -> None:
         config = get_current_vllm_config_or_none()
         model = config.model_config if config else None
+        self.is_encoder = attn_type == AttentionType.ENCODER_ONLY
+        in_fp8, shared = kv_cache_dtype in FP8_CACHES, self.dcp_world_size > 1
+        images = getattr(model, "is_mm_prefix_lm", False)
         refuse(
             {
                 "ALiBi": alibi_slopes is not None,
                 f"a KV cache of {kv_cache_dtype}": kv_cache_dtype
                 not in Backend.supported_kv_cache_dtypes,
-                "encoders or cross-attention": attn_type != AttentionType.DECODER,
-                "context parallelism": self.total_cp_world_size > 1 or self.pcp_world_size > 1,
+                "an encoder-decoder model": not Backend.supports_attn_type(attn_type),
+                "an encoder with an FP8 cache": self.is_encoder and in_fp8,
+                "context parallelism for prefill": self.pcp_world_size > 1,
+                "context parallelism with a window, an FP8 cache, images or an encoder": shared
+                and (sliding_window or in_fp8 or images or self.is_encoder),
                 "R-SWA": getattr(model, "rswa_window", None) is not None,
             }
             | {f"`{name}`": given is not None for name, given in others.items()}
@@ -197,16 +238,29 @@ class Attention(AttentionImpl):
         self.sliding_window = (sliding_window - 1, 0) if sliding_window else (-1, -1)
         self.logits_soft_cap = float(logits_soft_cap or 0)
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+        self._parallel = config and config.parallel_config
+        self.reach = sliding_window - 1 if sliding_window and self.is_encoder else None
         self.features = Features(
             heads=num_heads,
             kv_heads=self.num_kv_heads,
             head_dim=head_size,
-            causal=True,
-            window=sliding_window or 0,
+            causal=not self.is_encoder,
+            window=0 if self.is_encoder else sliding_window or 0,
             softcap=self.logits_soft_cap,
             sinks=sinks is not None,
             batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
         )
+
+    def calls(self, **cache: Any) -> list[Features]:
+        layer = replace(self.features, **cache)
+        return [layer] if self.reach is None else calls_around(layer, self.reach)
+
+    @property
+    def shards(self) -> Shards | None:
+        """vLLM may give a draft's layers whole caches after it has made them."""
+        if self.dcp_world_size == 1:
+            return None
+        return Shards(self.dcp_world_size, self.dcp_rank, self._parallel)
 
     def forward(
         self,
@@ -225,32 +279,71 @@ class Attention(AttentionImpl):
         if (step := attn_metadata) is None:  # vLLM is measuring its memory, and has no cache yet
             return output.zero_()
         rows = step.num_actual_tokens
+        q, out = query[:rows], output[:rows]
+        options = {
+            "softmax_scale": self.scale,
+            "softcap": self.logits_soft_cap,
+            "batch_invariant": self.features.batch_invariant,
+        }
+        if self.is_encoder:
+            self._encode(q, key[:rows], value[:rows], step, out, options)
+        elif step.cached_here is not None and (shards := self.shards):
+            own, cache = (key[:rows], value[:rows]), self._keys_and_values(kv_cache)
+            out.copy_(shards.attend(q, own, cache, step, self.sinks, options))
+        else:
+            self._attend_to_cache(layer, q, kv_cache, step, out, options)
+        return output
+
+    def _attend_to_cache(
+        self, layer: Any, q: Tensor, kv_cache: Tensor, step: Step, out: Tensor, options: Any
+    ) -> None:
+        written = out
         if self.kv_cache_dtype in FP8_CACHES:
             kv_cache = kv_cache.view(torch.float8_e4m3fn)
-        flash_attn_varlen_func(
-            query[:rows],
-            *self._keys_and_values(kv_cache),
+            options |= {"q_descale": layer._q_scale, "k_descale": layer._k_scale}
+            options["v_descale"] = layer._v_scale
+            if out.dtype != torch.bfloat16:  # the only type that the FP8 kernel writes
+                written = torch.zeros_like(out, dtype=torch.bfloat16)
+        cache = self._keys_and_values(kv_cache)
+        images = step.images if step.images and layer.use_mm_prefix else None
+        result = flash_attn_varlen_func(
+            q,
+            *cache,
             max_seqlen_q=step.max_query_len,
             cu_seqlens_q=step.query_start_loc,
             max_seqlen_k=step.max_seq_len,
             seqused_k=step.seq_lens,
             block_table=step.block_table,
-            softmax_scale=self.scale,
             causal=True,
             window_size=list(self.sliding_window),
-            softcap=self.logits_soft_cap,
             s_aux=self.sinks,
-            q_descale=layer._q_scale,
-            k_descale=layer._k_scale,
-            v_descale=layer._v_scale,
-            batch_invariant=self.features.batch_invariant,
-            out=output[:rows],
+            return_softmax_lse=images is not None,
+            out=written,
+            **options,
         )
-        return output
+        if images is not None:
+            is_wider = 0 < self.features.window < images.longest
+            if is_wider and not layer.mm_prefix_clamp_sliding_window:
+                refuse({"an image that is longer than the window, and is not cut to it": True})
+            add_images(*result, q, cache, step.block_table, images, **options)
+        if written is not out:
+            out.copy_(written)
+
+    def _encode(
+        self, q: Tensor, k: Tensor, v: Tensor, step: Step, out: Tensor, options: Any
+    ) -> None:
+        starts, longest = step.query_start_loc, step.max_query_len
+        options["s_aux"] = self.sinks
+        if self.reach is not None:
+            out.copy_(attend_around(q, k, v, starts, longest, self.reach, **options))
+        else:
+            flash_attn_varlen_func(q, k, v, longest, starts, longest, starts, out=out, **options)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
+        if self.is_encoder:
+            return
         keys, values = self._keys_and_values(kv_cache)
         scales = layer._k_scale, layer._v_scale
         _custom_ops.reshape_and_cache_flash(

@@ -1,21 +1,48 @@
-"""SGLang's own layers, pools and page tables around our backend, held to its own reference."""
+"""SGLang's own layers, pools and page tables around our backend, held to its own reference.
+
+Where there is a GPU, they run on it with the real kernels, and with SGLang's CUDA graphs.
+"""
 
 import os
+import unittest
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fa4opt.core.errors import BadInput
+from fa4opt.flash import merge_attention
+from fa4opt.runtime import launchers, layouts
+from tests import ragged_stand_in
 from tests.engines.conftest import do_without
 
 pytestmark = pytest.mark.skipif(not find_spec("sglang"), reason="needs SGLang; run .ci/engines")
 
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_graphs = pytest.mark.skipif(DEVICE == "cpu", reason="captures CUDA graphs")
+SIZES = {"head_dim": 64, "device": DEVICE}
+
+
+@pytest.fixture
+def bindings(monkeypatch, kernel):
+    torch.manual_seed(0)
+    if DEVICE == "cpu":
+        return ragged_stand_in.install(monkeypatch, kernel)
+    made, bind = [], launchers._bound
+    monkeypatch.setattr(launchers, "_bound", lambda c, *a: made.append(c[1:3]) or bind(c, *a))
+    monkeypatch.setattr(launchers, "ragged_launcher", launchers.ragged_launcher.__wrapped__)
+    monkeypatch.setattr(layouts, "_kept", {})
+    monkeypatch.setattr(layouts, "_latest", {})
+    return made
+
+
 @pytest.fixture(scope="module")
 def kit(entry_points):
     """What SGLang ships for testing a backend."""
-    os.environ["TRITON_INTERPRET"] = "1"  # it fills its page tables with Triton kernels
+    if DEVICE == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # it fills its page tables with Triton kernels
     do_without("compressed_tensors", "dill", "sgl_kernel", "torchvision")
     from sglang.srt.plugins import load_plugins
     from sglang.test.kits.attention_unittest.attention_methods import dense_attention
@@ -32,20 +59,30 @@ def on_hopper(kit, bindings, monkeypatch):
     monkeypatch.setattr(theirs, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(theirs, "current_device_index", lambda: 0)
     # The kit marks a model with a window as one with chunks, which real configs do not.
+    chunks = theirs.FlashAttentionBackend._maybe_init_local_attn_builder
     monkeypatch.setattr(
-        theirs.FlashAttentionBackend, "_maybe_init_local_attn_builder", lambda *_: None
+        theirs.FlashAttentionBackend,
+        "_maybe_init_local_attn_builder",
+        lambda backend, runner: runner.attention_chunk_size and chunks(backend, runner),
+    )
+    monkeypatch.setattr(  # it is a CUDA kernel of SGLang's
+        theirs, "merge_state_v2", lambda a, s, b, t: merge_attention([a, b], [s.T, t.T])
     )
     with torch.no_grad():
         yield
 
 
-def fixture_of(kit, mode="DECODE", page_size=1, window=None, **more):
+def case_of(kit, mode, page_size=1, window=None, cached=(0, 17, 33), new=(20, 1, 5)):
     from sglang.srt.model_executor.forward_mode import ForwardMode
 
-    case = kit.DenseAttentionCase(
-        "case", "fa4opt", ForwardMode[mode], 8, 2, page_size, (0, 17, 33), (20, 1, 5), window
+    return kit.DenseAttentionCase(
+        "case", "fa4opt", ForwardMode[mode], 8, 2, page_size, cached, new, window
     )
-    return kit.build_dense_attention_fixture(None, case, head_dim=64, device="cpu", **more)
+
+
+def fixture_of(kit, mode="DECODE", page_size=1, window=None, **more):
+    case = case_of(kit, mode, page_size, window)
+    return kit.build_dense_attention_fixture(None, case, **SIZES, **more)
 
 
 def restarted(fixture):
@@ -75,11 +112,12 @@ def test_it_matches_sglangs_reference(kit, bindings, recorded, mode, page_size, 
 
 
 @pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
-def test_an_fp8_cache_is_read_with_the_layers_scales(kit, bindings, mode):
-    fixture = fixture_of(kit, mode, dtype=torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_fp8_cache_is_read_with_the_layers_scales(kit, bindings, mode, dtype):
+    fixture = fixture_of(kit, mode, dtype=dtype)
     runner, layer = fixture.runner, fixture.actual_module.attn
     pool, fp8 = runner.token_to_kv_pool, torch.float8_e4m3fn
-    layer.k_scale, layer.v_scale = torch.tensor(0.25), torch.tensor(0.0625)
+    layer.k_scale, layer.v_scale = torch.tensor([0.25, 0.0625], device=DEVICE)
     for buffers, scale in ((pool.k_buffer, layer.k_scale), (pool.v_buffer, layer.v_scale)):
         buffers[0] = (buffers[0] / scale).to(fp8).view(torch.uint8)
     pool.dtype, pool.store_dtype = fp8, torch.uint8
@@ -110,6 +148,99 @@ def test_a_graph_reads_buffers_that_sglang_refills(kit, recorded):
         out = fixture.actual_module(fixture.input_hidden, batch)
     torch.testing.assert_close(out, kit.expected_dense_fixture_output(fixture), atol=2e-3, rtol=0)
     assert len(recorded()) == 1
+
+
+def assert_masked(kit, fixture, seen_by):
+    """`seen_by` is of a request, its queries and its keys."""
+    case, places = fixture.case, torch.arange(64, device=DEVICE)
+    lengths = enumerate(zip(case.prefix_lens, case.seq_lens, strict=True))
+    masks = [
+        seen_by(row, places[cached:keys, None], places[:keys]) for row, (cached, keys) in lengths
+    ]
+    hidden = fixture.prefix_hidden, fixture.input_hidden
+    truth = kit.dense_attention_reference_with_custom_mask(
+        fixture.reference_module, case, *hidden, masks
+    )
+    out = kit.run_dense_fixture_eager(restarted(fixture))
+    torch.testing.assert_close(out, truth, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
+def test_chunked_local_attention(kit, mode):
+    fixture = fixture_of(kit, mode)
+    fixture.runner.model_config.is_local_attention_model = True
+    fixture.runner.attention_chunk_size, fixture.actual_module.attn.use_irope = 16, True
+    assert_masked(kit, fixture, lambda _, q, k: (k <= q) & (k // 16 == q // 16))
+
+
+def test_an_encoder_sees_both_ways(kit):
+    from sglang.srt.layers.radix_attention import AttentionType
+
+    fixture = fixture_of(kit, "EXTEND")
+    fixture.actual_module.attn.attn_type = AttentionType.ENCODER_ONLY
+    assert_masked(kit, fixture, lambda _, q, k: q + k >= 0)
+
+
+def test_gemma_3_s_image_tokens_see_each_other(kit):
+    fixture, spans = fixture_of(kit, "EXTEND"), [(3, 11), (2, 9), (30, 36)]
+    fixture.runner.model_config.hf_config.model_type = "gemma3"
+    images = [SimpleNamespace(is_image=lambda: True, offsets=[span]) for span in spans]
+    fixture.forward_batch.mm_inputs = [SimpleNamespace(mm_items=[image]) for image in images]
+    assert_masked(kit, fixture, lambda n, q, k: (k <= q) | (q >= spans[n][0]) & (k <= spans[n][1]))
+
+
+@pytest.fixture(params=[1, 2], ids=["chain", "tree"])
+def topk(request, kit, monkeypatch):
+    """The kit's own settings have no speculation."""
+    from sglang.srt.layers.attention import flashattention_backend as theirs
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    settings, extend = theirs.get_spec, theirs.FlashAttentionBackend.forward_extend
+
+    class Settings:
+        speculative_eagle_topk = request.param
+
+        def __getattr__(self, name):
+            return getattr(settings(), name)
+
+    def as_eagle(backend, q, k, v, layer, batch, *more, **named):
+        batch.spec_algorithm = SpeculativeAlgorithm.EAGLE
+        return extend(backend, q, k, v, layer, batch, *more, **named)
+
+    monkeypatch.setattr(theirs, "get_spec", Settings)
+    monkeypatch.setattr(theirs.FlashAttentionBackend, "forward_extend", as_eagle)
+    return request.param
+
+
+@pytest.mark.parametrize("graph", [False, pytest.param(True, marks=needs_graphs)])
+def test_drafts_are_verified(kit, topk, graph):
+    from sglang.test.kits.attention_unittest.runner_modes import (
+        speculative_target_verify_runner as runs,
+    )
+
+    case = case_of(kit, "TARGET_VERIFY", cached=(4, 17, 33), new=(3, 3, 3))
+    run = runs.run_dense_spec_verify_cuda_graph_case if graph else runs.run_dense_spec_verify_case
+    run(unittest.TestCase(), case, topk=topk, **SIZES)
+
+
+def test_a_draft_s_steps_each_get_our_backend(kit):
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    fixture = fixture_of(kit)
+    drafts = DraftBackendFactory(fixture.runner, 1, 3)
+    steps = drafts.create_decode_backend().attn_backends
+    assert [each.speculative_step_id for each in steps] == [0, 1]
+    assert {type(each) for each in (*steps, drafts.create_draft_extend_backend())} == {
+        type(fixture.backend)
+    }
+
+
+@needs_graphs
+def test_a_draft_s_graph_gives_what_its_eager_steps_do(kit, topk):
+    from sglang.test.kits.attention_unittest.runner_modes import speculative_draft_runner as runs
+
+    case = case_of(kit, "DECODE", cached=(4, 17, 33))
+    runs.run_dense_eagle_draft_cuda_graph_runner_case(unittest.TestCase(), case, topk=topk, **SIZES)
 
 
 def test_deterministic_inference_is_batch_invariant(kit, bindings):

@@ -2,13 +2,17 @@
 
 import inspect
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fa4opt.core.errors import BadInput
+from fa4opt.flash import merge_attention
 from fa4opt.workloads.quantizing import E4M3
 from fa4opt.workloads.ragged import Batch
 from tests.engines.conftest import do_without
@@ -33,8 +37,6 @@ def backend(entry_points):
 
 @pytest.fixture
 def config(backend, bindings, monkeypatch):
-    from types import SimpleNamespace
-
     from vllm import _custom_ops
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
@@ -141,16 +143,17 @@ def test_a_layer_writes_its_cache_and_attends_over_it(
     assert f"1x19over19+1x7over70+1x1over40-{features_text},1" in recorded()
 
 
-def test_an_fp8_cache_is_read_with_the_layers_scales(backend, config, bindings):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_fp8_cache_is_read_with_the_layers_scales(backend, config, bindings, dtype):
     from vllm.forward_context import ForwardContext, override_forward_context
 
-    config.cache_config.cache_dtype = "fp8"
+    config.cache_config.cache_dtype, config.model_config.dtype = "fp8", dtype
     layer = layer_of(backend, config)
     builder = builder_of(backend, config, layer, torch.uint8)
     for scale, value in ((layer._q_scale, 0.02), (layer._k_scale, 0.03), (layer._v_scale, 0.05)):
         scale.fill_(value)
     layer.kv_cache = torch.full((3, PAGE, 2, 2 * SIZE), 255, dtype=torch.uint8).transpose(1, 2)
-    q, k, v = (torch.randn(40, n, SIZE).bfloat16() for n in (HEADS, 2, 2))
+    q, k, v = (torch.randn(40, n, SIZE).to(dtype) for n in (HEADS, 2, 2))
     step = builder.build(0, metadata_of([(40, 40)], torch.tensor([[2, 0, 1]], dtype=torch.int32)))
     layers = config.compilation_config.static_forward_context
     with override_forward_context(
@@ -158,13 +161,124 @@ def test_an_fp8_cache_is_read_with_the_layers_scales(backend, config, bindings):
     ):
         out = layer(*(each.flatten(1) for each in (q, k, v))).view(q.shape)
     truth, _ = attend(Batch(((1, 1),), heads=HEADS, kv_heads=2, head_dim=SIZE), q, k, v, 0.2, None)
-    assert (out - truth).norm() < 0.07 * truth.norm()
+    assert out.dtype == dtype and (out - truth).norm() < 0.07 * truth.norm()
     assert {workload.key.partition("-")[2] for workload, *_ in bindings} == {
         "h8kv2d64p16-fp8-causal"
     }
-    config.model_config.dtype = torch.float16
-    with pytest.raises(BadInput, match=r"an FP8 cache with a model of torch\.float16"):
-        builder_of(backend, config, layer, torch.uint8)
+
+
+def masked(q, k, v, seen):
+    q, k, v = (each.double().transpose(0, 1) for each in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, seen, scale=0.2, enable_gqa=True
+    )
+    return out.transpose(0, 1)
+
+
+def assert_step(layer, builder, seen_by, lengths=MIXED, **more):
+    """The keys are in the cache already. `seen_by` is of a request, its queries and its keys."""
+    table = torch.randperm(20).int().view(4, 5)
+    cache = torch.randn(20, PAGE, layer.num_kv_heads, 2 * SIZE).bfloat16()
+    k, v = cache[table].flatten(1, 2).split(SIZE, -1)
+    q, expected = torch.randn(4, 80, HEADS, SIZE).bfloat16(), []
+    for row, (queries, keys) in enumerate(lengths[:3]):
+        seen = seen_by(row, torch.arange(keys - queries, keys)[:, None], torch.arange(keys))
+        expected.append(masked(q[row, keys - queries : keys], k[row, :keys], v[row, :keys], seen))
+    new = [
+        torch.cat([*(t[row, k - q : k] for row, (q, k) in enumerate(lengths)), t[0, :3]])
+        for t in (q, k, v)
+    ]
+    step = builder.build(0, metadata_of(lengths, table, **more))
+    out = layer.impl.forward(layer, *new, cache.transpose(1, 2), step, torch.zeros_like(new[0]))
+    torch.testing.assert_close(out[:-3].double(), torch.cat(expected), atol=0.02, rtol=0.01)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_an_image_s_tokens_see_each_other(backend, config, bindings, window):
+    config.model_config.is_mm_prefix_lm = True
+    layer = layer_of(backend, config, per_layer_sliding_window=window)
+    builder, ready = builder_of(backend, config, layer), len(bindings)
+    images = {0: [(3, 9)], 1: [(0, 4), (5, 12)], 2: [(60, 66), (68, 74)]}  # the step cuts two
+
+    def seen_by(row, query, key):
+        seen = (key <= query) & (query - key < (window or 99))
+        for first, last in images[row]:
+            seen = seen | (query >= first) & (query <= last) & (key >= first) & (key <= last)
+        return seen
+
+    assert_step(layer, builder, seen_by, mm_req_doc_ranges=images)
+    features = [workload.features for workload, *_ in bindings]
+    assert set(features) == set(features[:ready])
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_an_encoder_sees_both_ways(backend, config, window):
+    layer = layer_of(backend, config, attn_type="encoder_only", per_layer_sliding_window=window)
+    lengths = [(1, 1), (19, 19), (7, 7), (0, 0)]
+    builder = builder_of(backend, config, layer)
+    assert_step(
+        layer, builder, lambda _, q, k: (q - k).abs() < (window or 99), lengths, causal=False
+    )
+
+
+def test_chunked_local_attention_runs_as_vllm_s_virtual_requests(backend, config, monkeypatch):
+    from vllm.model_executor.layers.attention import chunked_local_attention as local
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    layer = layer_of(backend, config)
+    builder = builder_of(local.create_chunked_local_attention_backend(backend, 16), config, layer)
+    assert_step(layer, builder, lambda _, q, k: (k <= q) & (k // 16 == q // 16), MIXED[:3])
+
+
+def test_two_gpus_that_share_out_a_cache_give_the_whole_result(backend, config, monkeypatch):
+    """Two threads stand for the GPUs, and plain PyTorch for vLLM's exchange of partial results."""
+    from vllm.distributed import parallel_state
+    from vllm.v1.attention.backends import flash_attn as theirs
+
+    barrier, posted, local = threading.Barrier(2, timeout=60), {}, threading.local()
+
+    def exchanged(value):
+        posted[local.rank] = value
+        barrier.wait()
+        both = posted[0], posted[1]
+        barrier.wait()
+        return both
+
+    def combine(out, lse, group, return_lse):
+        out, lse = merge_attention(*zip(*exchanged((out, lse.T)), strict=True))
+        return out.chunk(2, 1)[local.rank], lse.T.chunk(2, 1)[local.rank]
+
+    inspect.signature(theirs.cp_lse_ag_out_rs).bind(0, 0, 0, return_lse=True)
+    group = SimpleNamespace(all_gather=lambda q, dim: torch.cat(exchanged(q), dim))
+    layer = layer_of(backend, config, kv_heads=1)
+    monkeypatch.setattr(parallel_state, "get_dcp_group", lambda: group)
+    monkeypatch.setattr(theirs, "cp_lse_ag_out_rs", combine)
+    q, rows = (
+        torch.randn(4, 80, 2 * HEADS, SIZE).bfloat16(),
+        torch.randn(4, 160, 1, 2 * SIZE).bfloat16(),
+    )
+    k, v = rows.split(SIZE, -1)
+    new = [torch.cat([t[row, k - q : k] for row, (q, k) in enumerate(MIXED)]) for t in (q, k, v)]
+    steps, layers = [], []
+    for rank in (0, 1):
+        layer.impl.dcp_world_size, layer.impl.dcp_rank = 2, rank
+        table = torch.arange(20).int().view(4, 5)
+        steps.append(builder_of(backend, config, layer).build(0, metadata_of(MIXED, table)))
+        layers.append(object.__new__(type(layer.impl)))
+        vars(layers[-1]).update(vars(layer.impl))
+
+    def run(rank):
+        local.rank, cache = rank, rows[:, rank::2].reshape(20, PAGE, 1, -1).transpose(1, 2)
+        own = new[0].chunk(2, 1)[rank].contiguous()
+        return layers[rank].forward(layer, own, *new[1:], cache, steps[rank], torch.zeros_like(own))
+
+    with ThreadPoolExecutor(2) as pool:
+        out = torch.cat(list(pool.map(run, (0, 1))), 1)
+    expected = [
+        masked(q[row, n - m : n], k[row, :n], v[row, :n], torch.ones(m, n).tril(n - m).bool())
+        for row, (m, n) in enumerate(MIXED[:3])
+    ]
+    torch.testing.assert_close(out.double(), torch.cat(expected), atol=0.02, rtol=0.01)
 
 
 def test_batch_invariance_follows_vllms_setting(backend, config, bindings, monkeypatch):
@@ -183,11 +297,11 @@ def test_vllm_refuses_what_the_backend_does_not_declare(backend):
     fine |= {"device_capability": DeviceCapability(9, 0)}
     assert backend.validate_configuration(**fine) == []
     for change, word in (
-        ({"head_size": 512}, "head_size"),
+        ({"head_size": 1024}, "head_size"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
         ({"use_mla": True}, "MLA"),
         ({"use_non_causal": True}, "non-causal"),
-        ({"attn_type": "encoder"}, "encoder"),
+        ({"attn_type": "encoder_decoder"}, "encoder_decoder"),
         ({"device_capability": DeviceCapability(8, 0)}, "capability"),
     ):
         (reason,) = backend.validate_configuration(**fine | change)
