@@ -5,6 +5,7 @@ language model and prints the counts. A reference takes the place of the kernels
 """
 
 import os
+import re
 import warnings
 from collections import Counter
 
@@ -35,8 +36,12 @@ OTHERS = {
     "seq2seq": "bigbird_pegasus led longt5 m2m_100 marian mt5 nllb-moe pegasus "
     "switch_transformers t5 t5gemma",
 }
-# Outside attention, these carry a state or a convolution from one packed document to the next.
-MIXES_TOKENS = ("inkling2_text",)
+
+
+def mixes_tokens(model):
+    """Whether a state or a convolution carries over from one packed document to the next."""
+    layers = " ".join(type(each).__name__ for each in model.modules())
+    return bool(re.search("Conv(?!1D)|Mamba|Lightning|Recurrent|DeltaNet", layers))
 
 
 def listed(*tables):
@@ -101,7 +106,7 @@ def test_a_model_matches_eager_attention_or_is_refused(kind, model_type, launche
         for use, truth in expected.items():
             error = result_of(tiny_models.uses(kind, config.model_type)[use], model) - truth
             assert error.norm() <= 1e-4 * truth.norm(), use
-        if ours and kind == "causal" and not (model._is_stateful or model_type in MIXES_TOKENS):
+        if ours and kind == "causal" and not mixes_tokens(model):
             assert not tiny_models.leaks(model)
         outcome = KERNEL if launches else SDPA if ours else OWN
     except BadInput as refusal:

@@ -10,6 +10,7 @@ from transformers import (
     AlignTextModel,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
     DataCollatorWithFlattening,
     LlamaForCausalLM,
@@ -27,6 +28,7 @@ CACHE = (
 )
 CAUSAL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 AUTO = {"causal": AutoModelForCausalLM, "encoder": AutoModel, "seq2seq": AutoModelForSeq2SeqLM}
+AUTO["images"] = AutoModelForImageTextToText
 MOST_PARAMETERS = 30_000_000
 VOCABULARY, LENGTH = 128, 20
 

@@ -71,7 +71,7 @@ def bundle(
                 f"{model} cannot be served by fa4opt's backends: {left_out[0].reason}. To bundle "
                 "its other calls, give the shapes that `fa4opt shapes --model` lists."
             )
-        mix.extend(mix_of(served, model))
+        mix.extend(mix_of(served, model) if model.traffic or not served.layers else served.mix)
         hybrid = served.hybrid and model.page_size % DEFAULT_PAGE_SIZE == 0
     coverage = mix.coverage(check)
     require_covered(coverage, shape_file or model)
@@ -80,6 +80,8 @@ def bundle(
     workloads = [parse_workload(each.shape) for each in coverage.covered]
     if model and model.traffic:  # tomorrow's traffic may take steps that today's did not
         workloads += served.mix.workloads
+    if model:
+        workloads += served.with_images
     if invariant:
         attention = [each for each in workloads if isinstance(each, Shape | Batch)]
         workloads += [

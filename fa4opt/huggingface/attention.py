@@ -16,26 +16,9 @@ from fa4opt.huggingface.step import can_read
 from fa4opt.kernel import kernel_for
 from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.model_calls import HARMLESS, HONOURED, NEEDS
 
 Tensor = torch.Tensor
-
-# Models pass their own arguments on to attention. Any that is set and is not listed is refused.
-HONOURED = frozenset({
-    "cu_seq_lens_k", "cu_seq_lens_q", "deterministic", "position_ids", "seq_idx", "sliding_window",
-})  # fmt: skip
-# No attention in Transformers reads these, but for two bounds that follow from `cu_seq_lens_q`.
-HARMLESS = frozenset({
-    "cache_position", "encoder_attention_mask", "encoder_hidden_states", "input_ids", "labels",
-    "logits_to_keep", "max_length_k", "max_length_q", "mm_token_type_ids", "num_items_in_batch",
-    "output_hidden_states", "output_router_logits", "return_dict", "shift_labels",
-    "token_type_ids", "use_cache",
-})  # fmt: skip
-_NEEDS = {
-    "block_indices": "sparse attention",
-    "indices": "sparse attention",
-    "output_attentions": "returning the attention weights",
-    "sinks": "attention sinks",
-}
 _warned: list[str] = []
 
 
@@ -204,7 +187,7 @@ def _require_understood(options: dict[str, Any], mask: Tensor | None, keys: int)
     for name, given in options.items():
         if given is None or name in HONOURED or name in HARMLESS:
             continue
-        if name not in _NEEDS:
+        if name not in NEEDS:
             raise BadInput(
                 f"fa4opt does not know the argument `{name}`, which may change attention's "
                 'result; use attn_implementation="eager"'
@@ -212,7 +195,7 @@ def _require_understood(options: dict[str, Any], mask: Tensor | None, keys: int)
         # Our masks are boolean, so the model made any other from the keys that it chose.
         in_mask = name == "indices" and mask is not None and mask.is_floating_point()
         if given is not False and not in_mask:
-            raise _refused(f"{_NEEDS[name]} (`{name}`)")
+            raise _refused(f"{NEEDS[name]} (`{name}`)")
     window = options.get("sliding_window")
     if isinstance(mask, Pattern):
         lacks_window = not parts_of(mask).form.windowed

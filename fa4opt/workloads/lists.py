@@ -40,4 +40,9 @@ def read_mix(texts: Iterable[str], files: Iterable[Path] = (), model: Model | No
 
 
 def mix_of(served: Served, model: Model) -> Mix:
-    return read_load(served, model.traffic) if model.traffic else served.mix
+    if model.traffic:
+        return read_load(served, model.traffic)
+    mix = Mix()
+    mix.extend(served.mix)
+    mix.extend(served.tower)
+    return mix

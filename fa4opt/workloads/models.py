@@ -1,26 +1,32 @@
-"""A model's attention calls, from its Hugging Face `config.json`."""
+"""A served model's attention calls, from its Hugging Face `config.json`."""
 
 import json
 import re
-from collections import Counter
-from contextlib import nullcontext, suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fa4opt.core.dtypes import SIXTEEN_BIT
 from fa4opt.core.errors import BadInput, RunFailed
-from fa4opt.core.records import Record, first_problem, read_text
-from fa4opt.workloads.features import Features
+from fa4opt.core.records import read_text
+from fa4opt.workloads.features import MAX_SIZE, Features
+from fa4opt.workloads.later_keys import calls_around, calls_for_images
 from fa4opt.workloads.mix import Call, Foreign, Mix
 from fa4opt.workloads.ragged import Batch
-from fa4opt.workloads.requests import parse_requests
+from fa4opt.workloads.requests import Request, parse_requests
 from fa4opt.workloads.traffic import Traffic
 
+if TYPE_CHECKING:
+    from fa4opt.workloads.model_calls import Seen
+    from fa4opt.workloads.model_runs import Observed
+
 MAX_CONFIG_BYTES = 2**24
-MAX_LAYERS = 10_000
+MAX_LAYERS, MAX_COUNT = 1000, 100_000  # the second is of heads, experts and the like
+MAX_DEPTH = 8
 DEFAULT_PAGE_SIZE = 16  # vLLM's
 
 # A served model's steps: a name, the requests, and how many of every 100 steps are like that.
@@ -30,48 +36,20 @@ STEPS = (
     ("mixed", "1 x 2048 over 8192 + 32 x 1 over 512..8192", 10),
     ("prefill", "4 x 512..4096", 5),
 )
-# A config does not say all that a model's code does, so other types are refused.
-KNOWN_TYPES = (
-    "llama", "granite", "olmo2", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3",
-    "qwen3_moe", "qwen3_next", "gemma", "gemma2", "gemma3_text", "gpt_oss", "deepseek_v2",
-    "deepseek_v3",
-)  # fmt: skip
 
 _DTYPES = {each.torch: each.name for each in SIXTEEN_BIT}
-_FULL, _SLIDING, _RECURRENT = "full_attention", "sliding_attention", "linear_attention"
-_NO_ATTENTION = (_RECURRENT, "mamba", "conv", "mlp", "moe")
 _POOLS = re.compile(r"(?<!Chat)(?<!LMHead)Model$|Classification|Embedding|Reward|QuestionAnswering")
 # Such a checkpoint has a causal model's type, and its own code takes the mask away.
 _BOTH_WAYS = re.compile(r"Bidirectional|BiModel|EncoderModel")
-_NOT_CAUSAL = "it is not a causal model. Write its shapes in a table."
 _TOWER = re.compile(r"\w{0,20}(vision|visual|audio|speech)_(config|tower)")
-
-
-class _Keys(Record):
-    """Transformers is given only these, so a key with no bearing on attention can stop nothing."""
-
-    model_type: str = ""
-    num_hidden_layers: PositiveInt | None = Field(None, le=MAX_LAYERS)
-    num_attention_heads: PositiveInt | None = None
-    num_key_value_heads: PositiveInt | None = None
-    hidden_size: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt | None = None
-    layer_types: list[str] | None = None
-    per_layer_config: dict[int, dict[str, Any]] | None = None
-    sliding_window: NonNegativeInt | None = None
-    use_sliding_window: bool | None = None
-    max_window_layers: NonNegativeInt | None = None
-    sliding_window_pattern: PositiveInt | None = None
-    full_attention_interval: PositiveInt | None = None
-    attn_logit_softcapping: NonNegativeFloat | None = None
-    use_bidirectional_attention: bool | None = None
-    is_causal: bool = True
-    qk_nope_head_dim: PositiveInt | None = None
-    qk_rope_head_dim: PositiveInt | None = None
-    v_head_dim: PositiveInt | None = None
-    kv_lora_rank: PositiveInt | None = None
-    index_topk: PositiveInt | None = None
+# These have no bearing on attention, so they are kept from Transformers and can stop nothing.
+_UNREAD = re.compile(
+    r"_.*|auto_map|(quantization|compression)_config|id2label|label2id|num_labels|problem_type|"
+    r"(torch_)?dtype|\w*_implementation|output_attentions|return_dict"
+)
+_LAYERS = re.compile(r"(n|num)_(\w*_)?(layers?|blocks|loops|cycles)|\w*coder_layers|depth")
+_COUNTS = re.compile(r"(n|num)_\w*(heads?|experts|groups|codebooks)|moe_num_experts")
+_SIZES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 
 
 @dataclass(frozen=True)
@@ -90,22 +68,28 @@ class Model:
 
 class _Layer(NamedTuple):
     features: Features
-    latent: Features | None  # what decoding attends to, if that is a latent cache
-    objection: str | None  # why no workload describes it
+    latent: Features | None = None  # what decoding attends to, if that is a latent cache
+    chunk: int = 0  # a query sees only the keys in its own chunk of this many
+    reach: int | None = None  # of a window with two sides, on either
+    objection: str | None = None  # why no workload describes it
 
 
 class Served(NamedTuple):
-    mix: Mix  # one GPU's calls in 100 of the `STEPS`
+    mix: Mix  # one GPU's calls for text in 100 of the `STEPS`
     hybrid: bool  # some layers keep a recurrent state, to whose size vLLM raises its pages
     layers: Counter[_Layer]
     longest: int  # the most tokens in a request
     pools: bool  # it embeds or scores its input, and so never decodes
+    own_caches: float  # the share of the layers that do not read another's cache
+    tower: Mix  # a vision tower's calls in those steps, which the engines make themselves
+    with_images: tuple[Batch, ...]  # what else the text layers call, in a step that has an image
 
-    def calls_of(self, requests: list[tuple[int, int]]) -> Counter[Call]:
+    def calls_of(self, requests: list[Request]) -> Counter[Call]:
         """One GPU's calls in a step with these requests."""
         calls: Counter[Call] = Counter()
         for layer, count in self.layers.items():
-            calls.update(dict.fromkeys(_calls(layer, requests), count))
+            for call in _calls(layer, requests):
+                calls[call] += count
         return calls
 
 
@@ -114,54 +98,62 @@ def read_served(model: Model) -> Served:
     whole = _read_json(path)
     if not isinstance(whole.get("model_type"), str):
         raise BadInput(f"{path} is not a Hugging Face config: it has no model_type")
-    text = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
-    mix = Mix()
     try:
-        config = _text_config(whole, text)
-        if _BOTH_WAYS.search(str(whole.get("architectures"))):
-            raise BadInput(_NOT_CAUSAL)
-        dtype = "fp8" if model.fp8_cache else _cache_dtype(whole, text, path, mix.notes)
-        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
-        layers = Counter(
-            _layer(each, kind, Features(dtype=dtype, page_size=model.page_size), model.tp)
-            for each, kind in zip(config.per_layer_config, kinds, strict=True)
-            if kind not in _NO_ATTENTION and "attention" not in getattr(each, "skip", ())
-        )
-        longest = config.per_layer_config[0].max_position_embeddings
-    except ValidationError as error:
-        raise BadInput(f"{path} is not a valid config: {first_problem(error)}") from None
+        return _served(model, whole, path)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
+
+def _served(model: Model, whole: dict[str, Any], path: Path) -> Served:
+    if _BOTH_WAYS.search(str(whole.get("architectures"))):
+        raise BadInput("it is not a causal model, and its code is not run. Write a table.")
+    mix, text = Mix(), _table(whole.get("text_config"))
+    stored = _stored_dtype(whole, text, mix.notes)
+    in_fp8 = model.fp8_cache or _asks_for_fp8(whole, text, path, mix.notes)
+    seen = _observed(whole)
+    encodes = any(each.mask.kind in ("all", "around") and not each.objection for each in seen.text)
+    cache = Features(dtype="fp8" if in_fp8 else stored, page_size=model.page_size)
+    cache = Features(dtype=stored) if encodes else cache
+    layers = Counter(_layer(each, cache, model.tp) for each in seen.text)
+
     steps: Any = STEPS
-    if pools := _only_pools(whole, path):
+    if pools := encodes or _only_pools(whole, path):
         steps = [(*STEPS[-1][:2], 100)]
         mix.notes.append("The model embeds or scores its input, so it has no steps of decoding.")
+    longest = min(seen.longest or MAX_SIZE, MAX_SIZE)
     for step, lengths, times in steps:
         requests = [(min(q, longest), min(k, longest)) for q, k in parse_requests(lengths)]
         for layer, count in layers.items():
-            name = f"{step}-window" if layer.features.window else step
+            local = "-window" if layer.features.window or layer.reach else ""
             for call in _calls(layer, requests):
-                mix.add(call, times * count, name=name)
-    if not model.traffic:
+                mix.add(call, times * count, name=step + ("-chunks" if layer.chunk else local))
+    if layers and not model.traffic:
         assumed = ", ".join(f"{times} {step}" for step, _, times in steps)
         mix.notes.append(f"The lengths are assumed: of 100 steps, {assumed}.")
-    towers = ", ".join(key for key in whole if _TOWER.fullmatch(key) and whole[key])
-    if towers or text is not whole:
-        mix.notes.append(
-            f"Only the text layers are read. The attention of the rest ({towers or 'any tower'}) "
-            "is left out, and counts in no share."
-        )
-    if whole["model_type"] == "gemma3":
-        mix.notes.append(
-            "Its image tokens see each other both ways. So on fa4opt's backends vLLM refuses it, "
-            "and SGLang serves only text."
-        )
-    if hybrid := _RECURRENT in kinds:
+    if any(layer.reach for layer in layers):
+        mix.notes.append("A window with two sides runs as two causal calls, one on each side.")
+    if whole.get("auto_map"):
+        mix.notes.append("The checkpoint's own code is not run. Transformers' model is read.")
+    if seen.hybrid:
         mix.notes.append(
             "vLLM enlarges a hybrid model's pages. To tune for that, give --page-size."
         )
-    return Served(mix, hybrid, layers, longest, pools)
+
+    tower = Mix() if model.traffic else _tower(seen.image, stored, model.tp, steps[-1][2])
+    unread = [key for key in whole if _TOWER.fullmatch(key) and whole[key]]
+    unread = [key for key in unread if not (tower.calls and key == "vision_config")]
+    if unread or (text and not tower.calls):
+        mix.notes.append(
+            f"The attention of the rest of the model ({', '.join(unread) or 'any tower'}) is left "
+            "out, and counts in no share."
+        )
+    with_images = tuple(
+        Batch.of(features, [(256, 256)])
+        for layer in (layers if seen.joins_images else ())
+        for features in calls_for_images(layer.features)
+    )
+    own_caches = 1 - sum(each.borrows for each in seen.text) / max(1, len(seen.text))
+    return Served(mix, seen.hybrid, layers, longest, pools, own_caches, tower, with_images)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -176,42 +168,42 @@ def _table(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _text_config(whole: dict[str, Any], text: dict[str, Any]) -> Any:
-    """Transformers' own config class is given keys and no path, so it fetches and runs nothing."""
+def _observed(whole: dict[str, Any]) -> "Observed":
+    keys = json.dumps(_bearing(whole), sort_keys=True)
+    if not find_spec("transformers"):
+        raise RunFailed("--model needs Transformers; fa4opt's `models` extra brings it")
     try:
-        from transformers import CONFIG_MAPPING
+        from fa4opt.workloads.model_runs import observe
     except ImportError:
-        raise RunFailed("--model needs Transformers; fa4opt's `models` extra brings it") from None
-
-    given = _Keys.model_validate(text)
-    keys = given.model_dump(exclude_unset=True)
-    if given.head_dim and given.num_attention_heads:  # some classes check it, though it is unused
-        keys["hidden_size"] = given.head_dim * given.num_attention_heads
-    outer, config = whole["model_type"], None
-    wraps = outer in CONFIG_MAPPING and "text_config" in CONFIG_MAPPING[outer].sub_configs
-    # An outer class may have defaults for the text. It may also compare the text with its towers,
-    # whose sizes it is not given. A text that has its own sizes is then read alone.
-    has_sizes = given.model_type and given.num_hidden_layers and given.num_attention_heads
-    try:
-        if wraps and text is not whole and given.model_type in (*KNOWN_TYPES, ""):
-            with suppress(Exception) if has_sizes else nullcontext():
-                config = CONFIG_MAPPING[outer](text_config=keys).text_config
-        if config is None and given.model_type in KNOWN_TYPES:
-            config = CONFIG_MAPPING[given.model_type](**keys)
-    except Exception as error:  # its checks raise errors of many types
-        raise BadInput(f"Transformers refuses it: {' '.join(str(error).split())[:300]}") from None
-    if (kind := given.model_type if config is None else type(config).model_type) not in KNOWN_TYPES:
-        raise BadInput(
-            f"it is a model of type {(kind or outer)[:60]!r}, whose attention is not "
-            f"known here. The known types are {', '.join(KNOWN_TYPES)}. Record its batches, or "
-            "write a table."
-        )
-    if not hasattr(config, "per_layer_config"):
-        raise RunFailed("--model needs a newer Transformers; fa4opt's `models` extra brings it")
-    return config
+        raise RunFailed(
+            "--model needs a newer Transformers; fa4opt's `models` extra brings it"
+        ) from None
+    return observe(keys)
 
 
-def _cache_dtype(whole: dict[str, Any], text: dict[str, Any], path: Path, notes: list[str]) -> str:
+def _bearing(keys: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+    """The keys that Transformers is given. It loops over some counts, so those have limits."""
+    if depth > MAX_DEPTH:
+        raise BadInput(f"its tables are nested more than {MAX_DEPTH} deep")
+    found = {}
+    for name, value in keys.items():
+        most = MAX_LAYERS if _LAYERS.fullmatch(name) else MAX_COUNT
+        is_count = _LAYERS.fullmatch(name) or _COUNTS.fullmatch(name) or name == "head_dim"
+        if is_count and isinstance(value, int | float) and value > most:
+            raise BadInput(f"{name[:60]} is over the limit of {most:,}")
+        if name in _SIZES and isinstance(value, int | float) and value < 1:
+            raise BadInput(f"{name} must be at least 1, not {value}")
+        if not _UNREAD.fullmatch(name):
+            found[name] = _bearing(value, depth + 1) if isinstance(value, dict) else value
+    size, heads = found.get("head_dim"), found.get("num_attention_heads")
+    if isinstance(size, int) and isinstance(heads, int) and depth < 2:
+        found.setdefault("hidden_size", size * heads)  # some classes check that the heads divide it
+    return found
+
+
+def _asks_for_fp8(
+    whole: dict[str, Any], text: dict[str, Any], path: Path, notes: list[str]
+) -> bool:
     """As vLLM settles it, from what compressed-tensors and ModelOpt write."""
     keys = whole | {key: value for key, value in text.items() if value}
     beside = path.with_name("hf_quant_config.json")
@@ -223,7 +215,11 @@ def _cache_dtype(whole: dict[str, Any], text: dict[str, Any], path: Path, notes:
         if form != ["float", 8] and str(scheme).lower() not in ("fp8", "fp8_e4m3"):
             raise BadInput(f"its KV cache is quantized, and not to FP8: {str(scheme)[:200]}")
         notes.append("The checkpoint asks for an FP8 cache.")
-        return "fp8"
+    return bool(scheme)
+
+
+def _stored_dtype(whole: dict[str, Any], text: dict[str, Any], notes: list[str]) -> str:
+    keys = whole | {key: value for key, value in text.items() if value}
     stored = str(keys.get("dtype") or keys.get("torch_dtype") or "not given")
     if stored not in _DTYPES:
         notes.append(f"The config's type is {stored[:60]}, so bf16 is assumed.")
@@ -237,52 +233,44 @@ def _only_pools(whole: dict[str, Any], path: Path) -> bool:
     return named or path.with_name("modules.json").is_file()
 
 
-def _layer(config: Any, kind: str | None, cache: Features, tp: int) -> _Layer:
-    """One GPU's share. A key counts only if the class has it, since a model ignores the others."""
-    keys: Any = _Keys.model_validate(vars(config))
-    if keys.use_bidirectional_attention or not keys.is_causal:
-        raise BadInput(_NOT_CAUSAL)
-    if skipped := set(getattr(config, "skip", ())) - {"mlp"}:
-        raise BadInput(f"per_layer_config skips {min(skipped)[:60]!r}, which is not known here")
-    family = type(config)
-    is_latent, has_window = hasattr(family, "kv_lora_rank"), hasattr(family, "sliding_window")
-    heads = keys.num_attention_heads
-    kv_heads = heads if is_latent else keys.num_key_value_heads or heads
+def _share(seen: "Seen", base: Features, tp: int) -> Features:
+    """One GPU's heads."""
+    heads, kv_heads, (kind, size) = seen.heads, seen.kv_heads, seen.mask
     if tp < 1 or heads % tp or (kv_heads % tp and tp % kv_heads):
         raise BadInput(f"--tp {tp} cannot share {heads} heads and {kv_heads} KV heads evenly")
-    if not (size := keys.head_dim or keys.hidden_size // heads):
+    if not seen.head_dim:
         raise BadInput("it gives no head size: hidden_size is less than the heads")
-    if kind == _SLIDING and not keys.sliding_window and keys.use_sliding_window is not False:
-        raise BadInput("it has sliding layers, but no sliding_window")
-    features = replace(
-        cache,
+    return replace(
+        base,
         heads=heads // tp,
         kv_heads=max(1, kv_heads // tp),  # past that, GPUs hold copies of a KV head
-        head_dim=size,
-        head_dim_v=size,
-        causal=True,
-        window=(keys.sliding_window or 0) if kind == _SLIDING or (has_window and not kind) else 0,
-        softcap=(keys.attn_logit_softcapping or 0.0) if family.model_type == "gemma2" else 0.0,
-        sinks=family.model_type == "gpt_oss",
-    )
-    objection = "it is sparse attention" if keys.index_topk else None
-    if kind not in (_FULL, _SLIDING, None):
-        objection = f"its layers are of the type {kind!r}"
-    if not is_latent:
-        return _Layer(features, None, objection)
-    # Prompts are expanded into ordinary heads, and decoding attends to the latent cache itself.
-    rank, rotary = keys.kv_lora_rank, keys.qk_rope_head_dim
-    features = replace(features, page_size=0)
-    return _Layer(
-        replace(features, head_dim=keys.qk_nope_head_dim + rotary, head_dim_v=keys.v_head_dim),
-        replace(features, kv_heads=1, head_dim=rank + rotary, head_dim_v=rank),
-        objection,
+        head_dim=seen.head_dim,
+        head_dim_v=seen.head_dim_v,
+        causal=kind not in ("all", "around"),
+        window=size if kind == "window" else 0,
+        softcap=seen.softcap,
+        sinks=seen.sinks,
     )
 
 
-def _calls(layer: _Layer, requests: list[tuple[int, int]]) -> list[Call]:
+def _layer(seen: "Seen", cache: Features, tp: int) -> _Layer:
+    features, (kind, size), latent = _share(seen, cache, tp), seen.mask, None
+    if seen.latent:
+        # Prompts are expanded into ordinary heads, and decoding attends to the latent cache itself.
+        rank, rotary = seen.latent
+        features = replace(features, page_size=0)
+        latent = replace(features, kv_heads=1, head_dim=rank + rotary, head_dim_v=rank)
+    chunk, reach = size if kind == "chunks" else 0, size if kind == "around" else None
+    return _Layer(features, latent, chunk, reach, seen.objection)
+
+
+def _calls(layer: _Layer, requests: list[Request]) -> list[Call]:
     if layer.objection:
         return [Foreign.like(Batch.of(layer.features, requests), layer.objection)]
+    if layer.reach is not None:
+        return [Batch.of(side, requests) for side in calls_around(layer.features, layer.reach)]
+    if layer.chunk:
+        requests = [part for request in requests for part in _in_chunks(*request, layer.chunk)]
     calls: list[Call] = []
     if ordinary := [each for each in requests if each[0] > 1 or not layer.latent]:
         calls.append(Batch.of(layer.features, ordinary))
@@ -290,3 +278,26 @@ def _calls(layer: _Layer, requests: list[tuple[int, int]]) -> list[Call]:
         reason = "it decodes from a latent cache (MLA)"
         calls.append(Foreign.like(Batch.of(layer.latent, decoding), reason))
     return calls
+
+
+def _in_chunks(queries: int, keys: int, chunk: int) -> Iterator[Request]:
+    """The engines make a request of each chunk that has a query."""
+    first = keys - queries
+    for start, end in pairwise([*range(first - first % chunk, keys, chunk), keys]):
+        yield end - max(start, first), end - start
+
+
+def _tower(calls: Sequence["Seen"], dtype: str, tp: int, images: int) -> Mix:
+    """A layer that attends within windows of an image makes a call for each, and gets one batch."""
+    mix, by_module = Mix(), defaultdict(list)
+    for call in calls:
+        by_module[call.module].append(call)
+    for parts in by_module.values():
+        first = parts[0]
+        shared = tp if first.kv_heads % tp == 0 else 1  # or else each GPU holds the whole tower
+        requests = [each.lengths[1:] for each in parts for _ in range(each.lengths[0])]
+        for call in _calls(_layer(first, Features(dtype=dtype), shared), requests):
+            mix.add(call, images, name="image")
+    if calls:
+        mix.notes.append("Each step of prefill is assumed to have one image for the vision tower.")
+    return mix
