@@ -92,7 +92,8 @@ class Calls:
         call = partial(
             flash_attn_varlen_func,
             q,
-            *cache.split(batch.head_dim, dim=-1),
+            cache[..., : batch.head_dim],
+            cache[..., batch.head_dim :],
             max_seqlen_q=max(queries),
             cu_seqlens_q=whole([0, *accumulate(queries)]),
             max_seqlen_k=max(keys),

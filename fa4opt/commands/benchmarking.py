@@ -93,7 +93,8 @@ def bench(
     titles: dict[str, str] = {}
     if shape_file or model:
         covered(coverage := coverage_by_any(kernel, mix, shape_file or model))
-        titles, sampled = _typical_batches(mix, coverage), {each.key for each in mix.sampled}
+        titles = _typical_batches(mix, coverage)
+        sampled = {each.key for each in mix.workloads if each in mix.sampled}
         shapes = [*titles, *(each.shape for each in coverage.covered if each.shape not in sampled)]
     workloads = workloads_of(shapes or CORE_SUITE)
     sources = {each: Kernel.here(kernel, [each]) for each in workloads}

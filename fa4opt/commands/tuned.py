@@ -93,7 +93,7 @@ def explain(shape: str, kernel: str | None = None) -> Explained:
         config=config,
         changes=changes(source.info.plain, config),
         origin=origin,
-        is_own=bool(entry) and class_of(parse_workload(entry.shape)) == class_of(workload),
+        is_own=bool(entry and class_of(parse_workload(entry.shape)) == class_of(workload)),
         entry=entry,
         path={"yours": tuned_file(), "shipped": stored.shipped_file()}.get(origin),
     )

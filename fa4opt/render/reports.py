@@ -62,10 +62,10 @@ def _fp8_errors(rows: list[Row], names: list[str]) -> Lines:
 def draw_shapes(mix: Mix, coverage: Coverage) -> Lines:
     shares, lines = {each.shape: each.share for each in coverage.covered}, Lines()
     classes = list(mix.sampled_classes().items())
-    for name, batches in classes[:LISTED]:
+    for title, batches in classes[:LISTED]:
         share = sum(shares.get(each.key, 0) for each in batches)
         calls = f"{sum(mix.calls[each] for each in batches):,} calls"
-        lines.append(heading(name, f"{calls}, {share:.1%} of the {coverage.basis}"))
+        lines.append(heading(title, f"{calls}, {share:.1%} of the {coverage.basis}"))
         lines.append(indented(text(f"such as {batches[len(batches) // 2].description}")))
     if more := len(classes[LISTED:]):
         lines.append(text(f"and {more:,} smaller classes, which --json lists", "dim"))
