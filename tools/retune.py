@@ -1,0 +1,102 @@
+"""Remakes the shipped tables of the serving, FP8 and backward kernels, by a search.
+
+    python tools/retune.py [KERNEL...] [--time 20m]
+
+Each kernel's search starts from its rule, and learns from the runs in the same folder, which hold
+the last search. The same `--out` resumes. `--from-run` only writes the table, and needs no GPU.
+"""
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fa4opt.cli.live import watching
+from fa4opt.cli.options import seconds
+from fa4opt.commands.searching import search
+from fa4opt.commands.session import Request
+from fa4opt.core.paths import bundled
+from fa4opt.core.records import now
+from fa4opt.kernel import kernel_for
+from fa4opt.ledger.classes import Confirmation
+from fa4opt.ledger.history import histories_by_shape
+from fa4opt.ledger.run import read_run
+from fa4opt.runtime.tuned import Measured, Store, Tuned, shipped_file
+from fa4opt.search.loop import Budget
+from fa4opt.workloads import Workload, parse_workload
+from fa4opt.workloads.classes import class_name
+from fa4opt.workloads.lists import read_mix
+from fa4opt.workloads.ragged import Batch
+
+KERNELS = ("serving", "fp8", "backward")
+SUITES = ("serving", "model", "backward")  # the other suites show how far the tables carry
+
+
+def rows_of(kernel: str) -> list[Workload]:
+    rows = read_mix([], [*map(Path, SUITES)]).workloads
+    return [each for each in rows if kernel_for([each], "sm_90a").reference == kernel]
+
+
+def entries_of(run: Path) -> Iterator[Tuned]:
+    """Each class's confirmed winner. Where the rule stood, that is entered, so that the class does
+    not borrow a neighbour's winner which it was never timed with."""
+    settings, entries = read_run(run)
+    for shape, history in histories_by_shape(entries).items():
+        entry, measured, found = history.baseline, None, Confirmation.of(run, shape)
+        if found and not found.refusal:
+            entry = next(each for each in entries if each.id == found.entry)
+            speedup, worst = round(found.whole.speedup, 4), min(found.parts)
+            measured = Measured(speedup=speedup, worst=worst, batches=found.batches, run=run.name)
+        is_batch = isinstance(workload := parse_workload(shape), Batch)
+        yield Tuned(
+            kernel=settings.kernel,
+            time=entry.time or now(),
+            for_class=class_name(workload) if is_batch else None,
+            lends=is_batch,
+            measured=measured,
+            **entry.model_dump(include={"shape", "config", "identity"}),
+            **entry.environment.model_dump(include={"device", "arch", "sms", "toolchain"}),
+        )
+
+
+def write_table(entries: Iterable[Tuned]) -> None:
+    table = sorted(entries, key=lambda entry: (entry.kernel, entry.title))
+    Store(entries=tuple(table)).write(shipped_file())
+
+
+def enter(run: Path) -> None:
+    """In place of the entries for the same classes, whichever card those were tuned on."""
+    entries = [*Store.read(shipped_file()).entries, *entries_of(run)]
+    write_table({(entry.kernel, entry.title): entry for entry in entries}.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kernels", nargs="*", default=KERNELS)
+    parser.add_argument("--time", type=seconds, default="20m", help="for each kernel")
+    parser.add_argument("--out", default=f"tables-{now()[:10]}", help="how the runs' names begin")
+    parser.add_argument("--runs", type=Path, default=bundled("experiments") / "runs")
+    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--from-run", type=Path, action="append", default=[])
+    options = parser.parse_args()
+    if unknown := set(options.kernels) - set(KERNELS):
+        parser.error(f"{min(unknown)} has no table; these do: {', '.join(KERNELS)}")
+    runs, before = options.from_run, Store.read(shipped_file()).entries
+    os.environ["FA4OPT_TUNED"] = os.devnull
+    try:
+        # With no entry in either file, the rule is the baseline and the config in use.
+        write_table(each for each in before if runs or each.kernel not in options.kernels)
+        for kernel in () if runs else options.kernels:
+            folder = options.runs / f"{options.out}-{kernel}"
+            request = Request(folder, rows_of(kernel), kernel, device="cuda", jobs=options.jobs)
+            with watching() as live:
+                search(request, Budget(seconds=options.time), peers=False, watcher=live)
+            runs.append(folder)
+    finally:
+        write_table(before)
+        for run in runs:
+            enter(run)
+
+
+if __name__ == "__main__":
+    main()
