@@ -9,6 +9,7 @@ the last search. The same `--out` resumes. `--from-run` only writes the table, a
 import argparse
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from fa4opt.cli.live import watching
@@ -30,6 +31,7 @@ from fa4opt.workloads.ragged import Batch
 
 KERNELS = ("serving", "fp8", "backward")
 SUITES = ("serving", "model", "backward")  # the other suites show how far the tables carry
+MAX_ERROR = {"fp8": 0.01}  # the gate alone would let P be rounded to e4m3, which errs by 2.7%
 
 
 def rows_of(kernel: str) -> list[Workload]:
@@ -41,6 +43,8 @@ def entries_of(run: Path) -> Iterator[Tuned]:
     """Each class's confirmed winner. Where the rule stood, that is entered, so that the class does
     not borrow a neighbour's winner which it was never timed with."""
     settings, entries = read_run(run)
+    if settings.source != "measured" or settings.start != "tuned":
+        raise SystemExit(f"{run} is not a search on a GPU from the configs in use")
     for shape, history in histories_by_shape(entries).items():
         entry, measured, found = history.baseline, None, Confirmation.of(run, shape)
         if found and not found.refusal:
@@ -89,6 +93,7 @@ def main() -> None:
         for kernel in () if runs else options.kernels:
             folder = options.runs / f"{options.out}-{kernel}"
             request = Request(folder, rows_of(kernel), kernel, device="cuda", jobs=options.jobs)
+            request = replace(request, max_error=MAX_ERROR.get(kernel))
             with watching() as live:
                 search(request, Budget(seconds=options.time), peers=False, watcher=live)
             runs.append(folder)

@@ -65,7 +65,7 @@ class Judge:
         """A `hurried` judge makes no traces and resets no knobs of a winner. It checks the config
         in use on the target alone, and so too a search's steps, until `confirm` gates the last."""
         self.lab, self._ledger, self._tell, self._max_error = lab, ledger, tell, max_error
-        self.hurried, self._defers_gate = hurried, hurried and not max_error
+        self.hurried = hurried
         earlier = [entry for entry in ledger.entries if entry.shape == lab.workload.key]
         history = histories_by_shape(earlier).get(lab.workload.key)
         self.history = history or ShapeHistory([self._measure_baseline(start)])
@@ -177,7 +177,7 @@ class Judge:
         if all(mine > theirs * (1 + floor / 100) for mine, theirs in pairs):
             outcome.reason, outcome.detail = "slower", f"lost each of {SCREENING_ROUNDS} rounds"
             return
-        defers = frugal and self._defers_gate and not proposal.patches
+        defers = frugal and self.hurried and not proposal.patches
         if screen.gain_pct > floor and not defers:
             lab.prepare_gate(config)
         doubtful = frugal and screen.gain_pct <= floor
@@ -251,7 +251,7 @@ class Judge:
         config = self.lab.baseline(start)
         baseline = Proposal(config=config, proposer="judge", why=f"the {start} config")
         self.lab.check(config)
-        trusted = self._defers_gate and start == "tuned"
+        trusted = self.hurried and start == "tuned" and not self._max_error
         outcome = self._require_sound(config, "target" if trusted else "all")
         noise = outcome.evidence["timing"] = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
         self.explain(baseline, outcome)
