@@ -64,7 +64,7 @@ class Card:
         self.ms = self.queued_until
 
     def event(self, **_):
-        event = SimpleNamespace(synchronize=self.synchronize)
+        event = SimpleNamespace(synchronize=self.synchronize, query=lambda: False)
         event.record = lambda: setattr(event, "ms", self.queued_until)
         event.elapsed_time = lambda later: later.ms - event.ms
         return event

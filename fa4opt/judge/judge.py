@@ -26,6 +26,7 @@ DECIDING_ROUNDS = 12
 HOPEFUL_ROUNDS = 4  # the first of those, after which a frugal judge may give up
 SUSTAINED_ROUNDS = 5
 LAYOUT_PCT = 2  # code layout alone moves time by up to 1.3%
+DISTURBED_PCT = 1  # a higher noise floor is measured again, since it would last the whole run
 KEPT_FINDINGS = 4
 
 Cases = Literal["target", "cheap", "all"]  # of the gate
@@ -253,7 +254,10 @@ class Judge:
         self.lab.check(config)
         trusted = self.hurried and start == "tuned" and not self._max_error
         outcome = self._require_sound(config, "target" if trusted else "all")
-        noise = outcome.evidence["timing"] = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
+        noise = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
+        if noise.reach_pct > DISTURBED_PCT and self.lab.source == "measured":
+            noise = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
+        outcome.evidence["timing"] = noise
         self.explain(baseline, outcome)
         return self._write(
             baseline,

@@ -22,7 +22,8 @@ MAX_LAUNCHES = 32  # in one graph
 KEPT_GRAPHS = 6  # for each batch
 FLUSH_BYTES = 128 * 2**20  # over twice L2
 CYCLES_PER_MS = 2_000_000
-HEAD_START_MS = 0.5  # for the host, which then stays ahead of the card
+HEAD_START_MS = 0.5  # for the host, which then stays ahead of the card as a rule
+ATTEMPTS = 4  # at one sample
 WARM_UP_MS, SUSTAINED_MS = 250, 20
 
 
@@ -55,6 +56,25 @@ class TimedBatch:
         return graph
 
 
+def _sample(
+    graph: torch.cuda.CUDAGraph, replays: int, rest_ms: float, ballast: torch.Tensor
+) -> tuple[torch.cuda.Event, ...]:
+    """Its start and end. If the card reached the start before the host had queued the work, as when
+    compilers take every core, the sample holds a wait for the host and is taken again."""
+    for attempt in range(ATTEMPTS):
+        if ms := rest_ms + attempt * HEAD_START_MS:
+            torch.cuda._sleep(int(ms * CYCLES_PER_MS))
+        ballast.sum()  # reading leaves no lines to be written back
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(replays):
+            graph.replay()
+        end.record()
+        if replays > 1 or not start.query():
+            break
+    return start, end
+
+
 def time_batches(
     variants: Mapping[Hashable, Callable[[Attention], Launcher]],
     batches: Sequence[TimedBatch],
@@ -82,15 +102,8 @@ def time_batches(
     for _ in range(rounds):
         for batch, row, spans in zip(batches, graphs, events, strict=True):
             for index in random.sample(range(len(row)), len(row)):
-                if not (sustained or batch.workload.memory_bound):
-                    torch.cuda._sleep(int(batch.ms * CYCLES_PER_MS))
-                ballast.sum()  # reading leaves no lines to be written back
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                start.record()
-                for _ in range(replays):
-                    row[index].replay()
-                end.record()
-                spans[index].append((start, end))
+                rest_ms = 0 if sustained or batch.workload.memory_bound else batch.ms
+                spans[index].append(_sample(row[index], replays, rest_ms, ballast))
     monitor.read()
     torch.cuda.synchronize()
     telemetry = monitor.take()
