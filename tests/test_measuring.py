@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from fa4opt.ledger.run import read_run
 from fa4opt.render.page import write_page
 from fa4opt.runtime import tuned
 from fa4opt.search.loop import Budget, search
+from fa4opt.worker import batches
 from fa4opt.worker.telemetry import mean_watts
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.sample import Sample
@@ -256,3 +258,18 @@ def test_a_hurried_search_times_a_sample_quickly_on_several_threads(tmp_path, mo
     assert compare(sustained).speedup == pytest.approx(1.32, rel=0.01)
     assert not history.final.credits and not (tmp_path / "run" / "surveys").exists()
     assert [each.ms[1] for each in by_batch] == [pytest.approx([0.1] * 3, rel=0.01)] * 2
+
+
+def test_a_sample_that_another_process_lengthened_is_taken_again(monkeypatch):
+    card, waits = pretend.Card(), iter([0, 0, 0, 3])
+    monkeypatch.setattr(batches, "FLUSH_BYTES", 4)
+    for name, own in {"Event": card.event, "synchronize": card.synchronize, "_sleep": int}.items():
+        monkeypatch.setattr(torch.cuda, name, own)
+    graph = SimpleNamespace(replay=lambda: card.spend(1 + next(waits, 0)))
+    problem = SimpleNamespace(inputs=[torch.zeros(1)])
+    batch = SimpleNamespace(
+        workload=SMALL, problem=problem, launches=1, ms=1, graph=lambda *_: graph
+    )
+    monitor = SimpleNamespace(read=tuple, take=lambda: None)
+    (timed,) = batches.time_batches({"a": id, "b": id}, [batch], 3, False, monitor)
+    assert timed.ms == (pytest.approx([1] * 3, rel=0.01),) * 2

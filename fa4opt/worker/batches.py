@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +27,13 @@ CYCLES_PER_MS = 2_000_000
 HEAD_START_MS = 0.5  # for the host, which then stays ahead of the card as a rule
 ATTEMPTS = 4  # at one sample
 WARM_UP_MS, SUSTAINED_MS = 250, 20
+DISTURBED, RETAKES = 1.06, 2  # a sample this much over its like is taken again, so many times
+
+
+class Cell(NamedTuple):
+    batch: int
+    variant: int
+    round: int
 
 
 @dataclass
@@ -98,20 +107,39 @@ def time_batches(
     for _ in range(round(WARM_UP_MS / round_ms) if sustained else 0):
         for row in graphs:
             row[0].replay()
-    events: list[list[list[tuple[torch.cuda.Event, ...]]]] = [[[] for _ in row] for row in graphs]
-    for _ in range(rounds):
-        for batch, row, spans in zip(batches, graphs, events, strict=True):
-            for index in random.sample(range(len(row)), len(row)):
-                rest_ms = 0 if sustained or batch.workload.memory_bound else batch.ms
-                spans[index].append(_sample(row[index], replays, rest_ms, ballast))
-    monitor.read()
-    torch.cuda.synchronize()
+
+    def take(cells: Sequence[Cell]) -> dict[Cell, float]:
+        spans = {}
+        for cell in cells:
+            batch = batches[cell.batch]
+            rest_ms = 0 if sustained or batch.workload.memory_bound else batch.ms
+            spans[cell] = _sample(graphs[cell.batch][cell.variant], replays, rest_ms, ballast)
+        monitor.read()
+        torch.cuda.synchronize()
+        return {cell: start.elapsed_time(end) for cell, (start, end) in spans.items()}
+
+    count = len(variants)
+    turns = product(range(rounds), range(len(batches)))
+    ms = take([Cell(b, v, r) for r, b in turns for v in random.sample(range(count), count)])
+    for _ in range(0 if sustained else RETAKES):
+        if cells := _disturbed(ms):
+            torch.cuda._sleep(int(HEAD_START_MS * CYCLES_PER_MS))
+            ms |= take(cells)
     telemetry = monitor.take()
 
-    def per_launch(spans: list[tuple[torch.cuda.Event, ...]], launches: int) -> tuple[float, ...]:
-        return tuple(float(f"{a.elapsed_time(b) / launches:.6g}") for a, b in spans)
+    def per_launch(batch: int, variant: int) -> tuple[float, ...]:
+        launches = replays * batches[batch].launches
+        return tuple(float(f"{ms[Cell(batch, variant, r)] / launches:.6g}") for r in range(rounds))
 
     return [
-        Timings(ms=tuple(per_launch(s, replays * batch.launches) for s in row), telemetry=telemetry)
-        for batch, row in zip(batches, events, strict=True)
+        Timings(ms=tuple(per_launch(batch, v) for v in range(count)), telemetry=telemetry)
+        for batch in range(len(batches))
     ]
+
+
+def _disturbed(ms: Mapping[Cell, float]) -> list[Cell]:
+    """If another process has a turn on the card, a sample holds the wait."""
+    least: dict[tuple[int, int], float] = {}
+    for cell, each in ms.items():
+        least[cell[:2]] = min(each, least.get(cell[:2], each))
+    return [cell for cell, each in ms.items() if each > DISTURBED * least[cell[:2]]]
