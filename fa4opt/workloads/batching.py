@@ -46,7 +46,7 @@ class _Engine:
         keys = min(8192, served.longest)
         calls = served.calls_of([(1, keys)]).items()
         token_bytes = max(1, sum(getattr(call, "cache_bytes", 0) * n for call, n in calls) / keys)
-        self._capacity = CACHE_BYTES / token_bytes
+        self._capacity = CACHE_BYTES / (token_bytes * served.own_caches)
         self._ms_a_key = token_bytes / BestOnH100.BYTES_PER_US / 1000
         self._step = 0
         # For each request: the step at which it has ended, its keys less the step, and its tokens.
