@@ -25,7 +25,7 @@ def test_each_warp_of_the_producer_is_a_role_and_is_probed_safely(name):
     assert "merge" in {stretch.phase for stretch in consumer.stretches}
     pv = {site.id for site in consumer.waits if site.name == "wait PV"}
     assert "merge" not in {each.phase for each in consumer.stretches if each.start in pv}
-    stores = [each for each in consumer.stretches if each.start in pv and each.phase == "store"]
+    stores = [each for each in consumer.stretches if each.phase == "store"]
     assert any("convert" in each.does for each in stores)  # a split tile's piece stays in float32
     assert sum(map(consumer.stands_by, consumer.loops)) == (name == "mixed")
     main = {site for loop in consumer.loops if consumer.computes(loop) for site in loop.spine}

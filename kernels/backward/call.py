@@ -1,6 +1,7 @@
 """What the host does for each call: it finds scratch memory, and starts each launch."""
 
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,18 +11,40 @@ from fa4opt.spec import Launch
 from fa4opt.workloads.attention import Attention
 
 from ..lib.hardware import FLOAT_BYTES, LOG2_E
-from .plan import FIRST_CHUNK, MAP_BYTES, OPERANDS, PREPARE_WARPS, TEAM_KNOBS, Chunks
+from .parts import Split
+from .plan import (
+    CONSUMER_WARPS,
+    FIRST_CHUNK,
+    MAP_BYTES,
+    OPERANDS,
+    PREPARE_WARPS,
+    TEAM_KNOBS,
+    TILE_KEYS,
+    Plan,
+)
+from .policy import policy_of
 
 COUNTED = 8  # a chunk has two tickets, which are signed and need room to step past the end
 
 
 def bind_call(
-    main: Any, plan: Chunks, workload: Attention, launch: Launch, **stages: Any
+    main: Any, plan: Plan, workload: Attention, launch: Launch, **stages: Any
 ) -> Callable[..., None]:
     passes = [stages["dv"], main] if "dv" in stages else [main]
     prepare = stages["prepare"]
     cap, group = float(workload.softcap), workload.group
-    constants = (workload.window, launch.grid[0], *(launch.arguments[name] for name in TEAM_KNOBS))
+    knobs, ctas = launch.arguments, launch.grid[0]
+    constants = (workload.window, ctas, *(knobs[name] for name in TEAM_KNOBS))
+    policy_for = lru_cache(64)(partial(policy_of, plan, knobs, ctas, workload.window))
+
+    def for_parts(split: Split, lse: Any) -> tuple[Any, Any]:
+        """The parts' sums, and each pass's counters."""
+        if not plan.in_parts:
+            return None, [None] * len(passes)
+        if split.parts == 1:
+            return lse.new_empty(1), [lse.new_empty(1, dtype=torch.int32)] * len(passes)
+        counters = lse.new_zeros((len(passes), split.tiles * CONSUMER_WARPS), dtype=torch.int32)
+        return lse.new_empty(split.tiles * TILE_KEYS * plan.gradient_columns), counters
 
     def run(
         q: Any,
@@ -48,7 +71,8 @@ def bind_call(
         if head_chunks * max(heads * COUNTED, group**2) >= 2**32:
             raise BadInput(f"the backward kernel cannot count {rows} queries of {heads} heads")
         maps = requests * len(OPERANDS) * MAP_BYTES // 4 if plan.packed else 0
-        counters = lse.new_empty(maps + FIRST_CHUNK + heads * head_chunks, dtype=torch.int32)
+        words = FIRST_CHUNK + heads * (head_chunks + (requests if plan.prepares else 0))
+        counters = lse.new_empty(maps + words, dtype=torch.int32)
         if plan.packed:
             counters = counters[maps:]
             stages["maps"](q, k, v, d_out, query_starts, key_starts, counters)
@@ -57,13 +81,16 @@ def bind_call(
             lse.new_empty((heads, head_chunks, plan.sums_bytes // FLOAT_BYTES)),
             counters,
         )
+        split, lead, prepared = policy_for(requests, rows, heads, *k.shape[-3:-1])
+        part_sums, part_counters = for_parts(split, lse)
         terms = None if sinks is None else lse.new_empty(heads * head_chunks * PREPARE_WARPS)
-        lses = (lse, lse if d_lse is None else d_lse)
-        prepare(out, d_out, *lses, sinks, terms, query_starts, *scratch, int(d_lse is not None))
+        lses, has_dlse = (lse, lse if d_lse is None else d_lse), int(d_lse is not None)
+        prepare(out, d_out, *lses, sinks, terms, query_starts, *scratch, has_dlse, *prepared)
+        ahead = (out, *lses, has_dlse, lead) if plan.prepares else None
         scales = (scale, cap * LOG2_E, scale / cap) if cap else (scale, scale * LOG2_E, 0.0)
         tensors = (q, k, v, d_out, dq, dk, dv, query_starts, key_starts)
-        for function in passes:
-            function(*tensors, *scratch, *scales, *constants)
+        for function, own in zip(passes, part_counters, strict=True):
+            function(*tensors, *scratch, part_sums, own, ahead, *scales, *split, *constants)
         if terms is not None:
             torch.sum(terms.view(heads, -1), dim=1, out=d_sinks)
 

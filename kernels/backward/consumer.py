@@ -9,11 +9,13 @@ from cutlass.cute.nvgpu import warpgroup
 
 from ..lib import ptx
 from ..lib.channel import Channel, Turn
+from .ahead import Ahead
 from .epilogue import Epilogue
 from .geometry import Geometry, Place
 from .loader import Operands
 from .plan import Plan
 from .products import STREAMED, Products
+from .relay import Relay
 from .schedule import TileRing
 from .scores import DELTAS, OFFSETS, Scores
 from .sums import Handoff
@@ -31,12 +33,16 @@ class Consumer:
     scores: Scores
     handoff: Handoff
     epilogue: Epilogue
+    relay: Relay
+    ahead: Ahead | None
 
     @cute.jit
     def run(self) -> None:
         self.turn.start()
         more = self.tiles.wait()
         while more:
+            if const_expr(self.plan.prepares):
+                self.ahead.prepare(self.tiles.read(), self.products.consumer)
             self.products.clear()
             self.attend(self.tiles.read())
             self.store(self.tiles.read())
@@ -148,11 +154,19 @@ class Consumer:
         cute.arch.sync_warp()
         ptx.arrive(self.ds.full.toint(), 0, cute.arch.lane_idx() == 0)
 
+    @cute.jit
     def store(self, tile: Place) -> None:
-        """The epilogue borrows a slot of dS, and passes it on as a step would."""
+        """The epilogue borrows a slot of dS, and passes it on as a step would. Nobody reads what
+        another warp writes there, so each counts itself in first, and holds up no other."""
         self.ds.acquire()
-        for name, gradient in self.products.gradients.items():
-            self.epilogue.store(name, gradient, tile, self.products.ds_slot(self.ds.slot))
         self.publish()
+        if const_expr(not self.plan.in_parts):  # noqa: SIM114 (only this is known early)
+            self.write(tile)
+        elif self.relay.add_up(self.products.gradients, tile.part):
+            self.write(tile)
         self.ds.wait()
         self.ds.release()
+
+    def write(self, tile: Place) -> None:
+        for name, gradient in self.products.gradients.items():
+            self.epilogue.store(name, gradient, tile, self.products.ds_slot(self.ds.slot))

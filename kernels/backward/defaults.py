@@ -6,6 +6,8 @@ from itertools import product
 from fa4opt.knobs import Config
 from fa4opt.workloads.attention import Attention
 
+from .plan import TILE_KEYS
+
 _ALWAYS: Config = {
     "pingpong": True,
     "finish_early": True,
@@ -16,11 +18,35 @@ _ALWAYS: Config = {
 _WIDEST: Config = {"tile_m": 64, "q_stages": 1, "dp_first": True, "prefetch_steps": 2}
 
 
+def are_alike(one: Attention, other: Attention) -> bool:
+    """Whether two workloads want much the same config."""
+
+    def kind(each: Attention) -> tuple[object, ...]:
+        masks = each.causal, each.window, each.softcap, each.ragged, each.deterministic
+        return each.head_dim, each.head_dim_v, each.group > 1, *masks
+
+    def within(factor: int, *sizes: int) -> bool:
+        return max(sizes) <= factor * min(sizes)
+
+    similar = within(2, one.max_keys, other.max_keys) and within(4, _tiles(one), _tiles(other))
+    return similar and kind(one) == kind(other)
+
+
+def _tiles(workload: Attention) -> int:
+    return workload.kv_heads * (workload.total_keys // TILE_KEYS + workload.request_count)
+
+
 def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     widest = max(workload.head_dim, workload.head_dim_v)
     # Grouped heads bring more queries to each tile, so fewer tiles fill L2.
     teams: Config = {"team_tiles": 64, "last_tiles": 128} if workload.group > 1 else {}
+    is_even = not (workload.causal or workload.ragged)
+    teams |= (
+        {"split_last_wave": True}
+        if is_even
+        else {"least_tiles": 1024 if workload.group > 1 else 384}
+    )
     for apart, tile_m, stage_sums in product((False, True), _heights(workload), (True, False)):
         if apart and widest > 192:
             break

@@ -60,7 +60,7 @@ class Finisher:
     @cute.jit
     def _finish(self, place: Place, part: Int32) -> None:
         plan, geometry = self.plan, self.geometry
-        chunk, visitors = geometry.chunk(*place), geometry.visitors(place)
+        chunk, visitors = geometry.chunk(*place[:3]), geometry.visitors(place)
         wait_for_count(self.scratch.visits(chunk), visitors, NAP, plan.bounded_waits)
         strips = plan.dq_queries // STRIP_QUERIES
         at_once = strips if const_expr(self.roomy) else 1

@@ -14,6 +14,28 @@ from ..lib.integers import address_of, divide, divide_up
 from .plan import FIRST_CHUNK, TILE_KEYS, Chunks, Plan
 
 
+class Splits(NamedTuple):
+    """The last tiles, which have a ticket for each of their parts."""
+
+    tiles: Int32
+    parts: Int32
+    sums: Int64  # the addresses through which the parts add up dK and dV
+    counters: Int64
+
+    def part(self, ticket: Int32) -> "Part":
+        """`ticket` counts from the first split tile's, and is negative for a whole tile."""
+        tile, number = divide(cute.max(ticket, Int32(0)), self.parts)
+        return Part(number, ptx.select(ticket < 0, Int32(1), self.parts), tile)
+
+
+class Part(NamedTuple):
+    """It takes a tile's step `number`, and every `count`th after that."""
+
+    number: Int32
+    count: Int32
+    tile: Int32  # among the split ones
+
+
 class Sizes(NamedTuple):
     """The run-time part of the workload."""
 
@@ -65,6 +87,7 @@ class Place(NamedTuple):
     request: Request
     head: Int32
     block: Int32
+    part: Any = None  # a tile's `Part`, if the plan has them
 
 
 @dataclass(frozen=True)
@@ -135,10 +158,13 @@ class Geometry(Layout):
 
     def steps(self, tile: Place) -> Int32:
         first, end = self._query_blocks(tile)
-        return cute.max(end - first, Int32(0)) * self.group
+        steps = cute.max(end - first, Int32(0)) * self.group
+        return steps if tile.part is None else divide_up(steps - tile.part.number, tile.part.count)
 
     def visit(self, tile: Place, step: Int32) -> Visit:
         """Queries run from last to first. Each tile then follows the one before it, in step."""
+        if tile.part is not None:
+            step = tile.part.number + step * tile.part.count
         done = step
         if self.plan.grouped:
             done = ptx.pure(

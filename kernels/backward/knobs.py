@@ -64,15 +64,34 @@ KNOBS = (
     ),
     Knob(
         name="team_tiles",
-        values=(16, 32, 48, 64, 96, 128, 192, 256),
+        values=(16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024),
         plain=128,
         doc="Tiles in the heads that run together. More balance better, and fewer fit L2 better.",
     ),
     Knob(
         name="last_tiles",
-        values=(0, 128, 192, 256, 384, 512),
+        values=(0, 128, 192, 256, 384, 512, 768, 1024),
         plain=0,
         doc="Tiles in the last team of heads, if it is larger. Its long tiles then start sooner.",
+    ),
+    Knob(
+        name="least_tiles",
+        values=(0, 128, 256, 384, 512, 1024, 2048),
+        plain=0,
+        doc="In a call with fewer tiles than this, share out each tile's heads and queries.",
+    ),
+    Knob(
+        name="split_last_wave",
+        values=OFF_ON,
+        plain=False,
+        doc="In a dense call with no mask, share out only the tiles of the last wave instead.",
+    ),
+    Knob(
+        name="ahead_tiles",
+        values=(0, 64, 128, 256),
+        plain=0,
+        doc="In a dense call, let tiles work out the statistics of those this many later. With 0, "
+        "a launch works out all of them first.",
     ),
     Knob(
         name="dp_first",
@@ -120,6 +139,8 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"stage_sums": True},),
     ({"early_statistics": 32},),
     ({"early_launch": True},),
+    ({"split_last_wave": True},),
+    ({"ahead_tiles": 128},),
 )
 
 _LATE_QUERIES = ("wait Q", "wait dO")
@@ -185,8 +206,14 @@ REMEDIES = (
     Remedy(
         kind="imbalance",
         options=({"last_tiles": 256},),
-        unless={"last_tiles": (384, 512)},
+        unless={"last_tiles": (384, 512, 768, 1024)},
         why="the last heads' long tiles then start sooner",
+    ),
+    Remedy(
+        kind="imbalance",
+        options=({"least_tiles": 512},),
+        unless={"least_tiles": (1024, 2048)},
+        why="the long tiles are then shared out among several SMs",
     ),
     EARLY_LAUNCH,
 )

@@ -11,6 +11,7 @@ from cutlass import Int32, Int64, const_expr
 from ..lib.channel import Channel
 from ..lib.hardware import PANEL_COLUMNS
 from ..lib.tma import EVICT_FIRST, EVICT_NORMAL, copy_box, copy_bulk, prefetch_box
+from .ahead import Ahead
 from .geometry import Geometry, Place, Scratch
 from .instructions import draw_ticket
 from .maps import acquire_map, request_maps
@@ -36,17 +37,32 @@ class Loader:
     tiles: TileRing
     channels: Operands
     maps: Operands
+    ahead: Ahead | None
 
     @cute.jit
     def run(self) -> None:
         ticket = self._draw()
-        while ticket < self.order.count:
-            tile = self.order.place(ticket)
+        while ticket < self.order.count + self._more_tickets:
+            tile, split_ticket = self._place(ticket)
             if self.order.exists(tile):
-                self.tiles.post(tile)
+                self.tiles.post(tile, *split_ticket)
                 self._for_request(tile.request.number)._load(tile)
             ticket = self._draw()
         self.tiles.post_end()
+
+    @property
+    def _more_tickets(self) -> Int32 | int:
+        splits = self.tiles.splits
+        return cute.min(splits.tiles, self.order.count) * (splits.parts - 1) if splits else 0
+
+    def _place(self, ticket: Int32) -> tuple[Place, tuple[Int32, ...]]:
+        """The tile, and the ticket as `Splits` counts it."""
+        if not (splits := self.tiles.splits):
+            return self.order.place(ticket), ()
+        whole = cute.max(self.order.count - splits.tiles, Int32(0))
+        part = splits.part(ticket - whole)
+        tile = self.order.place(cute.min(ticket, whole) + part.tile)
+        return tile._replace(part=part), (ticket - whole,)
 
     def _draw(self) -> Int32:
         word = MAIN_TICKETS if self.plan.makes_dk else VALUE_TICKETS
@@ -66,6 +82,9 @@ class Loader:
         steps = self.geometry.steps(tile)
         if steps > 0:
             self._prefetch(self.plan.residents, tile)
+            if const_expr(self.plan.prepares):
+                self.ahead.prefetch(tile)
+                self.ahead.wait(tile)
             self._load_queries(tile, Int32(0))
             self._load_keys(tile)
             for step in cutlass.range(1, steps, unroll=1):
@@ -109,7 +128,7 @@ class Loader:
                 coordinates = self._coordinates(name, place, panel)
                 copy_box(target, getattr(self.maps, name), coordinates, full.toint(), policy)
             if extra:
-                source = self.scratch.statistics + Int64(self.geometry.chunk(*place)) * extra
+                source = self.scratch.statistics + Int64(self.geometry.chunk(*place[:3])) * extra
                 copy_bulk(shared + STATISTICS + channel.slot * extra, source, extra, full.toint())
         channel.advance()
 

@@ -18,6 +18,7 @@ from ..lib.roles import CtaPlan
 # What a workload may have beyond plain dense attention.
 FEATURES = (*COMMON_FEATURES, "backward", "deterministic")
 CONSUMERS = 2
+CONSUMER_WARPS = 4 * CONSUMERS
 TILE_KEYS = CONSUMERS * WARPGROUP_ROWS
 STRIP_QUERIES = 8  # a strip is 8 queries by 64 columns of dQ: four floats for each of 128 threads
 STRIP_BYTES = STRIP_QUERIES * PANEL_COLUMNS * FLOAT_BYTES
@@ -88,6 +89,8 @@ class Plan(Chunks, CtaPlan):
     empty_row = 0x20
 
     grouped: bool
+    in_parts: bool  # whether tiles may be split
+    prepares: bool  # whether tiles work out the statistics of later heads
     causal: bool
     windowed: bool
     capped: bool
@@ -126,6 +129,11 @@ class Plan(Chunks, CtaPlan):
         dq = self.dq_panels * self.dq_queries // 2
         last = dq + packed * (2 if self.makes_dv else 1)
         return kept + self.summed("K") // 2 + max(2 * scores + early, last)
+
+    @property
+    def gradient_columns(self) -> int:
+        """Room for a row of dK and one of dV."""
+        return (self.panels("K") + self.panels("V")) * PANEL_COLUMNS
 
     @property
     def residents(self) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ cannot deadlock, however few of its CTAs are running.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
@@ -102,9 +102,10 @@ class TileRing:
 
     mailbox: Mailbox
     geometry: Geometry
+    splits: Any  # a `Splits`, if the plan has them
 
-    def post(self, tile: Place) -> None:
-        self.mailbox.post(tile.head, tile.block, *tile.request)
+    def post(self, tile: Place, *split_ticket: Int32) -> None:
+        self.mailbox.post(tile.head, tile.block, *tile.request, *split_ticket)
 
     def post_end(self) -> None:
         self.mailbox.post(Int32(-1))
@@ -119,7 +120,8 @@ class TileRing:
             request = Request(*self.mailbox.read(2, len(Request._fields)))
         else:
             request = self.geometry.request(*self.mailbox.read(2))
-        return Place(request, *self.mailbox.read(0, 2))
+        part = self.splits and self.splits.part(*self.mailbox.read(2 + len(Request._fields)))
+        return Place(request, *self.mailbox.read(0, 2), part)
 
     def release(self) -> None:
         self.mailbox.channel.release()

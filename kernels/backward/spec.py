@@ -14,7 +14,8 @@ from ..lib.limits import fits_shared
 from ..lib.planned import ADVICE, HELPERS, PlannedKernel, PlannedStage, launch_of, plan_of
 from . import constraints, defaults
 from .knobs import KNOBS, LIKELY, REMEDIES
-from .plan import FEATURES, PREPARE_THREADS, TEAM_KNOBS, Chunks, Plan, Preparation
+from .plan import FEATURES, PREPARE_THREADS, Chunks, Plan, Preparation
+from .policy import ARGUMENTS, policy_of
 
 PLAIN = plain_config(KNOBS)
 VALUES: dict[str, tuple[Value, ...]] = {"dtype": ("bf16", "fp16"), "backward": (True,)}
@@ -35,7 +36,25 @@ LABELS = Labels(
 def _settings(workload: Attention, config: Config) -> Config:
     given = PLAIN | config
     staged = given["stage_sums"] and given["finish_early"]
-    return given | {"packed": isinstance(workload, Batch), "makes_dk": True, "stage_sums": staged}
+    packed = isinstance(workload, Batch)
+    last_wave = given["split_last_wave"] and not (packed or workload.causal)
+    # Every tile must have a step, and `dv` and the sinks' terms need all statistics at once.
+    all_first = packed or workload.window or workload.sinks or given["dv_apart"]
+    ahead = 0 if all_first else given["ahead_tiles"]
+    return given | {
+        "ahead_tiles": ahead,
+        "prepares": ahead != 0,
+        "packed": packed,
+        "split_last_wave": last_wave,
+        "makes_dk": True,
+        "stage_sums": staged,
+        "in_parts": last_wave or given["least_tiles"] != 0,
+    }
+
+
+def _arguments(workload: Attention, config: Config) -> dict[str, int]:
+    given = _settings(workload, config)
+    return {name: int(given[name]) for name in ARGUMENTS}
 
 
 class Tiles(PlannedStage[Plan]):
@@ -53,8 +72,7 @@ class Tiles(PlannedStage[Plan]):
         return LABELS
 
     def launch(self, workload: Attention, config: Config, sms: int) -> Launch:
-        teams = {name: int((PLAIN | config)[name]) for name in TEAM_KNOBS}
-        return launch_of(self.plan(workload, config), sms, **teams)
+        return launch_of(self.plan(workload, config), sms, **_arguments(workload, config))
 
 
 class OnlyDv(Tiles):
@@ -96,8 +114,9 @@ class Prepare(PlannedStage[Preparation]):
     def launch(self, workload: Attention, config: Config, sms: int) -> Launch:
         plan = self.plan(workload, config)
         rows = workload.total_queries if plan.packed else workload.max_queries
-        chunks = workload.heads * plan.head_chunks(workload.request_count, rows)
-        return Launch(grid=(chunks, 1, 1), block=(PREPARE_THREADS, 1, 1), shared_bytes=0)
+        sizes = workload.request_count, rows, workload.heads, workload.max_keys, workload.kv_heads
+        heads, slots = policy_of(plan, _arguments(workload, config), sms, 0, *sizes).prepared
+        return Launch(grid=(heads * slots, 1, 1), block=(PREPARE_THREADS, 1, 1), shared_bytes=0)
 
 
 class Backward(Tiles, PlannedKernel[Plan]):
@@ -125,7 +144,14 @@ class Backward(Tiles, PlannedKernel[Plan]):
             yield from constraints.problems(OnlyDv().plan(workload, config))
 
     def idle_knobs(self, plan: Plan) -> dict[str, object]:
-        return {"stage_sums": not plan.stage_sums}
+        return {
+            "stage_sums": not plan.stage_sums,
+            "split_last_wave": plan.packed or plan.causal,
+            "ahead_tiles": not plan.prepares,
+        }
+
+    def transfers(self, tuned_for: Attention, workload: Attention) -> bool:
+        return defaults.are_alike(tuned_for, workload)
 
     def stages(self, workload: Attention, config: Config) -> tuple[str, ...]:
         plan = self.plan(workload, config)

@@ -8,8 +8,9 @@ from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 
 from ..lib.hardware import WARPGROUP_ROWS
 from ..serving.constraints import invariant_settings
+from ..serving.knobs import SPLITTING
 
-_ALWAYS: Config = {
+_ALWAYS: Config = SPLITTING | {
     "overlap": True,
     "early_launch": True,
     "evict_first": True,

@@ -5,11 +5,11 @@ from fa4opt.knobs import Config, Knob
 from ..lib.knobs import shared
 from ..serving import knobs as serving
 
-_SHARED = {knob.name: knob for knob in serving.KNOBS}
+_SHARED = {knob.name: knob for knob in serving.KNOBS if knob.name != "chain_tiles"}
 
 KNOBS = (
     *(_SHARED | {"tile_n": _SHARED["tile_n"].but(values=(64, 96, 128, 160, 192, 256))}).values(),
-    *shared("keep_addresses", "paced_exps", "q_in_registers"),
+    *shared("q_in_registers"),
     Knob(
         name="pv_type",
         values=("fp16", "fp8"),
@@ -50,6 +50,6 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
         {"tile_m": 128, "tile_n": 64},
         {"tile_m": 64, "tile_n": 128},
     ),
-    *serving.LIKELY[2:],
+    *serving.LIKELY[2:-1],
     ({"q_in_registers": True}, {"q_in_registers": False}),
 )

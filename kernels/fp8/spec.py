@@ -32,8 +32,9 @@ class Fp8(serving.Serving):
 
     def plan(self, workload: Attention, config: Config) -> Plan:
         given = self.settings(workload, config)
-        unflushed = {} if given["pv_type"] == "fp8" else {"flush_blocks": 0}
-        return plan_of(Plan, workload, given | unflushed | {"dtype": given["pv_type"]})
+        # The flushed part of O waits in the staging buffer, which TMA might still be reading.
+        idle = {"box_stores": False} if given["pv_type"] == "fp8" else {"flush_blocks": 0}
+        return plan_of(Plan, workload, given | idle | {"dtype": given["pv_type"]})
 
     def problems(self, workload: Attention, config: Config) -> Iterator[str]:
         plan = self.plan(workload, config)

@@ -17,7 +17,6 @@ from ..lib import ptx
 from ..lib.blocks import KeyBlocks
 from ..lib.channel import Channel
 from ..lib.products import issue
-from ..lib.softmax import row_sums
 from .geometry import Tile
 from .plan import Plan
 from .products import DenseProducts
@@ -154,26 +153,14 @@ class ChainedConsumer(Consumer):
         self.steps.products.clear_output()
 
     def crossing_step(self, ending: Tile, blocks: KeyBlocks, half: bool = False) -> None:
-        """Half of the new tile's exponentials run beside the old tile's PV, and half beside its
-        store, which needs other pipes."""
         steps, products, softmax = self.steps, self.steps.products, self.steps.softmax
         scores = steps.issue_both(half)
         normalizers, lse = softmax.finish()
         products.wait(leave=1)
         steps.k.release()
         self.mask_last(blocks, scores)
-        steps.lazy_max.start()
-        softmax.start_max(scores)
-        early = softmax.weights(scores, slice(cute.size(scores) // 2))
-        ptx.fence_after(early)
+        finish_weights = steps.start_halfway(scores)
         self.await_output()
-
-        def finish_weights() -> None:
-            weights = early + softmax.weights(scores, slice(len(early), None))
-            softmax.row_sum[0], softmax.row_sum[1] = row_sums(weights)
-            products.keep_probabilities(weights)
-            ptx.fence_after(weights)
-
         self.write(ending, normalizers, lse, meanwhile=finish_weights)
 
     def mask_last(self, blocks: KeyBlocks, scores: cute.Tensor) -> None:

@@ -29,14 +29,7 @@ KNOBS = (
         plain=False,
         doc="Let each warpgroup skip the blocks that its own 64 queries cannot see.",
     ),
-    Knob(
-        name="chain_tiles",
-        values=OFF_ON,
-        plain=False,
-        gives_way=True,
-        doc="Issue a tile's last PV with the next tile's first QK.",
-        needs={"overlap": (True,), "persistence": ("dynamic", "static")},
-    ),
+    shared("chain_tiles")[0].but(needs={"overlap": (True,), "persistence": ("dynamic", "static")}),
     *shared("keep_addresses", "late_turn", "paced_exps"),
     Knob(
         name="tile_order",

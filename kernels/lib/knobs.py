@@ -69,6 +69,14 @@ _KNOBS = (
         doc="Compute only half of a first block whose other half a warpgroup cannot see.",
     ),
     Knob(
+        name="chain_tiles",
+        values=OFF_ON,
+        plain=False,
+        gives_way=True,
+        doc="Issue a tile's last PV with the next tile's first QK.",
+        needs={"overlap": (True,)},
+    ),
+    Knob(
         name="keep_addresses",
         values=OFF_ON,
         plain=False,

@@ -46,6 +46,24 @@ class Steps(Generic[AnyProducts]):
         self.softmax.start(scores)
         self.products.keep_probabilities(scores)
 
+    def start_halfway(self, scores: cute.Tensor) -> Callable[[], None]:
+        """As `start`, while the tile before this one ends. Half of the exponentials run beside its
+        last PV. The function that is returned does the rest beside its store, which needs other
+        pipes."""
+        softmax = self.softmax
+        self.lazy_max.start()
+        softmax.start_max(scores)
+        early = softmax.weights(scores, slice(cute.size(scores) // 2))
+        ptx.fence_after(early)
+
+        def finish() -> None:
+            weights = early + softmax.weights(scores, slice(len(early), None))
+            softmax.row_sum[0], softmax.row_sum[1] = row_sums(weights)
+            self.products.keep_probabilities(weights)
+            ptx.fence_after(weights)
+
+        return finish
+
     def step(self, inspect: Inspect) -> None:
         if self.plan.lazy:
             self.lazy_step(inspect)

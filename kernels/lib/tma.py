@@ -52,6 +52,13 @@ def copy_box(
     ptx.run(code, target, tensor_map, barrier, policy, *map(Int32, place))
 
 
+def store_box(tensor_map: Int64, place: Sequence[Int32], source: Int32) -> None:
+    """Start copying a box from shared memory. It belongs to the lane's next bulk group."""
+    code = f"cp.async.bulk.tensor.{len(place)}d.global.shared::cta.tile.bulk_group"
+    operands = f"[{{$r0}}, {ptx.vector('r', 2, len(place))}], [{{$r1}}]"
+    ptx.run(f"{code} {operands};", tensor_map, source, *map(Int32, place))
+
+
 def prefetch_box(tensor_map: Int64, place: Sequence[Int32]) -> None:
     """Bring the box at coordinates `place` into L2."""
     code = f"cp.async.bulk.prefetch.tensor.{len(place)}d.L2.global.tile"

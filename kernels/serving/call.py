@@ -14,9 +14,9 @@ from fa4opt.workloads.attention import Attention
 from ..lib.counters import COUNTERS
 from ..lib.hardware import LOG2_E
 from .plan import COUNTER_WORDS, Plan
+from .policy import Policy
 
 ONE_AS_BITS = 0x3F800000
-_SCHEDULING = ("team", "share_keys", "share_ctas", "share_percent", "l2_bytes")  # in their order
 
 
 @cache
@@ -30,9 +30,9 @@ def bind_call(
     function: Any, plan: Plan, workload: Attention, launch: Launch
 ) -> Callable[..., None]:
     ctas, cap, in_fp8 = launch.grid[0], float(workload.softcap), workload.dtype == "fp8"
-    constants = (workload.window, ctas, *(launch.arguments[name] for name in _SCHEDULING))
-    # Only a share's first and last item can be a piece of a split tile.
-    rows = 2 * ctas * plan.tile_m if plan.splits else 1
+    constants = (workload.window, ctas, tuple(launch.arguments[name] for name in Policy._fields))
+    # Only a share's first and last item can be a piece. Decodes and tiles each have shares.
+    rows = 2 * ctas * plan.tile_m * (2 if plan.splits_tiles else 1) if plan.splits else 1
     new_scratch = allocator((rows, plan.partial_floats), torch.float32, torch.device("cuda"))
 
     def run(

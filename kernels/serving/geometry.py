@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Int32
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64, const_expr
 
 from ..lib import ptx
+from ..lib.hardware import WARP_THREADS
 from ..lib.integers import at_least, at_most, divide, divide_up
 from .plan import Plan
+
+SECTOR_WORDS = 8
+MOST_PREFETCHED = 1024  # requests; L1 is small beside this much shared memory
 
 
 class Sizes(NamedTuple):
@@ -65,6 +71,17 @@ class Geometry:
         room = ptx.select(key_start >= 0, sizes.max_keys - key_start, zero)
         keys = at_least(at_most(indices.key_lengths[index], room), 0)
         return Request(number, start, queries, key_start, keys)
+
+    @cute.jit
+    def prefetch(self) -> None:
+        """Bring the later requests into L1, while the scheduler waits for the first 32."""
+        first = WARP_THREADS + SECTOR_WORDS * cute.arch.lane_idx()
+        end, indices = at_most(self.sizes.requests, MOST_PREFETCHED), self.indices
+        for number in cutlass.range(first, end, SECTOR_WORDS * WARP_THREADS, unroll=1):
+            for each in (indices.query_starts, indices.key_starts, indices.key_lengths):
+                if const_expr(each is not None):
+                    address = each.iterator.toint() + Int64(4 * number)
+                    ptx.run("prefetch.global.L1 [{$r0}];", address)
 
     def keys_seen(self, request: Request, query: Int32) -> Int32:
         """The causal mask is aligned bottom-right: a request's last query sees all its keys."""

@@ -1,11 +1,12 @@
 """An item is one tile of rows against one run of keys. The scheduler posts it to the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
+from ..lib import ptx
 from ..lib.channel import Mailbox
 from ..lib.hardware import WARP_ROWS
 from ..lib.integers import at_most, divide
@@ -19,11 +20,12 @@ class Piece(NamedTuple):
     pieces: Int32  # 1 if the keys are not split
     piece: Int32
     first_row: Int32  # in the scratch memory, which holds row 0 of every piece, then row 1, ...
-    counter: Int32
+    counter: Int32  # the first of `pieces`
+    fan: Int32  # pieces that are merged together first
 
     @staticmethod
     def whole() -> "Piece":
-        return Piece(Int32(1), *(Int32(0) for _ in range(3)))
+        return Piece(Int32(1), *(Int32(0) for _ in range(4)))
 
 
 class Item(NamedTuple):
@@ -83,6 +85,12 @@ class ItemRing:
 
     def post_end(self) -> None:
         self.mailbox.post(Int32(0))
+
+    def following(self) -> "ItemRing":
+        """To look at the item after this one, which stays in the ring."""
+        channel = self.mailbox.channel
+        channel = replace(channel, position=ptx.variable(channel.position[0] + 1))
+        return replace(self, mailbox=replace(self.mailbox, channel=channel))
 
     def wait(self) -> Boolean:
         """Wait for the next item. Returns false if there are no more."""

@@ -11,11 +11,12 @@ from cutlass.experimental.cuda import TensorMap
 
 from ..lib.channel import Channel, Mailbox, Turn
 from ..lib.entry import Entry, fake_operand, fake_words, launch, own_warp, shared_memory
-from ..lib.hardware import ROW_BYTES
+from ..lib.hardware import PANEL_COLUMNS, ROW_BYTES, WARP_ROWS
 from ..lib.memory import zero_shared
 from ..lib.products import element_type
 from ..lib.steps import Steps
 from ..lib.tma import prefetch_map, tensor_map
+from .chain import ChainedConsumer
 from .epilogue import Epilogue, Outputs
 from .geometry import Geometry, Indices, Sizes
 from .items import ItemRing
@@ -23,9 +24,10 @@ from .loaders import Loader, QueryLoader, key_loader
 from .merge import Merge
 from .padding import Padding
 from .plan import COUNTER_WORDS, ITEM_BYTES, ITEMS, Plan
+from .policy import Policy
 from .products import RaggedProducts
 from .roles import Consumer, Producer
-from .schedule import Policy, Scheduler
+from .schedule import Scheduler
 from .scores import Scores
 
 
@@ -41,6 +43,7 @@ class Tensors(NamedTuple):
     counters: Any
     descales: Any  # of Q, K and V
     added: Any  # by a kernel that builds on this one
+    o_map: Any = None  # its address, which only the device knows
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,8 @@ class Serving(Entry[Plan]):
             make_fake_tensor(Float32, (cute.sym_int(), floats), (floats, 1), assumed_align=32),
             fake_words(Int32, COUNTER_WORDS),
             *(Float32(1) for _ in range(2)),
-            *(Int32(1) for _ in range(8)),
+            *(Int32(1) for _ in range(3)),
+            tuple(Int32(1) for _ in Policy._fields),
         )
 
     @cute.jit
@@ -110,28 +114,26 @@ class Serving(Entry[Plan]):
         clear_padding: Int32,
         window: Int32,
         ctas: Int32,
-        team: Int32,
-        share_keys: Int32,
-        share_ctas: Int32,
-        share_percent: Int32,
-        l2_bytes: Int32,
+        knobs: Any,
         stream: Any,
     ) -> None:
         maps = [self._map(name, tensor) for name, tensor in zip("QKV", (mQ, mK, mV), strict=True)]
+        maps.append(self._map("O", mO) if const_expr(self.plan.box_stores) else maps[0])
         indices = Indices(query_starts, key_starts, key_lengths, page_table)
         descales = (q_descale, k_descale, v_descale)
         tensors = Tensors(mK, mV, mO, mLSE, indices, scratch, counters, descales, self.added())
         sizes = self._sizes(mQ, mK, indices, window)
-        share_cost = Float32(share_percent) * 0.01
-        policy = Policy(team, share_keys, share_ctas, share_cost, l2_bytes, scratch.shape[0])
         scores = Scores(scale_log2, cap_scale, sinks)
-        kernel = self.attention(*maps, tensors, sizes, policy, scores, clear_padding)
+        kernel = self.attention(*maps, tensors, sizes, Policy(*knobs), scores, clear_padding)
         more = {"preferred_smem_carveout": 100, "use_pdl": self.plan.early_launch}
         launch(kernel, self.plan, ctas, stream, **more)
 
     def _map(self, name: str, tensor: cute.Tensor) -> TensorMap:
-        """Q's coordinates are (column, head, position)."""
+        """Q's and O's coordinates are (column, head, position). A box of O is a warp's rows."""
         plan, columns = self.plan, self.plan.box_columns(name)
+        if name == "O":
+            heads = min(plan.group, WARP_ROWS)
+            return tensor_map(tensor, (PANEL_COLUMNS, heads, WARP_ROWS // heads), (1, 0))
         if name == "Q":
             box = (columns, plan.group, plan.box_queries)
             return tensor_map(tensor, box, (1, 0), plan.l2_fetch_bytes)
@@ -151,13 +153,14 @@ class Serving(Entry[Plan]):
         q_map: GridConstant[TensorMap],
         k_map: GridConstant[TensorMap],
         v_map: GridConstant[TensorMap],
-        tensors: Tensors,
+        o_map: GridConstant[TensorMap],
+        given: Tensors,
         sizes: Sizes,
         policy: Policy,
         scores: Scores,
         clear_padding: Int32,
     ) -> None:
-        plan = self.plan
+        plan, tensors = self.plan, given._replace(o_map=o_map.get_ptr().toint())
         shared, warp = shared_memory(plan.keep_addresses), own_warp()
         q, k, v, ring, demand = [self._open(shared, name) for name in Plan.barriers]
         items = ItemRing(Mailbox(ring, ITEMS, ITEM_BYTES))
@@ -177,21 +180,23 @@ class Serving(Entry[Plan]):
         if warp < 4:
             cute.arch.setmaxregister_decrease(plan.producer_registers)
             scheduler = self.scheduler(geometry, policy, tensors, items, demand)
+            lead = policy.lead_blocks
             if warp == 0:
                 scheduler.run()
             elif warp == 1:
                 if cute.arch.block_idx()[0] == 0:
                     scheduler.refuse_uncountable()
                 loader = self.query_loader(geometry, q, sources[0], tensors)
-                Producer(plan, items, demand, loader).run()
+                Producer(plan, items, demand, loader, lead).run()
                 if clear_padding != 0:
                     Padding(geometry, tensors.mO, tensors.mLSE).clear()
             elif warp == 2:
+                geometry.prefetch()
                 loader = self.key_loader(geometry, k, sources[1], tensors)
-                Producer(plan, items, demand, loader).run()
+                Producer(plan, items, demand, loader, lead).run()
             else:
                 loader = self.key_loader(geometry, v, sources[2], tensors)
-                Producer(plan, items, demand, loader).run()
+                Producer(plan, items, demand, loader, lead).run()
         else:
             self.compute(warp - 4, items, (q, k, v), tensors, sizes.window, scores)
 
@@ -214,7 +219,8 @@ class Serving(Entry[Plan]):
     ) -> None:
         """What the warps after the producers do. `warp` counts from the first of them."""
         products = RaggedProducts.create(self.plan, rings[0], warp >> 2)
-        self.consume(Consumer, Epilogue, products, warp, items, rings, tensors, *others)
+        consumer = ChainedConsumer if self.plan.chain_tiles else Consumer
+        self.consume(consumer, Epilogue, products, warp, items, rings, tensors, *others)
 
     def consume(
         self,
@@ -231,7 +237,7 @@ class Serving(Entry[Plan]):
         plan, (q, k, v) = self.plan, rings
         cute.arch.setmaxregister_increase(plan.consumer_registers)
         steps = Steps.create(plan, k, v, Turn(plan, warp >> 2), products, scores.scale_log2)
-        common = (plan, q.shared, warp, Outputs(plan, tensors.mO, tensors.mLSE))
+        common = (plan, q.shared, warp, Outputs(plan, tensors.mO, tensors.mLSE, tensors.o_map))
         merge = Merge(*common, tensors.scratch, tensors.counters)
         consumer(plan, q, steps, items, warp, window, scores, epilogue(*common), merge).run()
 

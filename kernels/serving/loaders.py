@@ -155,40 +155,48 @@ class PageLoader(Loader):
 class CopyLoader(Loader):
     """cp.async, for pages that are too small for TMA.
 
-    Each lane looks up one key in 32, a block ahead, and eight lanes copy 128 bytes of a key.
+    Each lane looks up one key in 32, a block ahead. Eight lanes then copy 128 bytes of a key, and
+    go through the eight keys that they found. One warp must keep up with the tensor core, so all
+    that can be is done before the slot is free.
     """
 
-    places: cute.Tensor  # a page and a row for each of this lane's keys
+    places: cute.Tensor  # a page for each of this lane's keys
 
     def start(self, item: Item) -> None:
         self._fetch(item, Int32(0))
 
     def fill(self, item: Item, step: Int32) -> None:
-        places = [self.places[index] for index in range(cute.size(self.places))]
+        found = [self._address(item, step, index) for index in range(cute.size(self.places))]
         self._fetch(item, step + 1)
         self.channel.acquire()
-        for first in range(0, self.plan.tile_n, 32):
-            self._copy_keys(item, first, *places[first // 16 : first // 16 + 2])
+        for index, address in enumerate(found):
+            self._copy_keys(32 * index, address)
         # Each lane counts itself in, once its copies have landed.
         ptx.run(
             "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{$r0}];", self.channel.full.toint()
         )
         self.channel.advance()
 
-    def _copy_keys(self, item: Item, first: int, page: Int32, row: Int32) -> None:
-        """Copy the 32 keys from the block's row `first` on, of which this lane found one."""
-        plan, lane, tensor = self.plan, cute.arch.lane_idx(), self.source
+    def _key(self, item: Item, step: Int32, index: int) -> Int32:
+        lane = cute.arch.lane_idx()
+        return self._first_key(item, step) + 32 * index + 4 * (lane & 7) + (lane >> 3)
+
+    def _address(self, item: Item, step: Int32, index: int) -> Int64:
+        """Of one of this lane's keys. It is negative if the key is not to be read."""
+        page, tensor = self.places[index], self.source
+        row = divide(self._key(item, step, index), self.geometry.sizes.key_rows)[1]
         present = (page >= 0) & (page < tensor.shape[0])
-        found = cute.arch.vote_ballot_sync(present) >> (lane >> 3)
-        own = address_of(tensor, ptx.select(present, page, Int32(0)), row, item.kv_head)
-        keys = range(0, min(32, plan.tile_n - first), 4)
-        sources = [cute.arch.shuffle_sync(own, key + (lane >> 3)) + 16 * (lane & 7) for key in keys]
-        width = plan.panel_columns(self.name)
-        for key, source in zip(keys, sources, strict=True):
+        return ptx.select(present, address_of(tensor, page, row, item.kv_head), Int64(-(2**32)))
+
+    def _copy_keys(self, first: int, found: Int64) -> None:
+        """Copy the 32 keys from the block's row `first` on."""
+        plan, lane, width = self.plan, cute.arch.lane_idx(), self.plan.panel_columns(self.name)
+        for key in range(0, min(32, plan.tile_n - first), 4):
+            source, present = _from_neighbour(found, key // 4, 16 * (lane & 7))
             place_in_eight = ptx.swizzled(key % 8 + (lane >> 3), lane & 7)
             target = self.channel.data + place_in_eight + (first + key // 8 * 8) * ROW_BYTES
             for panel in range(plan.panels(self.name)):
-                wanted, left = (found >> key) & 1 == 1, plan.columns(self.name) - panel * width
+                wanted, left = present, plan.columns(self.name) - panel * width
                 if left < width:
                     wanted &= width // 8 * (lane & 7) < left
                 _copy_or_zero(
@@ -196,10 +204,23 @@ class CopyLoader(Loader):
                 )
 
     def _fetch(self, item: Item, step: Int32) -> None:
-        for index in range(cute.size(self.places) // 2):
-            key = self._first_key(item, step) + 32 * index + cute.arch.lane_idx()
-            key = ptx.select(step < item.blocks, key, item.keys)
-            self.places[2 * index], self.places[2 * index + 1] = self._page(item, key, 1)
+        for index in range(cute.size(self.places)):
+            key = ptx.select(step < item.blocks, self._key(item, step, index), item.keys)
+            self.places[index] = self._page(item, key, 1)[0]
+
+
+def _from_neighbour(address: Int64, lane: int, offset: Int32) -> tuple[Int64, Boolean]:
+    """The address that one of each eight lanes has, plus `offset`, and whether it is one."""
+    shuffles = "".join(
+        f" shfl.sync.idx.b32 {half}, {half}, {lane}, 0x181f, 0xffffffff;"
+        for half in ("low", "high")
+    )
+    code = (
+        "{ .reg .b32 low, high; mov.b64 { low, high }, {$r0};" + shuffles + " mov.b32 {$w1}, high;"
+        " add.cc.u32 low, low, {$r1}; addc.u32 high, high, 0; mov.b64 {$w0}, { low, high }; }"
+    )
+    source, high = ptx.run(code, address, offset, results=[Int64, Int32])
+    return source, high >= 0
 
 
 def _copy_or_zero(target: Int32, source: Int64, present: Boolean) -> None:
@@ -213,5 +234,5 @@ def key_loader(geometry: Geometry, channel: Channel, source: Any) -> Loader:
     plan = geometry.plan
     if plan.box_rows and not plan.paged:
         return PackedLoader(plan, geometry, channel, source)
-    kind, places = (PageLoader, 4) if plan.box_rows else (CopyLoader, 2 * ceil_div(plan.tile_n, 32))
+    kind, places = (PageLoader, 4) if plan.box_rows else (CopyLoader, ceil_div(plan.tile_n, 32))
     return kind(plan, geometry, channel, source, cute.make_rmem_tensor(places, Int32))

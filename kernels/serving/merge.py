@@ -2,20 +2,21 @@
 
 Each piece writes its O and LSE to scratch memory and counts itself in. The last to arrive merges
 them all, in the order of their keys. So nobody waits, and the bits do not depend on who is last.
+Many pieces are merged in two rounds, so that no SM has to read them all.
 """
 
 import math
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
 from ..lib import ptx
 from ..lib.hardware import ELEMENT_BYTES, LOG2_E, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS
-from ..lib.integers import at_most, divide
+from ..lib.integers import at_most, divide, divide_up
 from ..lib.memory import FOUR_RESULTS, FOUR_ZEROS, atomic, store_global
 from ..lib.softmax import LOWEST, own_rows
 from .epilogue import Outputs
@@ -24,6 +25,17 @@ from .plan import ARRIVALS, MAX_CONSUMERS, QUEUES, Plan
 
 # Pieces that a thread reads at once. Each round is a trip to L2, at the very end of the launch.
 AT_ONCE = (4, 12, 20)
+# With many rows and few pieces, it reads several rows at once: pieces, and then rows.
+ROWS_AT_ONCE = ((3, 6), (6, 3))
+
+
+class Round(NamedTuple):
+    """Pieces that are merged together. The results of a first round count as further pieces."""
+
+    first: Int32
+    count: Int32
+    result: Int32  # the piece that it makes, unless it is the last round
+    is_last: Boolean
 
 
 def warpgroup_barrier(consumer: Int32) -> None:
@@ -50,6 +62,27 @@ def _load_piece(values: Int64, lse: Int64, offset: int, when: Boolean) -> Any:
     return ptx.guarded(code, when, values, lse, results=[Float32] * 5)
 
 
+def _empty_state() -> cute.Tensor:
+    """Four columns of O, the largest LSE, and the sum of the weights."""
+    state = cute.make_rmem_tensor(6, Float32)
+    state.fill(0.0)
+    state[4] = Float32(LOWEST)
+    return state
+
+
+def _add(state: cute.Tensor, pieces: list[Any]) -> None:
+    lses = [piece[4] for piece in pieces]
+    largest = reduce(cute.arch.fmax, lses, state[4])
+    factor = ptx.exp2((state[4] - largest) * LOG2_E)
+    weights = [ptx.exp2((lse - largest) * LOG2_E) for lse in lses]
+    for column in range(4):
+        total = state[column] * factor
+        for weight, piece in zip(weights, pieces, strict=True):
+            total = ptx.fma(weight, piece[column], total)
+        state[column] = total
+    state[4], state[5] = largest, ptx.fma(state[5], factor, sum(weights[1:], weights[0]))
+
+
 @dataclass(frozen=True)
 class Merge:
     plan: Plan
@@ -71,67 +104,113 @@ class Merge:
 
     @cute.jit
     def finish_if_last(self, item: Item, piece: Piece) -> None:
-        warpgroup_barrier(self.warp >> 2)
-        if self._report(piece) == piece.pieces:
-            if piece.pieces <= AT_ONCE[0]:
-                self._merge_rows(item, piece, AT_ONCE[0])
-            elif piece.pieces <= AT_ONCE[1]:
-                self._merge_rows(item, piece, AT_ONCE[1])
-            else:
-                self._merge_rows(item, piece, AT_ONCE[2])
+        group, member = divide(piece.piece, piece.fan)
+        first, is_last = piece.piece - member, piece.fan == piece.pieces
+        count, counter = at_most(piece.fan, piece.pieces - first), piece.counter + first
+        while count > 0:
+            warpgroup_barrier(self.warp >> 2)
+            complete = self._report(counter, count) == count
+            if complete:
+                self._merge(item, piece, Round(first, count, piece.pieces + group, is_last))
+            count = ptx.select(complete & ~is_last, divide_up(piece.pieces, piece.fan), Int32(0))
+            first, counter, is_last = piece.pieces, piece.counter + 1, Boolean(True)
 
     @cute.jit
-    def _report(self, piece: Piece) -> Int32:
+    def _report(self, number: Int32, count: Int32) -> Int32:
         """Count this piece in, and return how many are done. The last clears the counter."""
         consumer = self.warp >> 2
         done = ptx.shared_words(self.shared + ARRIVALS + 4 * consumer, 1)
         if warpgroup_thread() == 0:
-            counter = self.counters.iterator + (QUEUES + piece.counter * MAX_CONSUMERS + consumer)
+            counter = self.counters.iterator + (QUEUES + number * MAX_CONSUMERS + consumer)
             total = atomic("add", counter.toint(), Int32(1), "acq_rel") + 1
-            store_global(counter.toint(), [Int32(0)], total == piece.pieces)
+            store_global(counter.toint(), [Int32(0)], total == count)
             done[0] = total
         warpgroup_barrier(consumer)
         return done[0]
 
     @cute.jit
-    def _merge_rows(self, item: Item, piece: Piece, at_once: cutlass.Constexpr) -> None:
-        """A thread takes four columns of a row at a time."""
-        first_row, parts = (self.warp >> 2) * WARPGROUP_ROWS, self.plan.head_dim_v // 4
-        rows = at_most(item.queries * self.plan.group - first_row, WARPGROUP_ROWS)
-        for index in cutlass.range(warpgroup_thread(), rows * parts, WARPGROUP_THREADS, unroll=1):
-            row, part = divide(index, parts)
-            state = cute.make_rmem_tensor(6, Float32)  # four of O, the largest LSE, and the sum
-            state.fill(0.0)
-            state[4] = Float32(LOWEST)
-            for first in cutlass.range(0, piece.pieces, at_once, unroll=1):
-                self._add_pieces(state, piece, first, at_once, first_row + row, part)
-            self._store(state, item, first_row + row, part)
+    def _merge(self, item: Item, piece: Piece, round: Round) -> None:
+        many = self._quads(item) > WARPGROUP_THREADS
+        if many & (round.count <= ROWS_AT_ONCE[0][0]):
+            self._merge_rows(item, piece, round, *ROWS_AT_ONCE[0])
+        elif many & (round.count <= ROWS_AT_ONCE[1][0]):
+            self._merge_rows(item, piece, round, *ROWS_AT_ONCE[1])
+        elif round.count <= AT_ONCE[0]:
+            self._merge_rows(item, piece, round, AT_ONCE[0], 1)
+        elif round.count <= AT_ONCE[1]:
+            self._merge_rows(item, piece, round, AT_ONCE[1], 1)
+        else:
+            self._merge_rows(item, piece, round, AT_ONCE[2], 1)
 
-    def _add_pieces(
-        self, state: cute.Tensor, piece: Piece, first: Int32, count: int, row: Int32, part: Int32
+    def _quads(self, item: Item) -> Int32:
+        """In this warpgroup's rows. A quad is four columns of a row."""
+        rows = item.queries * self.plan.group - (self.warp >> 2) * WARPGROUP_ROWS
+        return at_most(rows, WARPGROUP_ROWS) * (self.plan.head_dim_v // 4)
+
+    @cute.jit
+    def _merge_rows(
+        self,
+        item: Item,
+        piece: Piece,
+        round: Round,
+        pieces: cutlass.Constexpr,
+        quads: cutlass.Constexpr,
     ) -> None:
-        plan, start, left = self.plan, self._address(piece, first, row), piece.pieces - first
-        places, stride = (start + 16 * part, start + 4 * plan.head_dim_v), 4 * plan.partial_floats
-        values = [_load_piece(*places, step * stride, step < left) for step in range(count)]
-        lses = [value[4] for value in values]
-        largest = reduce(cute.arch.fmax, lses, state[4])
-        factor = ptx.exp2((state[4] - largest) * LOG2_E)
-        weights = [ptx.exp2((lse - largest) * LOG2_E) for lse in lses]
-        for column in range(4):
-            total = state[column] * factor
-            for weight, value in zip(weights, values, strict=True):
-                total = ptx.fma(weight, value[column], total)
-            state[column] = total
-        state[4], state[5] = largest, ptx.fma(state[5], factor, sum(weights[1:], weights[0]))
+        """A thread reads `quads` quads of `pieces` pieces at a time."""
+        end, step = self._quads(item), WARPGROUP_THREADS
+        for index in cutlass.range(warpgroup_thread(), end, quads * step, unroll=1):
+            if const_expr(pieces == AT_ONCE[-1]):
+                state = _empty_state()
+                for done in cutlass.range(0, round.count, pieces, unroll=1):
+                    _add(state, self._load(piece, round, index, done, pieces, round.count - done))
+                self._store(state, item, piece, round, index, Boolean(True))
+            else:
+                self._merge_at_once(item, piece, round, index, pieces, quads)
 
-    def _store(self, state: cute.Tensor, item: Item, row: Int32, part: Int32) -> None:
-        total, always = state[5], Boolean(True)
+    def _merge_at_once(
+        self, item: Item, piece: Piece, round: Round, index: Int32, pieces: int, quads: int
+    ) -> None:
+        indices = [index + each * WARPGROUP_THREADS for each in range(quads)]
+        present = [Boolean(True), *(each < self._quads(item) for each in indices[1:])]
+        loaded = [
+            self._load(piece, round, each, 0, pieces, ptx.select(there, round.count, Int32(0)))
+            for each, there in zip(indices, present, strict=True)
+        ]
+        for each, there, values in zip(indices, present, loaded, strict=True):
+            _add(state := _empty_state(), values)
+            self._store(state, item, piece, round, each, there)
+
+    def _place(self, index: Int32) -> tuple[Int32, Int32]:
+        """A quad's row in the tile, and its number in the row."""
+        row, part = divide(index, self.plan.head_dim_v // 4)
+        return (self.warp >> 2) * WARPGROUP_ROWS + row, part
+
+    def _load(
+        self, piece: Piece, round: Round, index: Int32, done: Any, count: int, left: Int32
+    ) -> list[Any]:
+        plan, (row, part) = self.plan, self._place(index)
+        start, stride = self._address(piece, round.first + done, row), 4 * plan.partial_floats
+        places = start + 16 * part, start + 4 * plan.head_dim_v
+        return [_load_piece(*places, step * stride, step < left) for step in range(count)]
+
+    @cute.jit
+    def _store(
+        self, state: Any, item: Item, piece: Piece, round: Round, index: Int32, when: Boolean
+    ) -> None:
+        total, (row, part) = state[5], self._place(index)
         normalizer = ptx.select(total == 0.0, Float32(0), cute.arch.rcp_approx(total))
-        words = ptx.pack_all([state[i] * normalizer for i in range(4)], self.plan.output_dtype)
-        store_global(self.outputs.address(item, row) + 4 * ELEMENT_BYTES * part, words, always)
+        values = [state[i] * normalizer for i in range(4)]
         lse = ptx.fma(ptx.log2(total), Float32(math.log(2)), state[4])
-        self.outputs.store_lse(item, row, lse, part == 0)
+        if round.is_last:
+            words = ptx.pack_all(values, self.plan.output_dtype)
+            store_global(self.outputs.address(item, row) + 4 * ELEMENT_BYTES * part, words, when)
+            self.outputs.store_lse(item, row, lse, when & (part == 0))
+        else:
+            start = self._address(piece, round.result, row)
+            store_global(start + 16 * part, values, when)
+            store_global(start + 4 * self.plan.head_dim_v, [lse], when & (part == 0))
 
     def _address(self, piece: Piece, number: Int32, row: Int32) -> Int64:
-        index = piece.first_row + row * piece.pieces + number
+        slots = ptx.select(piece.fan == piece.pieces, piece.pieces, 2 * piece.pieces - 2)
+        index = piece.first_row + row * slots + number
         return self.scratch.iterator.toint() + Int64(index) * (4 * self.plan.partial_floats)

@@ -21,7 +21,7 @@ ITEMS, ITEM_STAGES, ITEM_BYTES = 0x300, 4, 64
 QUEUES = 2
 MAX_SHARES = 1024
 MAX_CONSUMERS = 3
-COUNTER_WORDS = QUEUES + MAX_SHARES * MAX_CONSUMERS
+COUNTER_WORDS = QUEUES + 2 * MAX_SHARES * MAX_CONSUMERS
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,19 @@ class Plan(Pipeline):
     l2_fetch_bytes: int
     evict_first: bool
     early_launch: bool
+    chain_tiles: bool
+    box_stores: bool
 
     @property
     def splits(self) -> bool:
         """Whether a tile's keys may be cut into pieces. A row's bits then depend on the cuts, and
         so on the other queries of its step."""
         return not self.batch_invariant
+
+    @property
+    def splits_tiles(self) -> bool:
+        """Whether that also holds for requests with many queries."""
+        return self.splits and self.tiled and not self.windowed
 
     @property
     def fixed_rounding(self) -> bool:

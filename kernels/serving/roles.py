@@ -6,7 +6,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, const_expr
+from cutlass import Boolean, Float32, Int32, const_expr
 
 from ..lib.blocks import KeyBlocks, KeyRange, KeyWindow
 from ..lib.channel import Channel
@@ -22,8 +22,6 @@ from .merge import Merge, warpgroup_barrier, warpgroup_thread
 from .plan import Plan
 from .scores import Scores
 
-DEMAND_KEYS = 256  # K's loader asks for the next item when it has this many keys left to load
-
 
 @dataclass(frozen=True)
 class Producer:
@@ -31,6 +29,7 @@ class Producer:
     items: ItemRing
     demand: Channel
     loader: Loader
+    lead: Int32  # K's loader asks for the next item when it has this many blocks left to load
 
     @cute.jit
     def run(self) -> None:
@@ -45,7 +44,7 @@ class Producer:
     @cute.jit
     def load_keys(self, item: Item) -> None:
         self.loader.start(item)
-        asking = at_least(item.blocks - max(1, DEMAND_KEYS // self.plan.tile_n), 0)
+        asking = at_least(item.blocks - self.lead, 0)
         for step in cutlass.range(item.blocks, unroll=1):
             if const_expr(self.plan.tiled and self.loader.name == "K"):  # noqa: SIM102
                 if step == asking:
@@ -72,11 +71,15 @@ class Consumer(MainLoop):
             item = self.items.item()
             if const_expr(self.plan.consumers == 1):  # noqa: SIM114 (only this is known early)
                 self.attend(item)
-            elif (self.warp >> 2) * WARPGROUP_ROWS < item.queries * self.plan.group:
+            elif self.has_rows(item):
                 self.attend(item)
             else:
                 self.stand_by(item)
             self.items.release()
+        self.epilogue.drain()
+
+    def has_rows(self, item: Item) -> Boolean:
+        return (self.warp >> 2) * WARPGROUP_ROWS < item.queries * self.plan.group
 
     def attend(self, item: Item) -> None:
         self.q.wait()
@@ -99,7 +102,10 @@ class Consumer(MainLoop):
         """The tile has no rows for this warpgroup, so it only keeps the others going."""
         self.q.pass_on()
         for step in cutlass.range(item.blocks, unroll=1):
-            self.skip_block(step > 0)
+            self.skip_block(self.takes_turn(step))
+
+    def takes_turn(self, step: Int32) -> Boolean:
+        return step > 0
 
     def change_scores(self, scores: cute.Tensor) -> None:
         if self.plan.capped:
@@ -125,10 +131,14 @@ class Consumer(MainLoop):
     def last_step(self) -> None:
         self.issue_last_pv()
         item, piece = self.items.item(), self.items.piece()
-        heads = [self.epilogue.outputs.head(item, row) for row in own_rows(self.warp * WARP_ROWS)]
-        normalizers, lse = self.scores.finish(self.steps.softmax, heads, piece.piece == 0)
+        normalizers, lse = self.finish(item, piece.piece == 0)
         self.await_output()
         self._store(item, piece, self.normalized(item, normalizers), lse)
+
+    def finish(self, item: Item, has_first_keys: Boolean) -> tuple[list[Float32], list[Float32]]:
+        """Each row's normalizer and LSE."""
+        heads = [self.epilogue.outputs.head(item, row) for row in own_rows(self.warp * WARP_ROWS)]
+        return self.scores.finish(self.steps.softmax, heads, has_first_keys)
 
     def normalized(self, item: Item, normalizers: Sequence[Float32]) -> list[Float32]:
         return by_row(self.steps.products.output, normalizers)

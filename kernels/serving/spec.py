@@ -9,11 +9,13 @@ from fa4opt.spec import DENSE_FIELDS, KernelInfo, Labels, Launch, Support
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.ragged import Batch
 
+from ..lib.hardware import WARP_ROWS
 from ..lib.knobs import RETIRED
 from ..lib.planned import ADVICE, HELPERS, PlannedKernel, idle_in_main_loop, launch_of, plan_of
 from . import constraints, defaults
-from .knobs import KNOBS, LIKELY
+from .knobs import KNOBS, LIKELY, OF_MIXED, OF_SHARES, OF_SPLIT_TILES
 from .plan import FEATURES, SHORT_BOX_ROWS, Plan
+from .policy import Policy
 from .remedies import REMEDIES
 
 LEAST_BOX_ROWS = 8  # the swizzle's period
@@ -53,8 +55,12 @@ class Serving(PlannedKernel[Plan]):
         given: dict[str, Any] = self.info.plain | config
         longest_box = SHORT_BOX_ROWS if given["short_boxes"] else 0
         box_rows = math.gcd(workload.page_size, given["tile_n"], longest_box)
+        group = max(1, workload.group)
+        boxed = given["store_columns"] != 0 and 0 in (WARP_ROWS % group, group % WARP_ROWS)
         return given | {
-            "group": max(1, workload.group),
+            "group": group,
+            "box_stores": given["box_stores"] and boxed,
+            "chain_tiles": given.get("chain_tiles", False) and given["overlap"],
             "box_rows": box_rows if box_rows >= LEAST_BOX_ROWS else 0,
             "tiled": workload.max_queries > MAX_DECODE_QUERIES or workload.batch_invariant,
             "pingpong": given["pingpong"] and given["tile_m"] > 64,
@@ -76,13 +82,15 @@ class Serving(PlannedKernel[Plan]):
         return workload.max_queries <= MAX_DECODE_QUERIES
 
     def idle_knobs(self, plan: Plan) -> dict[str, object]:
-        of_mixed = ("share_keys", "share_cost", "share_sms")
         return idle_in_main_loop(plan) | {
             "pingpong": plan.consumers == 1,
+            "box_stores": not plan.box_stores,
+            "chain_tiles": not plan.chain_tiles,
             "evict_first": not plan.box_rows,
-            "l2_group_mb": not plan.tiled,
-            "head_team": not plan.splits,
-            **dict.fromkeys(of_mixed, not (plan.tiled and plan.splits)),
+            **dict.fromkeys(("l2_group_mb", "lead_keys"), not plan.tiled),
+            **{knob.name: not plan.splits for knob in OF_SHARES},
+            **{knob.name: not (plan.tiled and plan.splits) for knob in OF_MIXED},
+            **{knob.name: not plan.splits_tiles for knob in OF_SPLIT_TILES},
         }
 
     def compile(self, parameters: dict[str, Any], options: str) -> Any:
@@ -91,16 +99,10 @@ class Serving(PlannedKernel[Plan]):
         return Serving(Plan(**parameters)).compile(options)
 
     def launch(self, workload: Attention, config: Config, sms: int) -> Launch:
-        given = self.settings(workload, config)
-        return launch_of(
-            self.plan(workload, config),
-            sms,
-            team=math.gcd(given["head_team"], workload.kv_heads) if sms >= 8 else 1,
-            share_keys=given["share_keys"],
-            share_ctas=sms * given["share_sms"] // 100,
-            share_percent=given["share_cost"],
-            l2_bytes=given["l2_group_mb"] * 2**20,
-        )
+        plan = self.plan(workload, config)
+        key_bytes = (plan.head_dim + plan.head_dim_v) * plan.element_bytes("K")
+        policy = Policy.of(self.settings(workload, config), workload.kv_heads, key_bytes, sms)
+        return launch_of(plan, sms, **policy._asdict())
 
     def bind(
         self, function: Any, workload: Attention, config: Config, sms: int

@@ -25,6 +25,8 @@ SHAPES = (
     f"{DENSE}h4kv1d72-bwd",
     f"{PACKED}-h4d32dv40-bwd",
     f"{DENSE}h4d200-causal-bwd-deterministic",
+    "b9s1100h8-bwd",  # the last wave is split, and tiles prepare later heads
+    "b8s1024h16kv4-causal-bwd",
 )
 
 

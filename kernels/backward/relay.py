@@ -1,0 +1,67 @@
+"""Adds up dK and dV over the parts of a split tile.
+
+A part waits for the one before it, which has an earlier ticket, and adds that one's float32 sums to
+its own. The last part writes the result. So the order of the sum is fixed. Each warp has its own
+sums, in the order of its registers, and its own count of the parts that are in them.
+"""
+
+from dataclasses import dataclass
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from ..lib.hardware import FLOAT_BYTES, WARP_ROWS, WARP_THREADS
+from ..lib.memory import load_or_zero, store_global
+from .geometry import Part, Splits
+from .instructions import count_up, wait_for_count
+from .plan import CONSUMER_WARPS, Plan
+
+NAP = 100  # nanoseconds between looks at a counter
+QUAD_BYTES = 4 * FLOAT_BYTES
+AT_ONCE = 8  # quads that a thread has on their way
+
+Quads = list[tuple[int, cute.Tensor, int]]  # an offset in the sums, a gradient, and a place in that
+
+
+@dataclass(frozen=True)
+class Relay:
+    plan: Plan
+    splits: Splits
+    warp: Int32  # among the consumers' warps
+
+    @cute.jit
+    def add_up(self, gradients: dict[str, cute.Tensor], part: Part) -> Boolean:
+        """Returns whether the gradients are now those of the whole tile."""
+        slot = Int64(part.tile * CONSUMER_WARPS + self.warp)
+        counter = self.splits.counters + 4 * slot
+        sums = self.splits.sums + slot * (WARP_ROWS * self.plan.gradient_columns * FLOAT_BYTES)
+        sums += Int64(QUAD_BYTES * cute.arch.lane_idx())
+        if part.number > 0:
+            wait_for_count(counter, part.number, NAP, self.plan.bounded_waits)
+            _take(_quads(gradients), sums)
+        is_last = part.number == part.count - 1
+        if ~is_last:
+            _leave(_quads(gradients), sums)
+            cute.arch.sync_warp()
+            with cute.arch.elect_one():
+                count_up(counter)
+        return is_last
+
+
+def _quads(gradients: dict[str, cute.Tensor]) -> Quads:
+    places = [(each, i) for each in gradients.values() for i in range(0, cute.size(each), 4)]
+    return [(n * WARP_THREADS * QUAD_BYTES, *place) for n, place in enumerate(places)]
+
+
+def _take(quads: Quads, sums: Int64) -> None:
+    for first in range(0, len(quads), AT_ONCE):
+        some = quads[first : first + AT_ONCE]
+        loaded = [load_or_zero(sums, offset, Boolean(True), "cg") for offset, _, _ in some]
+        for (_, gradient, start), words in zip(some, loaded, strict=True):
+            for index, word in enumerate(words):
+                gradient[start + index] += word.bitcast(Float32)
+
+
+def _leave(quads: Quads, sums: Int64) -> None:
+    for offset, gradient, start in quads:
+        store_global(sums + offset, [gradient[start + i] for i in range(4)], Boolean(True))
