@@ -34,7 +34,9 @@ def slopes(whatif: WhatIf) -> Iterator[str]:
 def slopes_in_brief(whatif: WhatIf) -> Iterator[str]:
     """The phases that are worth the most, and the longest of those that are worth nothing."""
     steep = sorted((s for s in whatif.sites if s.matters), key=whatif.worth_pct, reverse=True)
-    flat = sorted((s for s in whatif.sites if not s.matters), key=lambda site: -site.share)
+    flat = sorted(
+        (s for s in whatif.sites if s.is_known and not s.matters), key=lambda site: -site.share
+    )
     if steep:
         told = (f"{_phase(s)} (slope {s.slope_text}, {s.cycles:.0f} cycles)" for s in steep)
         yield f"Delays show that the launch waits for: {'; '.join([*told][:BRIEF_PHASES])}."

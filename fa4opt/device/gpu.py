@@ -159,7 +159,8 @@ class Gpu(Closing):
     ) -> list[list[list[float]]]:
         """Milliseconds by group, member and round. No verdict may rest on them."""
         samples = sum(map(len, groups)) * (rounds + 2)
-        seconds = self._allowance(workload, samples) + samples * 0.05
+        seconds_each = 0.05 + (1 + rest) * sample_ms / 100
+        seconds = self._allowance(workload, samples) + samples * seconds_each
         request = {"groups": groups, "rounds": rounds, "sample_ms": sample_ms, "rest": rest}
         return list(self._call("time_groups", seconds, shape=workload.key, **request))
 

@@ -52,7 +52,7 @@ def _slopes(whatif: WhatIf, track: Track, role: str, times: Column) -> Text:
         if site is None:
             row.append(" " * length)
             continue
-        label = f"{site.slope:.1f}" if site.matters else "0"
+        label = f"{site.slope:.1f}" if site.matters else "0" if site.is_known else "?"
         fill = "━" if site.matters else "╌"
         row.append((label if len(label) < length else "").center(length, fill), slope_style(site))
     return row

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from fa4opt.core.records import Record
 from fa4opt.trace.spans import WAIT
 
+USEFUL_MARGIN = 0.3  # of a slope; a delay that is too short to give one is passed over
+
 
 class SourcePlace(Record):
     file: str
@@ -44,7 +46,9 @@ class Phase(Record):
 
 
 class Sensitivity(Phase):
-    slope: float  # cycles added to the launch for each cycle added here, at the shortest delay
+    slope: (
+        float  # cycles added to the launch for each cycle added here, at the shortest useful delay
+    )
     slope_margin: float
     slack_cycles: int  # that can be added at each visit before the launch slows
     slack_is_least: bool  # the longest delay that was tried did not slow it
@@ -57,13 +61,19 @@ class Sensitivity(Phase):
         return self.slope > self.slope_margin
 
     @property
+    def is_known(self) -> bool:
+        return self.slope_margin <= USEFUL_MARGIN or abs(self.slope) > self.slope_margin
+
+    @property
     def sure_slope(self) -> float:
         """From 0 to 1, and 0 unless it clears its margin."""
         return min(1, self.slope) if self.matters else 0
 
     @property
     def slope_text(self) -> str:
-        return f"{self.slope:.2f}" if abs(self.slope) > self.slope_margin else "0"
+        if abs(self.slope) > self.slope_margin:
+            return f"{self.slope:.2f}"
+        return "0" if self.is_known else "?"
 
     @property
     def slack_text(self) -> str:
@@ -93,7 +103,7 @@ class WhatIf(Record):
     def gain_pct(self, role: str, key: int, share: float) -> float | None:
         """The speed-up if that share of the role's time went from that span."""
         site = self.site(role, key)
-        return None if site is None else self.worth_pct(site, share)
+        return self.worth_pct(site, share) if site and site.is_known else None
 
     def worth_pct(self, site: Sensitivity, share: float | None = None) -> float:
         """By default, of the whole phase. Another limit may take over on the way, so the gain is
@@ -109,7 +119,9 @@ class WhatIf(Record):
         zeros = [point for site in self.sites for point in site.points if not point.cycles]
         shown = sum(point.shows for point in zeros) or "none"
         nulls = f" Delays of zero cycles show an effect at {shown} of {len(zeros)} sites."
-        return f"Slopes are within ±{margin:.2f}.{nulls if zeros else ''}"
+        cost = max(abs(site.splice_pct) for site in self.sites)
+        splices = f"Splicing alone moves the time by at most {cost:.2f}%."
+        return f"Slopes are within ±{margin:.2f}.{nulls if zeros else ''} {splices}"
 
     def warnings(self) -> Iterator[str]:
         for site in self.sites:
@@ -122,6 +134,8 @@ class WhatIf(Record):
 def fit(phase: Phase, points: Sequence[Point], splice_pct: float, same_output: bool) -> Sensitivity:
     """`points` are in order of length."""
     delays = [point for point in points if point.cycles]
+    while len(delays) > 1 and delays[0].margin_pct > USEFUL_MARGIN * delays[0].added_pct:
+        del delays[0]
     slack, is_least = _slack(delays)
     return Sensitivity(
         **dict(phase),

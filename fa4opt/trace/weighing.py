@@ -13,7 +13,7 @@ def weighed(findings: Sequence[Finding], lanes: Sequence[Lane], whatif: WhatIf) 
     workers = {lane.role for lane in lanes if lane.computes}
 
     def with_slope(finding: Finding) -> Finding:
-        slopes = (site.sure_slope for site in _sites(finding, whatif, workers))
+        slopes = (site.sure_slope for site in _sites(finding, whatif, workers) if site.is_known)
         return finding.but(slope=max(slopes, default=None))
 
     return sorted(map(with_slope, findings), key=lambda f: (f.cause != UNKNOWN, -f.worth_pct))
@@ -36,6 +36,8 @@ def _sites(finding: Finding, whatif: WhatIf, workers: set[str]) -> list[Sensitiv
             return loop
         case "boundary", _:
             return named(outside)
+        case "ramp", _:
+            return [site for site in whatif.sites if site.after == "entry"]
         case "merge", "split keys":
             return [site for site in outside if MERGE in site.name]
     return []

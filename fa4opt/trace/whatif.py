@@ -20,22 +20,25 @@ from fa4opt.trace.probing import Subject
 from fa4opt.trace.sensitivity import Phase, Point, WhatIf, fit
 
 SHORTEST_CYCLES = 16
+SAMPLE_MS = 1
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 15
+# The pause before a sample of arithmetic, in samples. With none, an H100 at b8s8192 meets its power
+# cap, and two samples differ by 1.4% instead of 0.06%.
+REST = 2
 MAD_TO_SIGMA = 1.4826
 MEDIAN_SPREAD = 1.2533  # how much more a median varies than a mean
 
 
 @dataclass(frozen=True)
 class Effort:
-    shares: tuple[float, ...] = (0, 0.03, 0.12, 0.5)  # of its role's time, that each delay adds
+    shares: tuple[float, ...] = (0, 0.008, 0.03, 0.12, 0.5)  # of its role's time, in each delay
     least_share: float = 0.001  # of its role's time, that a phase and its wait must take
-    rounds: int = 7
-    sample_ms: float = 1
-    rest: float = 0  # the pause before each sample, in samples
+    seconds: float = 6  # of timing, which sets the number of rounds
 
 
 FULL = Effort()
-BRIEF = Effort(shares=(0.04, 0.25), least_share=0.005, rounds=5)  # for an agent's loop
-QUICK = Effort(shares=(0.04,), least_share=0.01, rounds=5)  # slopes, and little about slack
+BRIEF = Effort(shares=(0.04, 0.25), least_share=0.005, seconds=0.5)  # for an agent's loop
+QUICK = Effort(shares=(0.04,), least_share=0.01, seconds=0.5)  # slopes, and little about slack
 
 
 def measure(
@@ -57,18 +60,20 @@ def measure(
     if not phases:
         raise RunFailed(f"{subject.kernel} has no phase that can take a delay")
     scratches = {each.offset: every.scratches[each.offset] for each in phases}
-    delayed = Delayed(subject.binary, scratches)
+    delayed, whole_ms = Delayed(subject.binary, scratches), (trace.header.call or trace.header).ms
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
         made = [_variants(subject, delayed, each, effort, Path(folder)) for each in phases]
-        groups = [[subject.plain, *(variant for _, variant in each)] for each in made]
+        groups = [[variant for _, variant in each] for each in made]
+        rest, sample_ms = 0 if trace.header.memory_bound else REST, max(SAMPLE_MS, whole_ms)
+        round_ms = sum(map(len, groups)) * (1 + rest) * sample_ms
+        rounds = min(MOST_ROUNDS, max(FEWEST_ROUNDS, round(1000 * effort.seconds / round_ms)))
         say(f"timing delays at {len(phases)} sites")
         gpu, workload = subject.gpu, subject.workload
-        ms = gpu.time_groups(groups, workload, effort.rounds, effort.sample_ms, effort.rest)
+        ms = gpu.time_groups(groups, workload, rounds, sample_ms, rest)
         same = gpu.same_outputs([group[-1] for group in groups], subject.plain, workload)
     logs = np.log(ms)  # by site, variant and round
     slower, margins = effects(logs[:, 2:] - logs[:, 1:2])
     splices, _ = effects(logs[:, 1:2] - logs[:, :1])
-    whole_ms = (trace.header.call or trace.header).ms
     running = min(1, int(trace.ctas["end_ns"].max()) / 1e6 / whole_ms)
     sites = []
     for index, (phase, variants) in enumerate(zip(phases, made, strict=True)):
@@ -79,12 +84,12 @@ def measure(
                 slower_pct=slower[index][number],
                 margin_pct=margins[index][number],
             )
-            for number, (cycles, _) in enumerate(variants[1:])
+            for number, (cycles, _) in enumerate(variants[2:])
         ]
         sites.append(fit(phase, points, splices[index][0], same[index]))
     found = WhatIf(
         sites=tuple(sites),
-        rounds=effort.rounds,
+        rounds=rounds,
         seconds=round(time.monotonic() - began, 1),
         stage_share=round(running, 4),
         left_out=tuple(every.left_out),
@@ -95,13 +100,14 @@ def measure(
 def _variants(
     subject: Subject, delayed: Delayed, phase: Phase, effort: Effort, folder: Path
 ) -> list[tuple[int, Variant]]:
-    """The control and then each delay, with its cycles."""
+    """The binary as it ships, the control, and then each delay, with its cycles. The first is a
+    copy too, since code that runs more often than the rest would be found in L2."""
     lengths, least = [0], SHORTEST_CYCLES
     for share in effort.shares:
         lengths.append(max(least, round(share * phase.period)) if share else 0)
         least = max(least, 2 * lengths[-1])
-    variants = []
-    for number, (cycles, cubin) in enumerate(delayed.copies(phase.offset, lengths)):
+    variants, copies = [], [(0, subject.binary.cubin.data), *delayed.copies(phase.offset, lengths)]
+    for number, (cycles, cubin) in enumerate(copies):
         (path := folder / f"{phase.offset:x}-{number}.cubin").write_bytes(cubin)
         variants.append((cycles, subject.plain.with_cubin(subject.stage, path)))
     return variants

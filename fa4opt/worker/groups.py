@@ -9,6 +9,7 @@ from fa4opt.worker.graphs import as_graph
 
 MAX_LAUNCHES = 100  # in one graph
 LEAD_IN_CYCLES = 50_000  # so that the time to submit a graph is not counted
+SETTLE_MS = 150  # those first launches had no pauses, and may have met the power cap
 CYCLES_PER_MS = 1_700_000  # roughly; it only sets the length of a pause
 
 Run = Callable[[], object]
@@ -28,6 +29,7 @@ def time_groups(
     pause = LEAD_IN_CYCLES + round(rest * launches * single_ms * CYCLES_PER_MS)
     for replay in replays.values():
         replay()  # the first replay uploads the graph
+    torch.cuda._sleep(round(rest * SETTLE_MS * CYCLES_PER_MS))
     samples: list[list[list[float]]] = [[[] for _ in group] for group in groups]
     for _ in range(rounds):
         order = [
