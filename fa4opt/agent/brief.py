@@ -41,8 +41,8 @@ class Brief(Record):
     remembered: tuple[Remembered, ...] = ()  # all that bear on the findings; `text` has the first
 
 
-def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
-    """`shapes` come first, and so get the detail."""
+def make_brief(folder: Path, shapes: Sequence[str] = (), traced: bool = True) -> Brief:
+    """`shapes` come first, and so get the detail. Unless `traced`, nothing from a trace is told."""
     settings, entries = read_run(folder)
     entries = of_first_kernel(settings, entries)
     by_shape = histories_by_shape(entries)
@@ -72,7 +72,9 @@ def make_brief(folder: Path, shapes: Sequence[str] = ()) -> Brief:
     details = []
     for number, history in enumerate(ordered):
         details += ["", _headline(history)]
-        details += _details(folder, history, knobs, replay) if number < DETAILED_SHAPES else ()
+        if number < DETAILED_SHAPES:
+            details.append(_config(history, knobs, replay))
+            details += _findings(folder, history, knobs, replay) if traced else ()
     lines += _within(MAX_CHARACTERS - MIN_HISTORY - _size(lines), details)
     lines += ["", "Rejected (ideas first, newest first):"]
     own = {entry.why for entry in entries if not entry.searched}
@@ -145,15 +147,18 @@ def _with_slopes(folder: Path, entry: Entry) -> Summary | None:
     return None
 
 
-def _details(
+def _config(history: ShapeHistory, knobs: Sequence[Knob], replay: bool) -> str:
+    config = history.incumbent.config
+    turned = changes(history.baseline.config if replay else config | plain_config(knobs), config)
+    return f"Config: plain{', with ' if turned else ''}{spell_config(turned)}"
+
+
+def _findings(
     folder: Path, history: ShapeHistory, knobs: Sequence[Knob], replay: bool
 ) -> Iterator[str]:
     best = history.incumbent
     delayed = _with_slopes(folder, best)
     findings = (delayed or history).findings[:FINDINGS]
-    plain = history.baseline.config if replay else best.config | plain_config(knobs)
-    turned = changes(plain, best.config)
-    yield f"Config: plain{', with ' if turned else ''}{spell_config(turned)}"
     rivals = (e for e in history.trials if e.parent == best.id and e.patches == best.patches)
     judged = [best.config, *(entry.config for entry in rivals)]
     listed = {(knob.name, value) for knob in knobs for value in knob.values}

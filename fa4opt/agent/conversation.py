@@ -32,18 +32,20 @@ You are making a GPU kernel faster, one step at a time. A judge will check your 
 reference and time it against the incumbent. End each reply with exactly one JSON object:
 
 {"read": "FILE"} shows a file of the kernel's current source.
-{"trace": ENTRY} shows where the cycles went in that entry's trace. ENTRY is its number.
 {"why": "REASON", "predicted_gain_pct": 1.5, "set": {"KNOB": "VALUE"}} has knob values judged.
 {"why": "REASON", "predicted_gain_pct": 1.5, "patch": "DIFF"} builds a unified diff, and shows
   what it changes in the binary. It may have "set" too. Read a file before you patch it.
 {"ideas": [IDEA, IDEA]} builds up to 8 such ideas side by side.
-{"look": "trace"} runs the idea that you last built, or else the incumbent, and shows its steps'
-  cycles. "whatif" shows which phases the launch waits for, and "source" the cycles by line.
 {"judge": true} has what you last built judged. {"judge": [1, 3]} has those builds of this step
   judged as rivals, of which the best is accepted.
 Add "onto": ENTRY to an idea, or to "read", to go on from that rejected entry's source and knobs.
 {"why": "REASON", "drop": "NAME"} takes an accepted patch out again.
 {"stop": true} ends the run.
+"""
+TRACING = """\
+{"trace": ENTRY} shows where the cycles went in that entry's trace. ENTRY is its number.
+{"look": "trace"} runs the idea that you last built, or else the incumbent, and shows its steps'
+  cycles. "whatif" shows which phases the launch waits for, and "source" the cycles by line.
 """
 # The examples that mean nothing if they are echoed. The others are answers as they stand.
 _PLACEHOLDERS = "\n".join(
@@ -52,14 +54,20 @@ _PLACEHOLDERS = "\n".join(
 _REQUESTS = ("read", "trace", "look", "judge")
 
 
+def instructions(traced: bool) -> str:
+    return INSTRUCTIONS + (TRACING if traced else "")
+
+
 class OutOfTokens(BadInput):
     """What is left of the budget does not pay for another reply."""
 
 
 class Conversation:
-    def __init__(self, session: Session, endpoint: Endpoint, folder: Path, budget: float) -> None:
+    def __init__(
+        self, session: Session, endpoint: Endpoint, folder: Path, budget: float, traced: bool
+    ) -> None:
         self._session, self._endpoint, self._folder = session, endpoint, folder
-        self._budget, self.tokens = budget, 0
+        self._budget, self._traced, self.tokens = budget, traced, 0
         self._built: list[Idea] = []  # those of this step that may be judged; it numbers them
         self._last: list[Idea] = []  # those among them that were sent last
         self._messages: list[Message] = []
@@ -104,6 +112,8 @@ class Conversation:
             raise BadInput(f"each of {', '.join(_REQUESTS)} must be alone in its object")
         if "read" in request:
             return self._read(str(request["read"]), onto)
+        if not self._traced and request.keys() & {"trace", "look"}:
+            raise BadInput("this run has no traces")
         if "trace" in request:
             return self._trace(str(request["trace"]).lstrip("#"))
         if "look" in request:

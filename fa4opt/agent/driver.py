@@ -51,6 +51,9 @@ class Limits:
     step_seconds: float
     seconds: float = math.inf
     tokens: float = math.inf  # for an endpoint, counting those of earlier sittings
+    speedup: float = math.inf  # over the baseline: stop once the first shape has it
+    # For comparing kinds of feedback: what to tell of the incumbent, in place of any trace.
+    feedback: Callable[[Session], str] | None = None
 
 
 def find_program(command: Sequence[str]) -> list[str]:
@@ -72,23 +75,25 @@ def drive(
 ) -> list[Step]:
     home, deadline = session.run.folder / "agent", time.monotonic() + limits.seconds
     steps = [Step.read(path) for path in sorted(home.glob("step-*/step.json"))]
-    idea_judge, outages = IdeaJudge(session, proposer="agent"), 0
+    traced, outages = limits.feedback is None, 0
+    idea_judge = IdeaJudge(session, "agent", traced)
     while len(steps) < limits.steps and (left := deadline - time.monotonic()) > 0:
+        if idea_judge.judges[0].history.result().speedup >= limits.speedup:
+            break
         step = Step(number=len(steps) + 1, time=now())
         folder, seconds = home / f"step-{step.number:04}", min(left, limits.step_seconds)
-        brief, talk, error = _brief(session, steps), None, None
+        brief, talk, error = _brief(session, steps, limits), None, None
         try:
             if isinstance(command, Endpoint):
                 budget = limits.tokens - sum(each.tokens for each in steps)
-                talk = Conversation(session, command, folder, budget)
-                answer = talk.answer(f"{conversation.INSTRUCTIONS}\n{brief}", seconds)
+                talk = Conversation(session, command, folder, budget, traced)
+                answer = talk.answer(f"{conversation.instructions(traced)}\n{brief}", seconds)
             else:
-                answer = _ask(
-                    session, command, f"{INSTRUCTIONS}{LOOKING}\n{brief}", folder, seconds
-                )
+                prompt = f"{INSTRUCTIONS}{LOOKING if traced else ''}\n{brief}"
+                answer = _ask(session, command, prompt, folder, seconds)
             if wants_to_stop(answer):
                 step = step.but(stopped=True)
-            elif "look" in answer:
+            elif "look" in answer and traced:
                 view = read_view(answer.pop("look"))
                 step = step.but(
                     looked=look(session, read_idea(answer) if answer else None, view).text
@@ -115,10 +120,14 @@ def drive(
     return steps
 
 
-def _brief(session: Session, steps: Sequence[Step]) -> str:
-    with suppress(BadInput):  # the brief has slopes only where they can be measured
-        look(session, None, "whatif")
-    brief = make_brief(session.run.folder, [lab.workload.key for lab in session.labs]).text
+def _brief(session: Session, steps: Sequence[Step], limits: Limits) -> str:
+    folder, shapes = session.run.folder, [lab.workload.key for lab in session.labs]
+    if limits.feedback:
+        brief = f"{make_brief(folder, shapes, traced=False).text}\n\n{limits.feedback(session)}"
+    else:
+        with suppress(BadInput):  # the brief has slopes only where they can be measured
+            look(session, None, "whatif")
+        brief = make_brief(folder, shapes).text
     if steps and steps[-1].failure:
         return f"{brief}\n\nYour last step failed: {steps[-1].failure}\n"
     if steps and steps[-1].looked:

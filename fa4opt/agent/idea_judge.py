@@ -13,11 +13,13 @@ from fa4opt.agent.change import newly_unpaired
 from fa4opt.agent.idea import Idea
 from fa4opt.agent.memory import Remembered, recall, remember, repeats
 from fa4opt.agent.onto import on_incumbent
+from fa4opt.build.artifact import Artifact
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record
 from fa4opt.judge.judge import Judge, Outcome
 from fa4opt.judge.lab import Proposal
 from fa4opt.judge.measured import MeasuredLab
+from fa4opt.judge.patches.races import new_race
 from fa4opt.judge.patches.sources import Sources, Stack
 from fa4opt.judge.session import Session
 from fa4opt.ledger.entries import Entry
@@ -189,19 +191,34 @@ def _objection(
 def _outcome(idea: Idea, judge: Judge, proposal: Proposal) -> Outcome:
     if idea.drop:
         return judge.vet(proposal)
-    lab, best = judge.lab, judge.history.incumbent
-    if idea.patch and idea.check_barriers and isinstance(lab, MeasuredLab):
-        try:
-            after = lab.patched(proposal.patches).built(proposal.config)
-        except (BadInput, KernelFailed):
-            return judge.evaluate(proposal)  # which records why it cannot be built
-        if faults := newly_unpaired(lab.patched(best.patches).built(best.config), after):
-            detail = (
-                f"it was not run, since it may hang: {'; '.join(f.detail for f in faults)}. "
-                "If that is mistaken, turn check_barriers off."
-            )
-            return Outcome("invalid", detail, {"parent": best.id})
-    return judge.evaluate(proposal)
+    if not (idea.patch and isinstance(judge.lab, MeasuredLab)):
+        return judge.evaluate(proposal)
+    best = judge.history.incumbent
+    try:
+        lab, old = judge.lab.patched(proposal.patches), judge.lab.patched(best.patches)
+        before, after = old.built(best.config), lab.built(proposal.config)
+    except (BadInput, KernelFailed):
+        return judge.evaluate(proposal)  # which records why it cannot be built
+    if idea.check_barriers and (faults := newly_unpaired(before, after)):
+        detail = (
+            f"it was not run, since it may hang: {'; '.join(f.detail for f in faults)}. "
+            "If that is mistaken, turn check_barriers off."
+        )
+        return Outcome("invalid", detail, {"parent": best.id})
+    if _code(before) == _code(after):
+        return judge.evaluate(proposal)
+    note, failure = new_race((old.runner, best.config), (lab.runner, proposal.config), lab.workload)
+    if failure:
+        known = {"parent": best.id, "identity": lab.identity(proposal.config)}
+        return Outcome(failure.reason, str(failure), known)
+    outcome = judge.evaluate(proposal)
+    if outcome.reason == "faster":
+        outcome.detail = f"{outcome.detail}; {note}"
+    return outcome
+
+
+def _code(built: Artifact) -> list[str]:
+    return [stage.manifest.code_sha256 for stage in built.stages.values()]
 
 
 def _moved(before: Sequence[Finding], entry: Entry) -> tuple[Movement, ...]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fa4opt.binary.jitter import jittered
-from fa4opt.core.errors import BadInput, KernelFailed
+from fa4opt.core.errors import BadInput, KernelFailed, RunFailed
 from fa4opt.device.messages import Variant
 from fa4opt.device.runner import GpuRunner
 from fa4opt.knobs import Config
@@ -22,11 +22,30 @@ class Raced(NamedTuple):
     failure: KernelFailed | None = None
 
 
-def race_test(runner: GpuRunner, workload: Workload, config: Config) -> Raced:
+def new_race(
+    before: tuple[GpuRunner, Config], after: tuple[GpuRunner, Config], workload: Workload
+) -> Raced:
+    """The incumbent runs, so a test that it fails too says nothing about the patch."""
+    raced = race_test(after[0], workload, after[1])
+    if not raced.failure or raced.failure.reason == "tampered":
+        return raced
+    if raced.failure.reason == "incorrect":  # it ends, so it can be run as it is
+        try:
+            if wrong := after[0].gate(workload, after[1], thorough=False).failure:
+                return Raced("", KernelFailed("incorrect", wrong))
+        except KernelFailed as plainly:
+            return Raced("", plainly)
+    after[0].gpu.renew()
+    if failure := race_test(before[0], workload, before[1]).failure:
+        return Raced(f"the race test does not count, since the incumbent fails it too: {failure}")
+    return raced
+
+
+def race_test(runner: GpuRunner, workload: Workload, config: Config, pauses: bool = True) -> Raced:
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
         try:
-            variant = with_jitter(runner, workload, config, Path(folder))
-        except BadInput as error:
+            variant = _with_jitter(runner, workload, config, Path(folder), pauses)
+        except (BadInput, RunFailed) as error:
             return Raced(f"there was no race test: {error}")
         gpu, plain = runner.gpu, runner.variant(workload, config)
         try:
@@ -39,11 +58,13 @@ def race_test(runner: GpuRunner, workload: Workload, config: Config) -> Raced:
             cause = "it faulted, or gave up on a wait that was never answered"
             return Raced("", KernelFailed("crashed", f"{UNDER_DELAYS}, {cause}: {failure}"))
     if wrong:
-        return Raced("", KernelFailed("incorrect", f"it has a race: {UNDER_DELAYS}, {wrong}"))
+        return Raced("", KernelFailed("incorrect", f"{UNDER_DELAYS}, {wrong}"))
     return Raced("random delays showed no race")
 
 
-def with_jitter(runner: GpuRunner, workload: Workload, config: Config, folder: Path) -> Variant:
+def _with_jitter(
+    runner: GpuRunner, workload: Workload, config: Config, folder: Path, pauses: bool
+) -> Variant:
     """Each stage that waits for anything gets delays."""
     runner.kernel.require_binary("to put delays in")
     variant = runner.variant(workload, config)
@@ -52,6 +73,6 @@ def with_jitter(runner: GpuRunner, workload: Workload, config: Config, folder: P
         if binary.caveat:  # a failure might then be the splicer's
             raise BadInput(binary.caveat)
         if binary.waits:
-            (path := folder / f"{name}.cubin").write_bytes(jittered(binary).data)
+            (path := folder / f"{name}.cubin").write_bytes(jittered(binary, pauses).data)
             variant = variant.with_cubin(name, path)
     return variant
