@@ -27,6 +27,8 @@ MAX_CHARACTERS = 5000
 DETAILED_SHAPES = 2
 FINDINGS = 3
 MIN_HISTORY = 900  # characters that the rejected ideas are sure to get
+COUNT_OF_REST = 30  # characters for the line that counts what is left out
+MAX_KNOBS = 2300  # characters
 MAX_MEMORY = 1200  # characters for the ideas of other runs
 
 T = TypeVar("T")
@@ -68,7 +70,7 @@ def make_brief(folder: Path, shapes: Sequence[str] = (), traced: bool = True) ->
     whys = {entry.patch: entry.why for entry in entries if entry.verdict == "accepted"}
     accepted = [f"Accepted patch {name}: {_short(whys.get(name, ''), 80)}" for name in stack]
     lines += _within(400, accepted[::-1])
-    lines += ["", "Knobs (* marks the plain value):", *_within(2800, [*map(_knob, knobs)])]
+    lines += ["", "Knobs (* marks the plain value):", *_within(MAX_KNOBS, _knobs(knobs))]
     details = []
     for number, history in enumerate(ordered):
         details += ["", _headline(history)]
@@ -105,7 +107,7 @@ def _within(
     budget: int, items: Sequence[T], write: Callable[[T], str] = str, noun: str = "lines"
 ) -> list[str]:
     """A line for each item, for as many as fit. The rest are only counted."""
-    used, lines = 30, list[str]()  # 30 is for the line that counts the rest
+    used, lines = COUNT_OF_REST, list[str]()
     for line in map(write, items):
         if (used := used + _size([line])) > budget:
             return [*lines, f"({len(items) - len(lines)} more {noun} left out)"]
@@ -119,7 +121,17 @@ def _short(text: str, width: int) -> str:
 
 def _knob(knob: Knob) -> str:
     values = "|".join(spell(value) + ("*" if value == knob.plain else "") for value in knob.values)
-    return f"{knob.name}={values} {_short(knob.doc, 100)}"
+    return f"{knob.name}={values}"
+
+
+def _knobs(knobs: Sequence[Knob]) -> list[str]:
+    """Every knob's values come before any knob's description."""
+    lines = [*map(_knob, knobs)]
+    room = MAX_KNOBS - COUNT_OF_REST - _size(lines)
+    for index, knob in enumerate(knobs):
+        if (room := room - _size([doc := _short(knob.doc, 100)])) >= 0:
+            lines[index] += f" {doc}"
+    return lines
 
 
 def _in_common(grids: Sequence[Sequence[Knob]]) -> Sequence[Knob]:
