@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 from pathlib import Path
@@ -44,6 +45,7 @@ class Builder(Closing):
             self._idle.put(compiler)
         self._threads = ThreadPoolExecutor(self.jobs)
         self._builds: dict[str, Future[Artifact]] = {}
+        self.compile_seconds = 0.0  # that the last compile took
         self._adding = threading.Lock()  # each GPU of a search has a thread
 
     def close(self) -> None:
@@ -104,12 +106,13 @@ class Builder(Closing):
         uses_dsl = CUTE in kernel.backends or not kernel.backends
         if uses_dsl:
             require_dsl()
-        compiler = self._idle.get()
+        compiler, start = self._idle.get(), time.monotonic()
         try:
             request = {"kernel": kernel.folder, "parameters": parameters, "arch": self.arch}
             request |= {"stage": kernel.stage, "uses_dsl": uses_dsl}
             with publishing(folder) as draft:
                 compiler.call("build", COMPILE_TIMEOUT, folder=draft, **request)
+            self.compile_seconds = time.monotonic() - start
         except RemoteError as error:
             require_room()  # a full disk says nothing about the kernel
             raise KernelFailed("compile_error", _shorten(str(error), kernel.folder)) from None

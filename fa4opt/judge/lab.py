@@ -102,6 +102,10 @@ class Lab:
         """Whether it can be measured without waiting for a compile."""
         return True
 
+    def compile_seconds(self) -> float:
+        """How long a config that is not ready may be expected to take."""
+        return 0
+
     def prepare_gate(self, config: Config) -> None:
         """A hint that a thorough gate may follow."""
 

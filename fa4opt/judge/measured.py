@@ -67,6 +67,9 @@ class MeasuredLab(Lab):
     def is_ready(self, config: Config) -> bool:
         return self.runner.builder.has_built(self.runner.kernel, self.workload, config)
 
+    def compile_seconds(self) -> float:
+        return self.runner.builder.compile_seconds
+
     def identity(self, config: Config) -> str:
         return self.runner.identity(self.workload, config)
 

@@ -66,14 +66,17 @@ class Campaign:
             stop = "converged"
         elif not judge.hurried and (entry := strategy.wants_trace()):
             return partial(self._trace, lab, entry)
+        if late := seconds * lab.lanes < lab.compile_seconds():
+            compilers = 0
         if proposal := self._next_trial(lab, 0 if stop else left, compilers):
             return partial(self._try, judge, proposal)
-        history.stopped, self._closing = stop or "exhausted", not self.running
+        history.stopped = stop or ("time" if late else "exhausted")
+        self._closing = not self.running
         return partial(self._close, judge) if self._closing else None
 
     def _next_trial(self, lab: Lab, left: float, compilers: int) -> Proposal | None:
         """The most hopeful configs are compiled ahead. Meanwhile others are tried, which differ
-        from a binary that is at hand only in their launch."""
+        from a binary that is at hand only in their launch. With no `compilers`, only those are."""
         queue, strategy = self._compiling, self._strategy
         ready = next((each for each in queue if lab.is_ready(each.config)), None)
         while left > 0 and len(queue) - bool(ready) < compilers and (new := strategy.propose()):
@@ -83,7 +86,8 @@ class Campaign:
                 ready = ready or new
                 break
         lab.prepare([each.config for each in queue])
-        if not ready and queue and left > 0 and (spare := strategy.propose(lab.is_ready)):
+        idle = not ready and (queue or not compilers)
+        if idle and left > 0 and (spare := strategy.propose(lab.is_ready)):
             return spare
         return queue.pop(queue.index(ready) if ready else 0) if queue else None
 
