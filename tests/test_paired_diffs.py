@@ -102,7 +102,7 @@ def test_both_sides_are_recorded_in_each_round_at_a_new_alignment(monkeypatch):
     monkeypatch.setattr(tracing, "patched_config", lambda *_: gpu.config)
     with noting_moves():
         found, traces = tracing.diff_change(gpu.workload.key, rounds=4)
-    assert len(gpu.loaded) == 2 + 2 * 4 and len(set(gpu.loaded[2:])) == 4
+    assert len(gpu.loaded) == 2 + 2 * 4 + 2 and len(set(gpu.loaded[2:-2])) == 4
     assert (found.rounds, found.within_noise) == (4, True)
     text = screen(draw_diff(80, traces, found, None))
     assert "the same binary" in text and "in 4 rounds: within noise" in text and "±" in text

@@ -58,7 +58,8 @@ def test_the_recordings_show_their_kinds_in_order_of_their_bounds():
     kinds = set()
     for path in TRACES.rglob("*.fa4trace"):
         findings = [e for e in summarize(load_trace(path)).findings if e.cause != "cannot tell"]
-        assert all(a.bound_pct >= b.bound_pct for a, b in pairwise(findings))
+        findings = [each for each in findings if each.expected_pct is None]
+        assert all(a.worth_pct >= b.worth_pct for a, b in pairwise(findings))
         kinds |= {finding.kind for finding in findings}
     dense = {"stall", "pipe", "waves", "imbalance", "pairing", "boundary"}
     assert kinds == dense | {"standby", "merge", "ramp", "bandwidth", "splits"}

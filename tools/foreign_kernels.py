@@ -1,4 +1,4 @@
-"""Traces nine kernels of other people's on the GPU, and holds each against Nsight Compute.
+"""Traces kernels of other people's on the GPU, and holds each against Nsight Compute.
 
     python tools/foreign_kernels.py [ROOT] [--only NAME ...]
 
@@ -34,6 +34,13 @@ PROGRAMS: dict[str, tuple[Choice, str | None]] = {
     "flex": (Choice("triton_tem", limit=1), SHAPE),
     "gemm": (Choice("nvjet|gemm", limit=1), None),
     "vllm_decode": (Choice("FlashAttnFwdSm90", limit=1, in_graphs=True), "16x1over3001-h32kv8p16"),
+    "fp8_gemm": (Choice("nvjet|gemm", limit=1), None),
+    "flex_backward": (Choice("triton_tem.*backward", limit=1), None),
+    "flashinfer_decode": (Choice("PagedKVCache", limit=1), None),
+    "streaming": (Choice("[sS]oft[mM]ax", limit=1), None),
+    "efficient": (Choice("fmha_cutlass", limit=1), SHAPE),
+    "mla_prefill": (Choice("sparse_attn_fwd", limit=1), None),
+    "mla_decode": (Choice("splitkv_mla_kernel", limit=1), None),
 }
 NAMES = ("cudnn_forward", "triton", *PROGRAMS)
 

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 BATCH, LENGTH, HEADS, HEAD_DIM = 4, 4096, 16, 128
+LATENT = 576
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -31,6 +32,10 @@ LLAMA = {
 
 def drawn(*sizes: int) -> torch.Tensor:
     return torch.randn(sizes, device="cuda", dtype=torch.bfloat16)
+
+
+def numbers(count: int) -> torch.Tensor:
+    return torch.arange(count, device="cuda", dtype=torch.int32)
 
 
 def operands() -> list[torch.Tensor]:
@@ -105,7 +110,64 @@ def vllm_decode() -> None:
         engine.generate(prompts, SamplingParams(max_tokens=4, ignore_eos=True, detokenize=False))
 
 
-PROGRAMS = (fa3_forward, fa4_backward, cudnn_backward, cudnn_decode, flex, gemm, vllm_decode)
+def fp8_gemm() -> None:
+    a, b = (drawn(4096, 4096).to(torch.float8_e4m3fn) for _ in range(2))
+    one = torch.ones((), device="cuda")
+    torch._scaled_mm(a, b.t(), one, one, out_dtype=torch.bfloat16)
+
+
+def flex_backward() -> None:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    q, k, v = (each.requires_grad_() for each in heads_first())
+    out = torch.compile(flex_attention)(q, k, v)
+    out.backward(torch.randn_like(out))
+
+
+def flashinfer_decode() -> None:
+    from flashinfer import BatchDecodeWithPagedKVCacheWrapper
+
+    requests, pages, page = 32, 256, 16
+    workspace = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
+    wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True, backend="fa2")
+    starts, last = pages * numbers(requests + 1), page + 0 * numbers(requests)
+    table = starts, numbers(requests * pages), last
+    wrapper.plan(*table, 16, 4, HEAD_DIM, page, q_data_type=torch.bfloat16)
+    wrapper.run(drawn(requests, 16, HEAD_DIM), drawn(requests * pages, 2, page, 4, HEAD_DIM))
+
+
+def streaming() -> None:
+    drawn(16384, 8192).softmax(dim=-1)
+
+
+def efficient() -> None:
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        scaled_dot_product_attention(*heads_first())
+
+
+def mla_prefill() -> None:
+    from vllm.third_party.flashmla.flash_mla_interface import flash_mla_sparse_fwd
+
+    chosen = torch.randint(8192, (1024, 1, 2048), device="cuda", dtype=torch.int32)
+    flash_mla_sparse_fwd(drawn(1024, 128, LATENT), drawn(8192, 1, LATENT), chosen, LATENT**-0.5)
+
+
+def mla_decode() -> None:
+    from vllm.third_party.flashmla import flash_mla_interface as mla
+
+    requests, pages, page = 64, 64, 64
+    q, cache = drawn(requests, 1, 128, LATENT), drawn(requests * pages, page, 1, LATENT)
+    table, lengths = (
+        numbers(requests * pages).view(requests, -1),
+        pages * page + 0 * numbers(requests),
+    )
+    mla.flash_mla_with_kvcache(q, cache, table, lengths, 512, *mla.get_mla_metadata())
+
+
+PROGRAMS = (
+    *(fa3_forward, fa4_backward, cudnn_backward, cudnn_decode, flex, gemm, vllm_decode),
+    *(fp8_gemm, flex_backward, flashinfer_decode, streaming, efficient, mla_prefill, mla_decode),
+)
 
 if __name__ == "__main__":
     {program.__name__: program for program in PROGRAMS}[sys.argv[1]]()

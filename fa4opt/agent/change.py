@@ -2,16 +2,19 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from difflib import unified_diff
 
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.inspection import RoleReport, inspect
+from fa4opt.binary.list_code import list_code
 from fa4opt.binary.protocol import Unpaired, check_barriers
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.sass import Instruction
 from fa4opt.build.artifact import Artifact
 from fa4opt.core.records import Record
 from fa4opt.spec import Labels
+from fa4opt.trace.line_diff import LineChange, Side, built_side, changed_lines
 
 # Which registers and addresses an instruction uses changes with almost any edit.
 _NUMBERED = re.compile(r"\b(U?[RP])\d+\b")
@@ -31,6 +34,7 @@ class Change(Record):
     figures: tuple[Figure, ...]
     opcodes: dict[str, int]  # how many more of each the main loop has
     loop_diff: str  # a unified diff of the main loop's instructions, without register numbers
+    lines: tuple[LineChange, ...] = ()  # of source, that gained or lost instructions
 
 
 def unpaired_in(built: Artifact) -> tuple[Unpaired, ...] | None:
@@ -52,10 +56,11 @@ def newly_unpaired(before: Artifact, after: Artifact) -> tuple[Unpaired, ...] | 
     return tuple(each for each in faults if (each.wait, each.fault) not in known)
 
 
-def change_between(before: Artifact, after: Artifact) -> Change:
+def change_between(before: Artifact, after: Artifact, *sources: Mapping[str, bytes]) -> Change:
+    """`sources` are the files of each, by name."""
     same = before.manifest.code_sha256 == after.manifest.code_sha256
-    old_figures, old_loop = read = _read(before)
-    new_figures, new_loop = read if same else _read(after)
+    old_figures, old_loop, old_side = read = _read(before, sources[0])
+    new_figures, new_loop, new_side = read if same else _read(after, sources[1])
     opcodes = Counter(each.name for each in new_loop)
     opcodes.subtract(each.name for each in old_loop)
     diff = unified_diff(_lines(old_loop), _lines(new_loop), "incumbent", "idea", n=1, lineterm="")
@@ -67,12 +72,16 @@ def change_between(before: Artifact, after: Artifact) -> Change:
         ),
         opcodes={name: more for name, more in opcodes.most_common() if more},
         loop_diff="\n".join(diff),
+        lines=changed_lines(old_side, new_side),
     )
 
 
-def _read(built: Artifact) -> tuple[dict[str, float], list[Instruction]]:
+def _read(
+    built: Artifact, sources: Mapping[str, bytes]
+) -> tuple[dict[str, float], list[Instruction], Side]:
     binary = Binary(Cubin.read(built.cubin), built.manifest.labels or Labels())
     found = inspect(binary)
+    side = built_side(list_code(binary, sources), found.roles)
     figures: dict[str, float] = {
         "instructions": found.instructions,
         "bytes of spills": found.spill_bytes,
@@ -82,7 +91,7 @@ def _read(built: Artifact) -> tuple[dict[str, float], list[Instruction]]:
         figures[f"{role.name}: registers allowed"] = role.registers
         figures[f"{role.name}: highest register named"] = max(used, default=0)
     if not (main := max(found.roles, key=_arithmetic, default=None)):
-        return figures, []
+        return figures, [], side
     loop: list[Instruction] = []
     for stretch in main.main_loop:
         path = binary.paths[stretch.start, stretch.end, stretch.work.instructions]
@@ -90,7 +99,7 @@ def _read(built: Artifact) -> tuple[dict[str, float], list[Instruction]]:
     for pipe, cycles in main.pipes.items():
         figures[f"main loop: {'instructions' if pipe == 'issue' else f'{pipe} cycles'}"] = cycles
     figures["main loop: spill instructions"] = sum(each.name in ("LDL", "STL") for each in loop)
-    return figures, loop
+    return figures, loop, side
 
 
 def _arithmetic(role: RoleReport) -> tuple[float, float]:

@@ -1,8 +1,9 @@
 """Builds ideas ahead of time, on a machine that need have no GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import NamedTuple
 
 from fa4opt.agent.change import Change, change_between, newly_unpaired
 from fa4opt.agent.idea import Idea
@@ -37,6 +38,11 @@ class Built(Record):
     repeats: tuple[Remembered, ...] = ()  # earlier ideas that are much like this one
 
 
+class _Build(NamedTuple):
+    made: Future[Artifact]
+    sources: Mapping[str, bytes]
+
+
 def prebuild(
     folder: Path,
     kernel: Kernel,
@@ -57,15 +63,16 @@ def prebuild(
     with Sources(folder, kernel) as sources, Builder(kernel.arch, jobs) as builder:
         accepted, memory = current_patches(entries), recall(kernel.reference)
 
-        def submit(stack: Stack, settings: Config, workload: Workload) -> Future[Artifact]:
+        def submit(stack: Stack, settings: Config, workload: Workload) -> _Build:
             try:
                 source = sources.kernel(stack)
                 turned = read_config(source.info.knobs, settings)
-                return builder.submit(source, workload, source.complete(configs[workload]) | turned)
+                config = source.complete(configs[workload]) | turned
+                return _Build(builder.submit(source, workload, config), source.sources)
             except (BadInput, KernelFailed) as error:
                 failed: Future[Artifact] = Future()
                 failed.set_exception(error)
-                return failed
+                return _Build(failed, {})
 
         incumbents = {each: submit(accepted, {}, each) for each in (*workloads, *configs)}
         builds = []
@@ -78,9 +85,9 @@ def prebuild(
         return [_report(*each) for each in builds]
 
 
-def _report(built: Built, build: Future[Artifact], incumbent: Future[Artifact]) -> Built:
+def _report(built: Built, build: _Build, incumbent: _Build) -> Built:
     try:
-        made = build.result()
+        made = build.made.result()
     except (BadInput, KernelFailed) as error:
         if isinstance(error, KernelFailed) and error.reason == "compile_error":
             require_room()  # a full disk is no verdict on the idea
@@ -88,7 +95,9 @@ def _report(built: Built, build: Future[Artifact], incumbent: Future[Artifact]) 
     code, spills = made.manifest.code_sha256, made.manifest.spill_bytes
     built = built.but(code_sha256=code, spill_bytes=spills, cubin=made.cubin)
     try:
-        built = built.but(barriers=newly_unpaired(incumbent.result(), made))
-        return built.but(change=change_between(incumbent.result(), made))
+        built = built.but(barriers=newly_unpaired(incumbent.made.result(), made))
+        return built.but(
+            change=change_between(incumbent.made.result(), made, incumbent.sources, build.sources)
+        )
     except (BadInput, KernelFailed) as error:
         return built.but(detail=f"it cannot be compared with the incumbent: {error}")

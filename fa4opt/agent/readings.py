@@ -12,7 +12,9 @@ FINDINGS, SOURCE_LINES, BRIEF_PHASES = 4, 30, 3
 
 
 def finding(each: Finding) -> str:
-    return f"- {each.kind}, up to {each.worth_pct:+.1f}%: {each.evidence}"
+    likely = "" if each.expected_pct is None else f" (expect {each.expected_pct:+.1f}%)"
+    place = f" See {each.source}: {each.source.text}" if each.source else ""
+    return f"- {each.kind}, up to {each.worth_pct:+.1f}%{likely}: {each.evidence}{place}"
 
 
 def steps(summary: Summary) -> Iterator[str]:

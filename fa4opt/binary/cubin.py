@@ -20,6 +20,7 @@ GROWTH_STEP = 1024  # the largest alignment of any later section
 
 _SIZED = 4  # the .nv.info format whose records have a payload
 _BLOCK_SIZE, _FRAME_SIZE, _REGISTER_COUNT, _JUMP_TABLES = 0x10, 0x11, 0x2F, 0x34
+_MOST_THREADS = 0x05
 _ENTRY = 0x10  # in a symbol's st_other: it is a kernel, and no device function
 _LISTED_KERNELS = 12
 _CUDA_13_ABI = 8  # of the ELF container
@@ -31,11 +32,12 @@ _CODE_OFFSETS = {
     0x39: (16, 0),
     0x40: (12, 0),
     0x44: (8, 0),
+    0x46: (4, 0),
     0x55: (8, 4),
 }
 # Attributes with a payload that is known to hold no code offset.
 _NO_OFFSETS = {0x05, 0x0A, 0x10, 0x11, 0x12, 0x17, 0x1E, 0x29, 0x2F, 0x36, 0x37, 0x3D, 0x66}
-_NO_OFFSETS |= {0x23, 0x45, 0x4F, _JUMP_TABLES}  # the tables are moved apart from the rest
+_NO_OFFSETS |= {0x0F, 0x23, 0x3F, 0x45, 0x4F, _JUMP_TABLES}  # the tables are moved on their own
 
 
 class NoSuchKernel(BadInput):
@@ -125,6 +127,8 @@ class Cubin:
         self._constants_place = tables["sh_offset"] if tables is not None else 0
         sizes = (self._words(at, 3) for kind, at, _ in self._attributes if kind == _BLOCK_SIZE)
         self.block = next(sizes, None)  # if the kernel insists on one
+        limits = (self._words(at, 3) for kind, at, _ in self._attributes if kind == _MOST_THREADS)
+        self.largest_block = next(limits, None)  # if it was compiled with launch bounds
         self._jump_tables = list(self._read_jump_tables())
         self.jump_targets = {branch: targets for _, branch, targets in self._jump_tables}
 

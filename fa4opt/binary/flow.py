@@ -15,6 +15,8 @@ Code = dict[int, Instruction]
 MAX_RETRY_DISTANCE = 24  # instructions between a failed try and the next
 MAX_BRANCH_DISTANCE = 64  # instructions between a try and the branch on its result
 MAX_GROUPS = 32  # a DEPBAR that leaves more in flight only keeps its counter from overflowing
+CONTROL = {"BRA", "BRX", "BRXU", "BSSY", "BSYNC", "BPT", "CALL", "EXIT", "LEPC", "RET"}
+CONTROL |= {"USETMAXREG", "WARPSYNC", "YIELD"}
 _NO_FALL_THROUGH = ("BRA", "BRX", "BRXU", "EXIT", "RET")
 _SIMPLE_WAITS: dict[str, WaitKind] = {
     "BAR.SYNC": "barrier",
@@ -37,6 +39,7 @@ class Wait:
     exits: dict[int, bool] = field(default_factory=dict)
     problem: str | None = None  # why its end could not be found
     other_heads: tuple[int, ...] = ()  # jumps from elsewhere into its loop of retries
+    name: str = ""  # of a probe that a user asked for, which stands around one instruction
 
     @property
     def heads(self) -> tuple[int, ...]:
@@ -83,7 +86,8 @@ def reach(
 
 
 def descendants(graph: nx.DiGraph, start: int, avoiding: Iterable[int]) -> set[int]:
-    return set(nx.descendants(nx.restricted_view(graph, avoiding, []), start))
+    avoided = set(avoiding)
+    return reach(dict(graph.adjacency()), [start], avoided.__contains__) - avoided - {start}
 
 
 def writers(code: Code, graph: nx.DiGraph, start: int, register: str) -> set[int]:
@@ -93,6 +97,12 @@ def writers(code: Code, graph: nx.DiGraph, start: int, register: str) -> set[int
         return code[at].name != "BRA" and code[at].operands.startswith(f"{register},")
 
     return set(filter(writes, reach(graph.pred, graph.pred[start], writes)))
+
+
+def failed_checks(code: Code) -> set[int]:
+    """The calls that print a failed assertion, and then end the launch."""
+    calls = (each for each in code.values() if each.opcode.startswith("CALL.ABS"))
+    return {e.offset for e in calls if e.next in code and code[e.next].opcode == "BPT.TRAP"}
 
 
 def subroutine(code: Code, graph: nx.DiGraph, call: Instruction) -> set[int]:

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from fa4opt.binary.blocks import straight_runs
 from fa4opt.binary.encode import INSTRUCTION
-from fa4opt.binary.listing import Line, Listed, Listing, Route
+from fa4opt.binary.listing import Block, Line, Listed, Listing, Route
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.sass import Instruction, call_stacks
 from fa4opt.core.errors import BadInput
@@ -15,16 +16,21 @@ from fa4opt.core.records import read_bytes
 MAX_SOURCE_BYTES = 4 * 2**20
 MAX_LINE_CHARACTERS = 160
 
+# By the ends of a stretch and the first offset of a straight run: its passes for each visit.
+Counts = Mapping[tuple[int, int], Mapping[int, float]]
 
-def list_code(binary: Binary, sources: Mapping[str, bytes]) -> Listing:
+
+def list_code(
+    binary: Binary, sources: Mapping[str, bytes], counts: Counts | None = None
+) -> Listing:
     """`sources` are the kernel's files by name. Other files are read where the binary says."""
     ends = {(s.start, s.end) for role in binary.program.roles for s in role.stretches}
     paths = {key: path for key, path in binary.paths.items() if key[:2] in ends}
     waits = {site: wait.blocker.offset for site, wait in binary.waits.items()}
-    offsets = sorted({*waits.values()}.union(*paths.values()))
-    # A kernel that was moved to another alignment starts with NOPs that its line table lacks.
-    moved = next(at for at, each in binary.code.items() if each.name != "NOP")
-    stacks = {at + moved: stack for at, stack in call_stacks(binary.cubin).items()}
+    blocks = {key: _blocks(binary, key, (counts or {}).get(key[:2], {})) for key in paths}
+    detours = (block.offsets for each in blocks.values() for block in each)
+    offsets = sorted({*waits.values()}.union(*paths.values(), *detours))
+    stacks = call_stacks(binary.cubin, binary.code)
     places = sorted({place for at in offsets for place in stacks.get(at, ())})
     index = {place: number for number, place in enumerate(places)}
     names = _short_names(dict.fromkeys(file for file, _ in places))
@@ -33,7 +39,10 @@ def list_code(binary: Binary, sources: Mapping[str, bytes]) -> Listing:
     texts = {file: _numbered(known.get(file) or _read(file)) for file in names}
     helpers = binary.labels.helpers
     lines = (Line(file=names[file], number=n, text=texts[file].get(n, "")) for file, n in places)
-    routes = (Route(start=a, end=b, runs=_runs(path)) for (a, b, _), path in paths.items())
+    routes = (
+        Route(start=key[0], end=key[1], runs=_runs(path), blocks=blocks[key])
+        for key, path in paths.items()
+    )
     return Listing(
         lines=tuple(lines),
         instructions={
@@ -43,6 +52,17 @@ def list_code(binary: Binary, sources: Mapping[str, bytes]) -> Listing:
         routes=tuple(routes),
         waits=waits,
         helpers=(*helpers, *(n for n in names.values() if n.partition("/")[2] in helpers)),
+    )
+
+
+def _blocks(
+    binary: Binary, key: tuple[int, int, int], passes: Mapping[int, float]
+) -> tuple[Block, ...]:
+    way = set(binary.paths[key])
+    return tuple(
+        Block(first=run[0], past=run[-1] + INSTRUCTION, passes=passes.get(run[0]))
+        for run in straight_runs(binary, binary.surroundings[key])
+        if (passes.get(run[0], 1) != 1 if way.issuperset(run) else True)
     )
 
 

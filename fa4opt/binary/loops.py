@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import networkx as nx
 
-from fa4opt.binary.flow import Region, Wait
+from fa4opt.binary.flow import Region, Wait, reach
 from fa4opt.binary.program import Loop, Stretch
 
 
@@ -16,7 +16,7 @@ def innermost_loops(
     hops = nx.DiGraph()
     hops.add_weighted_edges_from((s.start, s.end, 1 + s.work.instructions) for s in stretches)
     usable = {site: wait for site, wait in waits.items() if site in hops and not wait.problem}
-    found = set(_sites_in_cycles(nx.DiGraph(graph.subgraph(region.offsets)), usable))
+    found = set(_sites_in_cycles(graph, region.offsets, usable))
     innermost = [sites for sites in found if not any(other < sites for other in found)]
     innermost = [
         sites for sites in innermost if not _only_meets(sites, waits, stretches)
@@ -25,14 +25,18 @@ def innermost_loops(
     return tuple(sorted(filter(None, loops), key=lambda loop: loop.spine))
 
 
-def _sites_in_cycles(code: nx.DiGraph, waits: Mapping[int, Wait]) -> Iterator[frozenset[int]]:
+def _sites_in_cycles(
+    graph: nx.DiGraph, offsets: set[int], waits: Mapping[int, Wait]
+) -> Iterator[frozenset[int]]:
     """For each backward branch, the waits on the ways from its target back to it."""
-    for source, target in list(code.edges):
-        retries = any({source, target} <= wait.body for wait in waits.values())
-        if target <= source and not retries:
-            opened = nx.restricted_view(code, [], list(code.in_edges(target)))
-            body = nx.descendants(opened, target) & (nx.ancestors(opened, source) | {source})
-            if sites := [s for s, w in waits.items() if body and w.head in body | {target}]:
+    onward, back = ({at: offsets & {*s[at]} for at in offsets} for s in (graph.succ, graph.pred))
+    for source, target in ((at, to) for at in offsets for to in onward[at]):
+        if target <= source and not any({source, target} <= w.body for w in waits.values()):
+            behind = reach(back, [source], target.__eq__)
+            body = reach(onward, [target], lambda at: at not in behind) & behind  # noqa: B023
+            sites = [site for site, wait in waits.items() if wait.head in body]
+            # A probe that a user puts in a small loop must not hide the loop around that.
+            if len(body) > 1 and any(waits[site].kind != "probe" for site in sites):
                 yield frozenset(sites)
 
 

@@ -116,7 +116,11 @@ def entry_probe(cursor: Cursor, target: Arch, layout: Layout, address: int) -> l
         timed(op.wide_multiply_add(pointer, place, layout.slot_bytes), 15),
     ]
     words += [op.guarded(word, recorded) for word in into_slot]
-    words += _to_uniform(Cursor(pointer, room), cursor)
+    if cursor.address is None:
+        words += _to_uniform(Cursor(pointer, room), cursor)
+    else:
+        moves = ((cursor.room, room), (cursor.base, pointer), (cursor.base + 1, pointer + 1))
+        words += [timed(op.add(new, old, 0), 6) for new, old in moves]
     return words + _stamp(cursor, target, entry_clock=clock, entry_ns=timer, empty_pair=empty)
 
 

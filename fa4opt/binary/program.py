@@ -11,7 +11,7 @@ from fa4opt.core.records import Record
 ENTRY, TILE, EXIT = 0, 254, 255
 MAX_WAITS = TILE - 1
 
-WaitKind = Literal["mbarrier", "barrier", "product", "store", "load"]
+WaitKind = Literal["mbarrier", "barrier", "product", "store", "load", "probe"]
 
 SOFTMAX = ("max", "exp")  # among what a stretch does
 MERGE = "merge"  # the phase that joins the results of split keys
@@ -35,9 +35,11 @@ class Work(Record):
     alu: float = 0
     shared: float = 0
     unhindered: int = 0  # the compiler's own count of cycles to issue it all
+    branched: float = 0  # instructions beyond the shortest path's, where branches were counted
 
     def by_pipe(self) -> dict[str, float]:
-        return {pipe: getattr(self, field) for pipe, field in PIPES.items()}
+        loads = {pipe: getattr(self, field) for pipe, field in PIPES.items()}
+        return loads | {"issue": self.instructions + self.branched}
 
 
 class Site(Record):

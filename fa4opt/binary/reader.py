@@ -2,8 +2,9 @@
 
 import math
 import re
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import networkx as nx
@@ -12,32 +13,45 @@ from fa4opt.binary import flow, work
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.flow import Region, Wait, literal_offset
 from fa4opt.binary.loops import innermost_loops
+from fa4opt.binary.marks import marks_at
 from fa4opt.binary.naming import guessed_labels, name_by_use
 from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, MERGE, Program, Role, Site, Stretch
 from fa4opt.binary.register_limits import rebalance_registers, roomier, with_register_limits
 from fa4opt.binary.registers import Spare
 from fa4opt.binary.roles import Roles
-from fa4opt.binary.sass import Instruction, disassemble, register_usage, target_of
+from fa4opt.binary.sass import Instruction, disassemble, read_ahead, register_usage, target_of
 from fa4opt.binary.values import follow_warps
-from fa4opt.core.errors import BadInput
+from fa4opt.core.errors import BadInput, RunFailed
+from fa4opt.core.symbols import kernel_name
 from fa4opt.spec import Labels
 
+PATIENCE = 60  # seconds, for reading a binary and again for following its roles
 _END = -1  # a node that every EXIT leads to
 
 
 class Binary:
-    def __init__(self, cubin: Cubin, labels: Labels, block: tuple[int, ...] = ()) -> None:
-        """`block` is that of the launch, for a cubin that does not insist on one."""
+    def __init__(
+        self, cubin: Cubin, labels: Labels, block: tuple[int, ...] = (), probes: Sequence[str] = ()
+    ) -> None:
+        """`block` is that of the launch, for a cubin that does not insist on one. `probes` are
+        lines of source or addresses, which then count as waits."""
         self.cubin, self.labels, block = cubin, labels, cubin.block or block
+        self._given, self._started = (labels, block), time.monotonic()
+        read_ahead(cubin)
         self.target = target_of(cubin)
         self.code = disassemble(cubin)
         # The offsets of each stretch, by its ends and length. Reading `program` fills it.
         self.paths: dict[tuple[int, int, int], list[int]] = {}
+        self.surroundings: dict[tuple[int, int, int], set[int]] = {}  # on any way between its ends
         self._opcodes = Counter(each.name for each in self.code.values())
         self.graph = flow.flow_graph(self.code)
         self.regions = flow.find_regions(self.code, self.graph, cubin.registers)
         in_roles = set().union(*(region.offsets for region in self.regions))
         waits = [wait for wait in flow.find_waits(self.code, self.graph) if wait.head in in_roles]
+        for text in probes:
+            usable = in_roles.difference(*(wait.body for wait in waits))
+            waits += marks_at(text, cubin, self.code, usable)
+        waits.sort(key=lambda wait: wait.head)
         if len(waits) > MAX_WAITS:
             raise BadInput(f"{cubin.name} has {len(waits)} waits; a trace can name {MAX_WAITS}")
         self.waits = dict(enumerate(waits, 1))
@@ -47,15 +61,26 @@ class Binary:
         self.heads = {head for wait in waits for head in wait.heads}  # where the waits start
         usage = register_usage(cubin)
         self._known = follow_warps(cubin, self.code, self.graph, usage, block)
+        self._mind_the_time()
         self.roles = Roles(self.graph, self.regions, self.heads, self._known)
         plain = len(self.regions) > 1 and not self.roles.branched and not self.roles.follows
         mind_queues = self.target.blackwell or not plain
         self.spare = Spare(self.code, self.graph, self.regions, usage, mind_queues)
         self._granted = {region.start: region.registers for region in self.regions}
         self.roomy = cubin  # what gets spliced: the same code, perhaps with more registers
-        if regions := self._find_room(block):
+        if regions := self._find_room(block or cubin.largest_block or ()):
             self.regions, self.roles = regions, Roles(self.graph, regions, self.heads, self._known)
             self.spare = Spare(self.code, self.graph, regions, usage, mind_queues)
+
+    def with_probes(self, probes: Sequence[str]) -> "Binary":
+        return Binary(self.cubin, *self._given, probes)
+
+    def _mind_the_time(self) -> None:
+        if time.monotonic() - self._started > PATIENCE:
+            raise RunFailed(
+                f"gave up on {kernel_name(self.cubin.kernel)[:60]} after {PATIENCE} s: its "
+                f"{len(self.code):,} instructions and {len(self.waits)} waits are too many"
+            )
 
     def _find_room(self, block: tuple[int, ...]) -> list[Region] | None:
         """The regions with more registers for probes, if they need them and can have them."""
@@ -119,7 +144,7 @@ class Binary:
 
     @cached_property
     def program(self) -> Program:
-        roles, given = [], self._granted
+        roles, given, self._started = [], self._granted, time.monotonic()
         names = self.roles.names(self.code, self.labels, self.target)
         for name, region in zip(names, self.roles.each, strict=True):
             waits = {site: w for site, w in self.waits.items() if w.head in region.offsets}
@@ -138,13 +163,14 @@ class Binary:
         return Program(roles=tuple(roles))
 
     def _site(self, site: int, wait: Wait) -> Site:
+        self._mind_the_time()
         problem = wait.problem
         if not problem and not self.spare.temporaries(wait, self.roles.around(wait.head)):
             problem = "no registers are free across it"
         crowded = any(wait.head in zone.offsets for zone in self.spare.crowded)
         if not problem and crowded and wait.head in self._divergent:
             problem = "only some threads run it"  # and each keeps its own place in the buffer
-        name = self._name(wait)
+        name = wait.name or self._name(wait)
         return Site(id=site, name=name, kind=wait.kind, offset=wait.head, unprobed=problem)
 
     def _name(self, wait: Wait) -> str:
@@ -190,12 +216,15 @@ class Binary:
         waits = {site: wait for site, wait in waits.items() if not wait.problem}
         ends = {at: site for site, wait in waits.items() for at in wait.heads} | {_END: EXIT}
         # With the waits cut out, all that can be reached from one lies before the next.
-        between = nx.DiGraph(self.graph.subgraph(region.offsets))
+        between, inside = nx.DiGraph(), region.offsets
+        between.add_nodes_from(at for at in self.graph if at in inside)
+        between.add_edges_from(edge for edge in self.graph.edges if inside.issuperset(edge))
         between.add_edges_from((at, _END) for at in region.offsets if self.code[at].name == "EXIT")
         bodies = set().union(*(wait.body for wait in waits.values()))
         between.remove_edges_from(list(between.out_edges(bodies)))
         starts = {site: [at or _END for at in w.resumes(self.code)] for site, w in waits.items()}
         for site, resumes in ({ENTRY: [region.start]} | starts).items():
+            self._mind_the_time()
             sources = [at for at in resumes if at in between]
             paths = nx.multi_source_dijkstra_path(between, sources) if sources else {}
             # Of a wait's several heads, the nearest stands for it.
@@ -206,6 +235,7 @@ class Binary:
                 own = ahead[head].difference(*(ahead[other] for other in heads if other != head))
                 way = self._by_own_stores(between, sources, paths[head], own)[:-1]
                 self.paths[site, ends[head], len(way)] = way
+                self.surroundings[site, ends[head], len(way)] = ahead[head]
                 path, off_path = [self.code[at] for at in way], ahead[head] - set(way)
                 phase, does = work.describe(path, [self.code[at] for at in off_path], self.labels)
                 if does and ends[head] in waits and waits[ends[head]].kind == "store":

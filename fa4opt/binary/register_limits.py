@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from fa4opt.binary.encode import with_immediate
 from fa4opt.binary.flow import Code, Region
-from fa4opt.binary.registers import Spare
+from fa4opt.binary.registers import ENTRY_REGISTERS, Spare
 
 STEP, FEWEST, MOST = 8, 24, 256  # what setmaxnreg can grant
 SM_QUARTER = 512  # registers for each lane in a quarter of an SM, which holds up to 16 warps
-ENTRY_REGISTERS, PROBE_REGISTERS = 16, 4  # that the entry probe needs, and a wait's
+PROBE_REGISTERS = 4  # that a wait's probe needs
 PROBE_SETS = 3  # probes that follow each other closely need not wait if each has its own registers
 FREE = 32  # so up to this many cost no occupancy
 
@@ -36,7 +36,7 @@ def roomier(region: Region, threads: int | None, spare: Spare) -> Region:
     then fit on an SM."""
     if region.registers < ENTRY_REGISTERS:
         return replace(region, registers=FREE)
-    if not threads or spare.unused(region):
+    if not threads or (spare.unused(region) and spare.cursor()):
         return region
 
     def ctas(registers: int) -> int:
@@ -44,6 +44,7 @@ def roomier(region: Region, threads: int | None, spare: Spare) -> Region:
         return warps // -(-threads // 32)
 
     wanted = (region.registers + sets * PROBE_REGISTERS for sets in range(PROBE_SETS, 0, -1))
+    wanted = (min(count, MOST - 1) for count in wanted) if not spare.cursor() else wanted
     fitting = (count for count in wanted if count < MOST and ctas(count) == ctas(region.registers))
     return replace(region, registers=next(fitting, region.registers))
 

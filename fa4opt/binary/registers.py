@@ -4,7 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
+from heapq import heappop, heappush
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from fa4opt.binary.work import is_product
 RESERVED = 2  # ptxas never allocates the top two registers of a cap
 UNIFORM = range(4, 63)  # nor UR0 to UR3; and nvdisasm charts none past UR62
 SCOREBOARDS = 6
-EXIT_REGISTERS = 8  # the exit probe writes to some below this
+HMMA_CYCLES = 64  # about twice what a warp's own product takes to give its result
+ENTRY_REGISTERS, EXIT_REGISTERS = 16, 8  # the entry and exit probes write to some below these
 # Instructions that wait in a queue before they read their operands.
 _QUEUED = {"ATOM", "ATOMG", "ATOMS", "BREV", "F2F", "F2I", "FLO", "FRND", "I2F", "LD", "LDC", "LDG"}
 _QUEUED |= {"LDGSTS", "LDL", "LDS", "LDSM", "MUFU", "POPC", "RED", "REDG", "REDUX", "SHFL", "ST"}
@@ -61,6 +63,7 @@ class Spare:
         self._code, self._graph, self._regions = code, graph, regions
         self._usage, self._mind_queues = _across_calls(code, graph, usage), mind_queues
         self._used: dict[tuple[int, tuple[int, ...]], set[int]] = {}
+        self._scoreboards: dict[tuple[int, tuple[int, ...]], int] = {}
         self._cursor, self.crowded = self._place_cursors()
 
     def cursor(self, at: int = 0) -> Cursor | None:
@@ -73,6 +76,8 @@ class Spare:
         regions = sorted(self._regions, key=lambda region: len(self._uniform(region.offsets)))
         while True:
             rest = set(self._usage).difference(*(zone.offsets for zone in crowded))
+            if not rest:
+                return None, crowded
             if found := _triples(set(UNIFORM) - self._uniform(rest)):
                 return Cursor(*found[0]), crowded
             if not regions:
@@ -82,9 +87,12 @@ class Spare:
 
     def _crowd(self, region: Region) -> Crowded | None:
         code, own = self._code, own_code(self._graph, self._regions, region)
-        free = set(range(EXIT_REGISTERS, region.registers - RESERVED)) - self._used_in(region)
-        if not region.start or len(found := _triples(free)) < 2:
+        lowest = EXIT_REGISTERS if region.start else ENTRY_REGISTERS
+        free = set(range(lowest, region.registers - RESERVED)) - self._used_in(region)
+        if (not region.start and len(self._regions) > 1) or len(found := _triples(free)) < 2:
             return None
+        if not region.start:  # the kernel's only role keeps its place in them from the start
+            return Crowded(set(code), Cursor(*found[0], address=found[1][0]), [])
         crossings = [(a, b) for a, b in self._graph.edges if (a in own) != (b in own)]
         calls = [subroutine(code, self._graph, code[at]) for at in own if code[at].name == "CALL"]
         if any(code[at].name == "EXIT" for body in calls for at in body) or any(
@@ -119,10 +127,8 @@ class Spare:
         unused = allowed.difference(*map(self._used_in, regions))
         if not borrow and (found := _triples(unused)):
             return [Temporaries(*triple, borrowed=False) for triple in found]
-        # nvdisasm calls a product's operands dead once it is issued, while it still reads them.
-        products = (at for r in regions for at in r.offsets if is_product(self._code[at]))
-        in_flight = set().union(*(self._usage[at].touched for at in products))
-        if self._mind_queues:
+        in_flight = self._in_products(wait, regions)
+        if self._mind_queues or wait.kind == "probe":
             in_flight |= set().union(*(self._unread[at] for at in wait.body))
         dead = allowed - in_flight - self._occupied(wait.body) - (unused if borrow else set())
         for at in run:
@@ -130,6 +136,25 @@ class Spare:
                 break
             dead = still
         return [Temporaries(*triple, borrowed=True) for triple in _triples(dead)[:1]]
+
+    def _in_products(self, wait: Wait, regions: Sequence[Region]) -> set[int]:
+        """nvdisasm calls a product's operands dead once it is issued, while it still reads them. A
+        warpgroup's product may do so for any time, and a warp's own only for a few cycles."""
+        code, before = self._code, self._graph.pred
+        own = (at for at in self._products if any(at in each.offsets for each in regions))
+        running = {at for at in own if code[at].name != "HMMA"}
+        todo, seen = [(at, 0) for at in wait.body], set()
+        while todo:
+            at, cycles = state = todo.pop()
+            running |= {at} if code[at].name == "HMMA" else set()
+            if state not in seen and cycles < HMMA_CYCLES:
+                seen.add(state)
+                todo += ((each, cycles + max(1, code[each].stall)) for each in before[at])
+        return set().union(*(self._usage[at].touched for at in running))
+
+    @cached_property
+    def _products(self) -> list[int]:
+        return [at for at in self._usage if is_product(self._code[at])]
 
     def dead_until(self, temporaries: Temporaries, run: Sequence[int]) -> int | None:
         """The last instruction of `run` up to which the kernel leaves these registers alone."""
@@ -149,8 +174,13 @@ class Spare:
         busy = self._occupied((at, self._code[at].next))
         return [n for n in self.at_exit(at, cap) if busy.isdisjoint((n, n + 1))]
 
-    def scoreboard(self, offsets: Iterable[int]) -> int:
+    def scoreboard(self, region: Region) -> int:
         """The one that this code waits on least, and never one whose count DEPBAR relies on."""
+        if (key := (region.start, region.warps)) not in self._scoreboards:
+            self._scoreboards[key] = self._least_awaited(region.offsets)
+        return self._scoreboards[key]
+
+    def _least_awaited(self, offsets: Iterable[int]) -> int:
         uses = Counter(dict.fromkeys(range(SCOREBOARDS), 0))
         for at in offsets:
             word = self._code[at].word
@@ -201,10 +231,7 @@ def _across_calls(code: Code, graph: nx.DiGraph, charted: dict[int, Usage]) -> d
     """nvdisasm takes each call to follow the standard ABI. The compiler's own subroutines take
     arguments in any register, and keep all that they do not touch."""
     usage = dict(charted)
-
-    def sets(register: int, at: int) -> bool:
-        return not code[at].guard and code[at].name != "CALL" and register in usage[at].written
-
+    wanted: defaultdict[int, frozenset[int]] = defaultdict(frozenset)  # on leaving an instruction
     for call in code.values():
         if call.name != "CALL" or call.target not in charted or call.next not in charted:
             continue
@@ -215,10 +242,22 @@ def _across_calls(code: Code, graph: nx.DiGraph, charted: dict[int, Usage]) -> d
             occupied=touched | after.occupied,
             uniform=after.uniform.union(*(each.uniform for each in body)),
         )
-        for register in after.occupied | (touched & charted[call.target].occupied):
-            for at in reach(graph.pred, graph.pred[call.offset], partial(sets, register)):
-                if register not in usage[at].occupied:
-                    usage[at] = replace(usage[at], occupied=usage[at].occupied | {register})
+        for at in graph.predecessors(call.offset):
+            wanted[at] |= after.occupied | (touched & charted[call.target].occupied)
+    todo = sorted(-at for at in wanted)  # a heap; from the end, few instructions are met twice
+    while todo:
+        at = -heappop(todo)
+        if at not in usage:
+            continue
+        sets = not code[at].guard and code[at].name != "CALL"
+        passed = wanted[at] - usage[at].written if sets else wanted[at]
+        for earlier in graph.predecessors(at):
+            if not passed <= wanted[earlier]:
+                wanted[earlier] |= passed
+                heappush(todo, -earlier)
+    for at, registers in wanted.items():
+        if at in usage and not registers <= usage[at].occupied:
+            usage[at] = replace(usage[at], occupied=usage[at].occupied | registers)
     return usage
 
 

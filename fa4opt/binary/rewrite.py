@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fa4opt.binary import encode as op
 from fa4opt.binary.cubin import GROWTH_STEP, Cubin
 from fa4opt.binary.encode import INSTRUCTION
-from fa4opt.binary.flow import Code
+from fa4opt.binary.flow import Code, failed_checks
 from fa4opt.binary.sass import Instruction, disassemble
 from fa4opt.core.errors import BadInput, RunFailed
 
@@ -29,14 +29,18 @@ class Insertion:
 
 class Edit:
     def __init__(self, cubin: Cubin, code: Code) -> None:
-        for each in code.values():
+        # A failed check never comes back. Its return address is a distance that nothing changes.
+        fatal = failed_checks(code)
+        returns = {at for at, each in code.items() if each.name == "LEPC" and each.next in fatal}
+        self._unchanged = fatal | returns
+        for each in (each for at, each in code.items() if at not in self._unchanged):
             if ("`" in each.operands or each.name in _JUMPS) and not _can_follow(code, each):
                 raise BadInput(
                     f"{cubin.name} cannot be spliced: it has {each.opcode} at {each.offset:#x}, "
                     "whose target cannot be followed"
                 )
         cubin.require_movable()
-        calls = (each for each in code.values() if each.name == "CALL")
+        calls = (each for at, each in code.items() if each.name == "CALL" and at not in fatal)
         self._returns = {_return_move(cubin, code, call): call.offset for call in calls}
         self._cubin, self._code = cubin, code
         self.prologue: list[int] = []
@@ -81,7 +85,10 @@ class Edit:
                 if each.name in _FROM_START:
                     targets[offset] = 0
                 index = moved[offset] // INSTRUCTION
-                words[index] = op.retarget(words[index], each.name, moved[offset], targets[offset])
+                if offset not in self._unchanged:
+                    words[index] = op.retarget(
+                        words[index], each.name, moved[offset], targets[offset]
+                    )
         expected = dict(self._code)
         for move, call in self._returns.items():
             index, back = moved[move] // INSTRUCTION, moved[call] + INSTRUCTION

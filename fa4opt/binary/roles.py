@@ -11,7 +11,7 @@ from dataclasses import replace
 import networkx as nx
 
 from fa4opt.binary import work
-from fa4opt.binary.flow import Code, Region, last_passed, own_code
+from fa4opt.binary.flow import Code, Region, last_passed, own_code, reach
 from fa4opt.binary.values import Known
 from fa4opt.core.cards import Arch
 from fa4opt.spec import Labels
@@ -58,7 +58,8 @@ class Roles:
             found = []
             for chain, branches in zip(self._chains, self._branches, strict=True):
                 counts = Counter(at for each in branches for at in self._heads & each.offsets)
-                apart = counts[head] == max(counts.values(), default=0) == 1
+                holders = sum(head in each.offsets for each in branches)
+                apart = holders == max(counts.values(), default=0) == 1
                 found += branches if apart and chain.start not in self._entangled else [chain]
         return [each for each in found if head in each.offsets]
 
@@ -118,11 +119,12 @@ def _branches(graph: nx.DiGraph, region: Region, heads: set[int], groups: Groups
     A branch holds all that comes before or after its own waits, so a register that is unused in
     it is safe for their probes, whichever warp runs them.
     """
-    inside, branches = graph.subgraph(region.offsets).copy(), []
+    branches, inside = [], region.offsets
     for waits, warps in groups.items():
         if own := waits.difference(*(other for other in groups if other != waits)):
-            around = (nx.ancestors(inside, at) | nx.descendants(inside, at) for at in own)
-            branches.append(replace(region, offsets=set(own).union(*around), warps=tuple(warps)))
+            ways = (reach(s, own, lambda at: at not in inside) for s in (graph.pred, graph.succ))
+            offsets = inside & set().union(*ways)
+            branches.append(replace(region, offsets=offsets, warps=tuple(warps)))
     # Warps that differ only on their way into the same code have the same job.
     shared = Counter(at for branch in branches for at in heads & branch.offsets)
     apart = all(any(shared[at] == 1 for at in heads & branch.offsets) for branch in branches)

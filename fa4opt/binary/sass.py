@@ -7,8 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from fa4opt.core.cards import ARCHS, Arch
 from fa4opt.core.errors import BadInput, RunFailed
 
 TIMEOUT = 120
+Stack = tuple[tuple[str, int], ...]
 
 _INSTRUCTION = re.compile(r"\s+/\*([0-9a-f]{4,})\*/\s+(?:@(\S+)\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
 _SOURCE = re.compile(r'\s*//## File "(?:.*/)?(.*)", line (\d+)')
@@ -46,7 +50,7 @@ class Instruction:
     source: tuple[str, int] | None
     table: tuple[int, ...] = ()  # where an indirect branch can go
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.opcode.partition(".")[0]
 
@@ -129,28 +133,47 @@ def register_usage(cubin: Cubin) -> dict[int, Usage]:
         columns = ("".join(c).strip() for c in zip(*(row[table] for row in headings), strict=True))
         return table, {place: int(text) for place, text in enumerate(columns) if text.isdigit()}
 
-    def marked(marks: str, title: str, blank: str) -> frozenset[int]:
-        columns = places[title][1]
-        return frozenset(number for place, number in columns.items() if marks[place] not in blank)
+    def reader(title: str) -> Callable[[list[str], str], frozenset[int]]:
+        table, columns = numbers(title)
+        registers = [columns.get(place) for place in range(max(columns, default=-1) + 1)]
 
-    places, usage = {title: numbers(title) for title in ("GPR", "UGPR")}, {}
-    for match, cells in tables:
-        if match:
-            general, uniform = (cells[table] for table, _ in places.values())
-            usage[int(match[1], 16)] = Usage(
-                occupied=marked(general, "GPR", " "),
-                touched=marked(general, "GPR", " :"),
-                uniform=marked(uniform, "UGPR", " "),
-                written=marked(general, "GPR", " :v"),
-                uniform_written=marked(uniform, "UGPR", " :v"),
-            )
-    return usage
+        @cache
+        def marked(flags: bytes) -> frozenset[int]:
+            return frozenset(each for each in compress(registers, flags) if each is not None)
+
+        return lambda cells, blank: marked(cells[table].encode().translate(_flags(blank)))
+
+    general, uniform = reader("GPR"), reader("UGPR")
+    return {
+        int(match[1], 16): Usage(
+            occupied=general(cells, " "),
+            touched=general(cells, " :"),
+            uniform=uniform(cells, " "),
+            written=general(cells, " :v"),
+            uniform_written=uniform(cells, " :v"),
+        )
+        for match, cells in tables
+        if match
+    }
 
 
-def call_stacks(cubin: Cubin) -> dict[int, tuple[tuple[str, int], ...]]:
+@cache
+def _flags(blank: str) -> bytes:
+    """A table that turns these characters into 0, and all others into 1."""
+    return bytes(chr(code) not in blank for code in range(256))
+
+
+def call_stacks(cubin: Cubin, code: Mapping[int, Instruction]) -> dict[int, Stack]:
     """The files and lines that each instruction was reached through, outermost call first."""
-    stacks: dict[int, tuple[tuple[str, int], ...]] = {}
-    stack: tuple[tuple[str, int], ...] = ()
+    # A kernel that was moved to another alignment starts with NOPs that its line table lacks.
+    moved = next(at for at, each in code.items() if each.name != "NOP")
+    return {at + moved: stack for at, stack in _call_stacks(cubin).items()}
+
+
+@lru_cache(maxsize=4)
+def _call_stacks(cubin: Cubin) -> dict[int, Stack]:
+    stacks: dict[int, Stack] = {}
+    stack: Stack = ()
     pending: list[tuple[str, int]] = []
     for line in _run(cubin, "--print-line-info-inline"):
         if match := _PLACE.match(line):
@@ -160,6 +183,13 @@ def call_stacks(cubin: Cubin) -> dict[int, tuple[tuple[str, int], ...]]:
         elif match := _INSTRUCTION.match(line):
             stacks[int(match[1], 16)] = stack
     return stacks
+
+
+def read_ahead(cubin: Cubin) -> None:
+    """Run nvdisasm side by side for all that the functions above will be asked."""
+    with ThreadPoolExecutor() as threads:
+        for reading in [threads.submit(read, cubin) for read in (_listing, register_usage)]:
+            reading.exception()  # whoever asks for it is told what went wrong
 
 
 @lru_cache(maxsize=16)  # nvdisasm takes half a second to start

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import networkx as nx
 
 from fa4opt.binary import encode as op
-from fa4opt.binary.flow import Code, Wait
+from fa4opt.binary.flow import CONTROL, Code, Wait
 from fa4opt.binary.rewrite import Edit
 from fa4opt.binary.sass import Instruction
 
@@ -21,8 +21,6 @@ from fa4opt.binary.sass import Instruction
 _SPLITTABLE = {"F2FP", "FADD", "FFMA", "FMNMX", "FMUL", "FSEL", "FSETP", "IADD3", "IMAD", "ISETP"}
 _SPLITTABLE |= {"LEA", "LOP3", "MOV", "MUFU", "SHF", "VIADD"}
 _SPLITTABLE |= {"UIADD3", "ULEA", "ULOP3", "UMOV", "USHF"}
-_CONTROL = {"BRA", "BRX", "BRXU", "BSSY", "BSYNC", "BPT", "CALL", "EXIT", "RET", "USETMAXREG"}
-_CONTROL |= {"WARPSYNC", "YIELD"}
 
 
 class Deferred(NamedTuple):
@@ -53,7 +51,7 @@ def straight_run(code: Code, graph: nx.DiGraph, wait: Wait, stops: Collection[in
     """The code that every warp runs after a wait, up to a branch, a join or one of `stops`."""
     run: list[int] = []
     at = join_of(code, graph, wait)
-    while at is not None and at not in stops and code[at].name not in _CONTROL:
+    while at is not None and at not in stops and code[at].name not in CONTROL:
         run.append(at)
         at = code[at].next if graph.in_degree(code[at].next) == 1 else None
     return run
@@ -95,7 +93,7 @@ class Slots:
         ways_in = self.graph.in_degree
         if each.offset in self.waits and each.offset not in self.passable:
             return None
-        if each.name not in _CONTROL:
+        if each.name not in CONTROL:
             return each.next if each.next in self.code and ways_in(each.next) == 1 else None
         if each.opcode != "BRA" or each.target is None or each.target <= each.next:
             return None
@@ -103,7 +101,7 @@ class Slots:
             return None  # the warp may arrive there in two parts, and each would write the record
         # A forward branch over plain code, such as a rescale that is seldom needed.
         skipped = range(each.next, each.target, each.next - each.offset)
-        plain = (at not in self.waits and self.code[at].name not in _CONTROL for at in skipped)
+        plain = (at not in self.waits and self.code[at].name not in CONTROL for at in skipped)
         alone = ways_in(each.target) == 2 and all(ways_in(at) == 1 for at in skipped)
         return each.target if alone and all(plain) else None
 

@@ -12,6 +12,7 @@ from fa4opt.binary.probes import LONE_PAIRS, WaitProbe, lone_probe
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.registers import Cursor
 from fa4opt.binary.rewrite import Edit, padding
+from fa4opt.binary.sass import disassemble
 from fa4opt.binary.slots import Deferred, Slots, at_once, join_of, straight_run
 from fa4opt.core.errors import BadInput
 
@@ -26,11 +27,12 @@ def splice(
     address: int,
     shift: int = 0,
     borrow: bool = False,
+    check: bool = True,
 ) -> Cubin:
     """Probe entry, exit and `sites`, for a buffer at `address`.
 
     `shift` moves the whole kernel by that many instructions, which alone can change its speed by
-    1%. `borrow` takes the path for kernels that have no register to spare.
+    1%. `borrow` takes the path for kernels that have no register to spare. For `check`, see `Edit`.
     """
     edit, cursor = Edit(binary.roomy, binary.code), _cursor(binary, 0)
     edit.prologue = probes.entry_probe(cursor, binary.target, layout, address) + padding(shift)
@@ -72,7 +74,7 @@ def splice(
             edit.at[at].before += probes.settle()  # a record's registers may be about to go
     for at, pairs in _exits(binary, 2):
         edit.at[at].if_taken += probes.exit_probe(_cursor(binary, at), binary.target, pairs)
-    return edit.apply()
+    return edit.apply(check)
 
 
 def splice_ends(binary: Binary, layout: Layout, address: int, shift: int = 0) -> Cubin:
@@ -85,6 +87,12 @@ def splice_ends(binary: Binary, layout: Layout, address: int, shift: int = 0) ->
     for at, pairs in _exits(binary, len(LONE_PAIRS)):
         edit.at[at].if_taken += lone_probe(binary.target, layout, address, False, pairs)
     return edit.apply()
+
+
+def require_spliceable(cubin: Cubin) -> None:
+    """The refusals that need no analysis, the quickest first."""
+    cubin.require_movable()
+    Edit(cubin, disassemble(cubin))
 
 
 def obstacle(binary: Binary) -> str | None:
@@ -138,7 +146,7 @@ def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[Wa
             raise BadInput(f"site {site} has no registers free across it")
         if cursor.address is not None:
             choices = choices[:1]  # all its stores read the one address
-        choice, scoreboard = depth % len(choices), binary.spare.scoreboard(regions[0].offsets)
+        choice, scoreboard = depth % len(choices), binary.spare.scoreboard(regions[0])
         yield WaitProbe(
             site, cursor, choices[choice], scoreboard, choice == 0, binary.target, unsettled
         )

@@ -8,6 +8,7 @@ import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import networkx as nx
@@ -23,6 +24,7 @@ _WORD = 2**32
 _MAX_THREADS = 1024
 _FIXED = {"RZ": 0, "URZ": 0, "SRZ": 0, "PT": 1, "UPT": 1, "SR_CgaCtaId": 0}
 _PREDICATE = re.compile(r"\bU?P\d\b")
+_FLOATING = ("F", "H", "Q", "MUFU")
 _COMPARE = {name.upper(): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _COMBINE = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 
@@ -39,7 +41,8 @@ def follow_warps(
     threads, *others = block or (0,)
     if not 0 < threads <= _MAX_THREADS or any(size != 1 for size in others):
         return Known({}, {}, {})
-    warps, follow = range(-(-threads // 32)), _Thread(cubin.constants, code, graph, usage).run
+    results = {at: _results(code[at], usage[at]) for at in usage}
+    warps, follow = range(-(-threads // 32)), _Thread(cubin.constants, code, graph, results).run
     starts = [at for at, each in code.items() if each.name == "USETMAXREG"]
     if not starts:
         # Without mbarriers, warps have no cheap way to do different jobs.
@@ -73,7 +76,7 @@ class _Thread(NamedTuple):
     constants: bytes
     code: Code
     graph: nx.DiGraph
-    usage: dict[int, Usage]
+    results: dict[int, set[str]]  # the registers that each instruction writes
 
     def run(self, thread: int) -> dict[int, Values]:
         """What holds on arrival at each instruction that the thread may reach."""
@@ -112,14 +115,13 @@ class _Thread(NamedTuple):
     def _execute(self, each: Instruction, values: Values) -> Values:
         if each.name == "BRA":
             return values
-        usage, operands = self.usage[each.offset], each.operands.split(", ")
-        lost = {f"R{n}" for n in usage.written} | {f"UR{n}" for n in usage.uniform_written}
-        # Results come first among the operands, and no instruction has more than three.
-        lost.update(name for name in operands[:3] if _PREDICATE.fullmatch(name))
-        lost.update(_uncharted(each))
+        lost = self.results[each.offset]
         if each.name in ("R2P", "UR2UP", "CALL"):
-            lost.update(filter(_PREDICATE.fullmatch, values))
+            lost = lost.union(filter(_PREDICATE.fullmatch, values))
+        if each.name.startswith(_FLOATING) and lost.isdisjoint(values):
+            return values  # as most of a kernel's instructions do
         after = {name: value for name, value in values.items() if name not in lost}
+        operands = each.operands.split(", ")
         if each.opcode == "LOP3.LUT" and _PREDICATE.fullmatch(operands[0]):
             # It has two results: the bits, and whether any of them is set.
             bits = self._compute(each, operands[2:], values) if operands[-1] == "!PT" else None
@@ -143,14 +145,22 @@ class _Thread(NamedTuple):
             outputs = 1 if opcode.startswith(("ISETP", "PLOP3")) else 2
             while outputs and sources and re.fullmatch(r"U?P[\dT]", sources[0]):
                 sources, outputs = sources[1:], outputs - 1
+        if (rule := _comparison(opcode) or _RULES.get(opcode)) is None:
+            return None
         numbers = [number for text in sources if (number := _value(text, values)) is not None]
-        rule = _comparison(opcode) or _RULES.get(opcode)
-        if rule is None or len(numbers) != len(sources):
+        if len(numbers) != len(sources):
             return None
         try:
             return rule(*numbers)
         except TypeError:  # a form with other operands
             return None
+
+
+def _results(each: Instruction, usage: Usage) -> set[str]:
+    named = {f"R{n}" for n in usage.written} | {f"UR{n}" for n in usage.uniform_written}
+    # Results come first among the operands, and no instruction has more than three.
+    predicates = filter(_PREDICATE.fullmatch, each.operands.split(", ")[:3])
+    return named.union(predicates, _uncharted(each))
 
 
 def _uncharted(each: Instruction) -> list[str]:
@@ -195,6 +205,7 @@ _RULES: dict[str, Callable[..., int | None]] = {
 }
 
 
+@cache
 def _comparison(opcode: str) -> Callable[..., int] | None:
     if not (match := re.fullmatch(r"ISETP\.(EQ|NE|LT|LE|GT|GE)(\.U32)?\.(AND|OR|XOR)", opcode)):
         return None
@@ -204,7 +215,7 @@ def _comparison(opcode: str) -> Callable[..., int] | None:
 
 def _value(operand: str, values: Values) -> int | None:
     name = operand.lstrip("!~-")
-    literal = re.fullmatch(r"0x[0-9a-f]+", name)
+    literal = name.startswith("0x") and re.fullmatch(r"0x[0-9a-f]+", name)
     value = int(name, 16) if literal else _FIXED.get(name, values.get(name))
     if value is None or name == operand:
         return value
@@ -212,4 +223,6 @@ def _value(operand: str, values: Values) -> int | None:
 
 
 def _agreed(one: Values, other: Values) -> Values:
+    if one is other:
+        return one
     return {name: value for name, value in one.items() if other.get(name) == value}

@@ -15,6 +15,7 @@ _FMA = {"FFMA": 1, "FMUL": 1, "FADD": 1, "HFMA2": 1, "IMAD": 2}
 _ALU_OPCODES = "F2FP FMNMX FSEL FSETP IADD3 ISETP LEA LOP3 MOV PRMT SEL SHF VIADD VIADDMNMX VIMNMX"
 _ALU = dict.fromkeys(_ALU_OPCODES.split(), 2)
 _SPECIAL_CYCLES = 8
+_WORD_CYCLES = 4  # for each thread of a warpgroup to move four bytes
 _TENSOR_MACS = 2048  # 16-bit multiply-adds a cycle, for the whole SM
 _DEPTH = 16  # of a product, in 16-bit elements; other types take as many bytes and cycles
 _SHARED_BYTES = 128  # a cycle, for the whole SM
@@ -22,6 +23,8 @@ _MATRIX_BYTES = 4 * 512  # a warpgroup's four 16x16 blocks, in ldmatrix or stmat
 _BULK = 12  # this many of an instruction is work on a fragment, and not bookkeeping
 CANCEL = "UGETNEXTWORKID"  # takes over the work of a CTA that then never starts
 STORES = ("STSM", "STG", "UTMASTG", "UTMAREDG", "UBLKRED")
+_SLOW = {"MEMBAR": "a fence", "NANOSLEEP": "a sleep", "CALL": "a call", "LDL": "a spill"}
+_SLOW |= {"LD": "a global load", "LDG": "a global load", "ATOM": "an atomic", "ATOMG": "an atomic"}
 
 _ACTIVITIES = (
     # What it does, the phase that it belongs to, its opcodes, and how many make it count.
@@ -33,6 +36,18 @@ _ACTIVITIES = (
     ("convert", "softmax", ("F2FP",), _BULK),
     ("load", "load", ("UTMALDG", "LDGSTS", "UBLKCP"), 1),
 )
+
+
+def issue_cycles(name: str) -> float:
+    """For which an instruction holds its pipe."""
+    if name.startswith("MUFU"):
+        return _SPECIAL_CYCLES
+    return _WORD_CYCLES if name in ("LDS", "STS", "LDG", "STG") else (_FMA | _ALU).get(name, 1)
+
+
+def slowness(opcode: str) -> str | None:
+    """What an instruction is, if it can hold its warp up for hundreds of cycles."""
+    return _SLOW.get(opcode.partition(".")[0])
 
 
 def is_product(instruction: Instruction) -> bool:
@@ -60,8 +75,9 @@ def count_work(path: Sequence[Instruction], target: Arch) -> Work:
             a_in_shared = each.operands.split(", ")[1].startswith("gdesc")
             tensor += m * n * _DEPTH / _TENSOR_MACS
             shared += 2 * _DEPTH * (n + m * a_in_shared) / _SHARED_BYTES
-        elif each.opcode.startswith("HMMA.16816"):  # one in each of the warpgroup's warps
-            tensor += 4 * 16 * 8 * _DEPTH / _TENSOR_MACS
+        elif each.opcode.startswith(("HMMA.16816", "HMMA.1688")):  # one in each of four warps
+            half = each.opcode.startswith("HMMA.1688") and "TF32" not in each.opcode
+            tensor += 4 * 16 * 8 * (_DEPTH // 2 if half else _DEPTH) / _TENSOR_MACS
         elif each.name in ("LDSM", "STSM"):
             shared += _MATRIX_BYTES / _SHARED_BYTES
     return work.but(

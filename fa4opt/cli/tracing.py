@@ -30,6 +30,7 @@ OUTPUT = option("--output -o FILE", Path, "[default: a new file here]")
     (o.SHAPE, *o.VARIANT, o.DEVICE, ALL),
     OUTPUT,
     option("--level", Literal["roles", "grid"], "grid records only which tile ran where and when."),
+    option("--probe FILE:LINE", list[str], "Also probe this line, or address.", to="probes"),
     option("--counters", bool, "Add utilization from Nsight Compute."),
     option(
         "--events N",
@@ -67,7 +68,10 @@ def trace(as_json: bool, everything: bool, **given: Any) -> None:
     from fa4opt.render.trace import View, draw_stages
     from fa4opt.trace.record import Options
 
-    given["options"] = Options(**take(given, "level", "max_events", "max_overhead_pct"))
+    probes = tuple(given.pop("probes", ()))
+    given["options"] = Options(
+        **take(given, "level", "max_events", "max_overhead_pct"), probes=probes
+    )
     choice = take(given, "pattern", "skip", "limit", "in_graphs")
     if _has_no_spec(given, choice):
         return _trace_launches(as_json, everything, choice, **given)

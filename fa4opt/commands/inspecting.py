@@ -5,7 +5,8 @@ from pathlib import Path
 from fa4opt.binary import inspection
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.reader import Binary
-from fa4opt.binary.sass import architecture
+from fa4opt.binary.sass import architecture, read_ahead
+from fa4opt.binary.splice import require_spliceable
 from fa4opt.build.artifact import labels_beside
 from fa4opt.core.outputs import require_outputs
 from fa4opt.kernel import Kernel
@@ -22,6 +23,9 @@ def inspect(
     """Read a binary's roles and waits, and write a copy with probes if `splice` names a file."""
     require_outputs(splice, inputs=[cubin])
     read = Cubin.read(cubin, pattern)
+    if splice:
+        require_spliceable(read)
+    read_ahead(read)
     binary = Binary(read, _labels(read, cubin, kernel))
     if splice:
         inspection.write_spliced(binary, splice)

@@ -63,4 +63,5 @@ def show_source(
 
 def diff(a: Path, b: Path, *, stage: str | None = None) -> Compared:
     first, second = (open_trace(path).stage(stage or MAIN) for path in (a, b))
-    return Compared(differences.diff(summarize(first, a), summarize(second, b)), (first, second))
+    found = differences.diff(summarize(first, a), summarize(second, b))
+    return Compared(differences.with_lines(found, first, second), (first, second))

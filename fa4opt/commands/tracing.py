@@ -21,10 +21,11 @@ from fa4opt.kernel import Kernel
 from fa4opt.spec import MAIN
 from fa4opt.trace.capture import Choice, Untraced, trace_program
 from fa4opt.trace.counters import read_counters
+from fa4opt.trace.diff import with_lines
 from fa4opt.trace.file import SUFFIX, save_trace
 from fa4opt.trace.model import Counters, Trace
 from fa4opt.trace.paired import ROUNDS, diff_of_rounds, record_rounds
-from fa4opt.trace.probing import built_subject
+from fa4opt.trace.probing import built_subject, reading_ahead
 from fa4opt.trace.record import DEFAULT, Options, record_trace
 from fa4opt.trace.recorded import find_recording, open_trace
 from fa4opt.trace.summary import Summary, summarize
@@ -41,7 +42,7 @@ class TracedLaunches(Record):
 
     @property
     def excuses(self) -> list[str]:
-        return [f"{e.symbol} ran untouched, and has no trace: {e.reason}" for e in self.untraced]
+        return [f"{e.name} ran untouched, and has no trace: {e.reason}" for e in self.untraced]
 
 
 def trace(
@@ -65,8 +66,10 @@ def trace(
     if uses_gpu(device):
         require_outputs(path := output or _dated(workload.key), kind=TRACE)
         with patched(source, patch) as copy:
-            patched_config(source, copy, workload, start, settings)
-            with open_runner(copy, device) as runner:
+            likely = patched_config(source, copy, workload, start, settings)
+            say("starting the GPU")
+            with reading_ahead(copy, workload, likely) as wait, open_runner(copy, device) as runner:
+                wait()
                 card, original = runner.environment.device, source.for_arch(runner.kernel.arch)
                 config = patched_config(original, runner.kernel, workload, start, settings, card)
                 made = record_trace(runner, workload, config, options, say)
@@ -77,6 +80,8 @@ def trace(
         save_trace(made, path)
     elif patch:
         raise RunFailed("tracing a patch needs a GPU; `build --patch` compiles it without one")
+    elif options.probes:
+        raise RunFailed("--probe needs a GPU; `show --source` estimates the cycles of each line")
     else:
         turned = source.read_settings(list(settings))
         asked = (start == "plain", turned, options.level, bool(options.whatif))
@@ -180,7 +185,7 @@ def diff_change(
     if x.identity == y.identity:
         same = "A and B are the same binary and launch, so any difference is noise."
         found = found.but(warnings=(same, *found.warnings))
-    return Compared(found, (mine[0], theirs[0]))
+    return Compared(with_lines(found, mine[0], theirs[0]), (mine[0], theirs[0]))
 
 
 def _read(shape: str, kernel: str | None) -> tuple[Workload, Kernel]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fa4opt.knobs import spell_config
+from fa4opt.render.line_changes import draw_line_changes
 from fa4opt.render.text import Lines, heading, indented, table, text, verbatim, warning
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ def _change(change: "Change") -> Lines:
     if change.opcodes:
         counts = ", ".join(f"{more:+} {name}" for name, more in change.opcodes.items())
         lines.append(text(f"In the main loop: {counts}"))
+    lines += draw_line_changes(change.lines, "in the binary")
     diff = change.loop_diff.splitlines()
     lines += (text(line, _DIFF_STYLES.get(line[0], "dim")) for line in diff[:SHOWN_DIFF_LINES])
     if len(diff) > SHOWN_DIFF_LINES:

@@ -15,11 +15,12 @@ from fa4opt.render.heat_map import heat_map
 from fa4opt.render.text import Lines, device_line, duration, heading, indented, table, text, warning
 from fa4opt.render.timeline import Selection
 from fa4opt.trace.findings import UNKNOWN, Finding, Suggestion
-from fa4opt.trace.lanes import Lane
+from fa4opt.trace.lanes import Lane, Step
 from fa4opt.trace.model import Trace
 from fa4opt.trace.summary import Summary
 
 SCREEN_LINES = 39  # with the prompt, 40
+PLACE_WIDTH = 77  # so that a line of source takes one line of a narrow screen
 FEW_LAPS = 30
 TABLE_LANES = 4  # past this many, the summary's table leaves out the roles that loop least
 NO_KNOB = "No knob is known to answer this; it may take a change to the source."
@@ -172,12 +173,21 @@ def _tables(lanes: Sequence[Lane], everything: bool, empty_pair: int) -> Lines:
         most = max(lane.iterations for lane in lanes)
         lanes = [lane for lane in lanes if lane.computes or 2 * lane.iterations > most]
     waits = f"longest waits (an empty probe reads {empty_pair})"
-    rows = [(e.name, e.iteration_cycles, e.busy_cycles, e.waiting_cycles, _waits(e)) for e in lanes]
-    lines: Lines = ["", table(("cycles", "iteration", "busy", "waiting", waits), rows, "lnnnw")]
+    rows = [
+        (e.name, e.iteration_cycles, *_tail(e)[2:], e.busy_cycles, e.waiting_cycles, _waits(e))
+        for e in lanes
+    ]
+    headers = ("cycles", "mean", "p99", "busy", "waiting", waits)
+    lines: Lines = ["", table(headers, rows, "lnrnnw")]
     detailed = (lane for lane in lanes if everything or lane.computes or len(lanes) == 1)
     for role in dict.fromkeys(lane.role for lane in detailed):
         lines.append(_steps([lane for lane in lanes if lane.role == role], everything))
     return lines
+
+
+def _tail(each: Lane | Step) -> list[str]:
+    found = each.percentiles
+    return [f"{n:,.0f}" for n in (found.p50, found.p90, found.p99)] if found else [""] * 3
 
 
 def _waits(lane: Lane) -> str:
@@ -196,6 +206,7 @@ def _steps(lanes: Sequence[Lane], everything: bool) -> Group:
         (
             steps[0].name,
             *(step.cycles for step in steps),
+            *(_tail(max(steps, key=lambda step: step.cycles)) if everything else ()),
             " ".join(d for d in steps[0].does if d != steps[0].name),
             steps[0].lines,
         )
@@ -203,12 +214,13 @@ def _steps(lanes: Sequence[Lane], everything: bool) -> Group:
         if everything or fmean(step.cycles for step in steps) >= 0.01 * lanes[0].iteration_cycles
     ]
     numbers = [lane.name.removeprefix(lane.role).strip() or "cycles" for lane in lanes]
-    headers = (f"{lanes[0].role} step", *numbers, "does", "source")
-    return Group(table(headers, rows, "l" + "n" * len(lanes) + "wl"))
+    tail = ("p50", "p90", "p99") if everything else ()
+    headers = (f"{lanes[0].role} step", *numbers, *tail, "does", "source")
+    return Group(table(headers, rows, "l" + "n" * len(lanes) + "r" * len(tail) + "wl"))
 
 
 def draw_findings(findings: Sequence[Finding], everything: bool = False) -> Lines:
-    lines: Lines = [heading("Findings", "largest possible gain first")] if findings else []
+    lines: Lines = [heading("Findings", "most promising first")] if findings else []
     for number, finding in enumerate(findings, 1):
         lines += draw_finding(number, finding, everything)
     return lines
@@ -219,9 +231,14 @@ def draw_finding(number: int, finding: Finding, everything: bool = False) -> Lin
     bound = "" if finding.cause == UNKNOWN else f", up to {finding.bound_pct:+.1f}%"
     if finding.slope is not None:
         bound += f"; at a slope of {finding.slope:.2g}, {finding.worth_pct:+.1f}%"
+    elif finding.expected_pct is not None:
+        bound += f"; expect {finding.expected_pct:+.1f}%"
     notes = [text(finding.evidence)]
+    if place := finding.source:
+        notes.append(Text.assemble(text(str(place), "cyan"), text(f"  {place.text}", "dim")))
+        notes[-1].truncate(PLACE_WIDTH, overflow="ellipsis")
     notes += map(draw_suggestion, finding.suggestions[: None if everything else 1])
-    if not finding.suggestions and finding.bound_pct:
+    if not (finding.suggestions or place) and finding.bound_pct:
         notes.append(text(NO_KNOB, "dim"))
     return [Text.assemble(name, bound), *map(indented, notes)]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from fa4opt.binary.reader import Binary
+from fa4opt.binary.splice import require_spliceable
 from fa4opt.build.builder import default_jobs
 from fa4opt.build.toolchain import CUDA_MAJOR, find_library, link
 from fa4opt.core.children import Child
@@ -18,8 +19,11 @@ from fa4opt.device.captured_launch import Captured, read_captured
 from fa4opt.device.gpu import Gpu
 from fa4opt.device.messages import Variant
 from fa4opt.spec import Labels
-from fa4opt.trace.counters import read_counters
+from fa4opt.trace.counters import read_counters, read_dram_bytes
+from fa4opt.trace.grid import analyse_grid
+from fa4opt.trace.merge import merged_lanes
 from fa4opt.trace.model import Trace
+from fa4opt.trace.physics import may_hide_streaming
 from fa4opt.trace.probing import Subject
 from fa4opt.trace.record import Options, record_subject
 from fa4opt.workloads import Workload
@@ -45,6 +49,10 @@ class Choice:
 class Untraced(Record):
     symbol: str
     reason: str
+
+    @property
+    def name(self) -> str:
+        return kernel_name(self.symbol)[:NAME_WIDTH]
 
 
 class RelaunchGpu(Gpu):
@@ -132,7 +140,10 @@ def trace_program(
                 say(f"Tracing {kernel_name(launch.symbol)[:NAME_WIDTH]}")
                 try:
                     subject = _subject(gpu, launch, workload, name)
-                    trace = record_subject(subject, options)
+                    trace = record_subject(subject, options, lambda step: say(f"  {step}"))
+                    if _needs_bytes(trace):
+                        say("  counting its bytes")
+                        trace = trace.with_header(dram_bytes=read_dram_bytes(subject.plain))
                     if counters:
                         say("Reading its counters")
                         trace = trace.with_header(counters=read_counters(subject.plain))
@@ -143,10 +154,15 @@ def trace_program(
                     yield Untraced(symbol=launch.symbol, reason=str(error))
 
 
+def _needs_bytes(trace: Trace) -> bool:
+    return may_hide_streaming(trace.header, merged_lanes(trace), analyse_grid(trace))
+
+
 def _subject(
     gpu: RelaunchGpu, launch: Captured, known: Workload | None, name: str | None
 ) -> Subject:
     cubin, workload = launch.cubin(), known or cast(Workload, _Unknown(launch.key))
+    require_spliceable(cubin)
     binary = Binary(cubin, Labels(), launch.block)
     (path := launch.folder / "plain").write_bytes(cubin.data)
     plain = Variant(kernel=launch.folder, library=path, config={})

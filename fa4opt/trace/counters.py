@@ -1,6 +1,7 @@
 """Utilization from the hardware's counters, through Nsight Compute."""
 
 import csv
+from collections.abc import Mapping
 
 from fa4opt.device.messages import Variant
 from fa4opt.device.tools import TIMEOUT, find_tool, launching, run_tool
@@ -13,25 +14,38 @@ METRICS = {
     "L2": "lts__throughput.avg.pct_of_peak_sustained_elapsed",
     "DRAM": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
 }
+DRAM_BYTES = {"read": "dram__bytes_read.sum", "written": "dram__bytes_write.sum"}
 
 
 def read_counters(variant: Variant, workload: Workload | None = None) -> Counters:
     """Profile one launch of the kernel without probes, at the clocks that the card has. With no
     workload, the launch is one that was captured from a program."""
+    return _profile(variant, workload, METRICS)
+
+
+def read_dram_bytes(variant: Variant) -> int | None:
+    """What a captured launch moves to and from memory when it follows itself, as it is timed."""
+    found = _profile(variant, None, DRAM_BYTES, "--cache-control", "none", "--print-units", "base")
+    return None if found.missing else round(sum(found.percent_of_peak.values()))
+
+
+def _profile(
+    variant: Variant, workload: Workload | None, metrics: Mapping[str, str], *more: str
+) -> Counters:
     if not (ncu := find_tool("ncu")):
         return Counters(missing="Nsight Compute (ncu) is not on PATH; the CUDA toolkit has it")
-    options = ["--csv", "--clock-control", "none", "--profile-from-start", "off"]
+    options = ["--csv", "--clock-control", "none", "--profile-from-start", "off", *more]
     sent = variant.model_dump_json()
     words = ("built", sent, workload.key, "target") if workload else ("captured", sent)
     output, _ = run_tool(
-        [ncu, *options, "--metrics", ",".join(METRICS.values()), *launching(*words)]
+        [ncu, *options, "--metrics", ",".join(metrics.values()), *launching(*words)]
     )
     if output is None:
         return Counters(missing=f"Nsight Compute did not finish in {TIMEOUT} s")
-    return parse_report(output)
+    return parse_report(output, metrics)
 
 
-def parse_report(output: str) -> Counters:
+def parse_report(output: str, metrics: Mapping[str, str] = METRICS) -> Counters:
     if "ERR_NVGPUCTRPERM" in output:
         return Counters(
             missing="this user may not read the GPU's counters (ERR_NVGPUCTRPERM). Run as root, "
@@ -39,10 +53,12 @@ def parse_report(output: str) -> Counters:
         )
     lines = output.splitlines()
     rows = csv.DictReader(line for line in lines if line.startswith('"'))
-    values = {row.get("Metric Name"): row.get("Metric Value") or "" for row in rows}
+    values = {
+        row.get("Metric Name"): (row.get("Metric Value") or "").replace(",", "") for row in rows
+    }
     found = {
         name: float(values[metric])
-        for name, metric in METRICS.items()
+        for name, metric in metrics.items()
         if values.get(metric, "").replace(".", "", 1).isdigit()
     }
     if found:

@@ -37,6 +37,12 @@ def record_counts(buffer: Buffer, layout: Layout) -> Column:
     return made // RECORD_BYTES
 
 
+def longest_seconds(buffer: Buffer, layout: Layout) -> float:
+    """Of any warp."""
+    headers = _headers(buffer, layout)
+    return float((headers["exit_ns"] - headers["entry_ns"]).astype(np.int64).max()) / 1e9
+
+
 def without_cancelled(buffer: Buffer, layout: Layout) -> tuple[Buffer, Layout]:
     """The buffer of a grid with only the CTAs that ran, numbered afresh.
 
@@ -95,6 +101,13 @@ def decode(
     tiles = _tiles(_numbered(marks, ctas) if tile_sites else marks, ctas)
     counts = (int(each.sum()) for each in (made, made - kept, bad))
     return Decoded(ctas, tiles, _sample(events, ctas, max_events), lanes, *counts)
+
+
+def passed_sites(buffer: Buffer, layout: Layout) -> Column:
+    """Each recorded warp's sites in order, one warp after another, with no check of them."""
+    headers = _from_go(_headers(buffer, layout))
+    kept = np.minimum(record_counts(buffer, layout)[_recorded(layout)], layout.capacity)
+    return _rows(buffer, layout, headers, kept, *_ctas(headers)[1:])[0]["site"]
 
 
 def resolution(buffer: Buffer, layout: Layout) -> tuple[int, int]:

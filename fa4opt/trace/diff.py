@@ -14,6 +14,8 @@ from fa4opt.core.records import Record
 from fa4opt.knobs import Value
 from fa4opt.trace.findings import Suggestion
 from fa4opt.trace.lanes import Lane, Step
+from fa4opt.trace.line_diff import LineChange, traced_lines
+from fa4opt.trace.model import Trace
 from fa4opt.trace.physics import pipe_needs
 from fa4opt.trace.rivals import Comparison, compare
 from fa4opt.trace.summary import Summary
@@ -76,6 +78,7 @@ class Diff(Record):
     work_ratio: float | None = None  # the arithmetic in an iteration of B, over that in one of A
     findings: tuple[Moved, ...] = ()
     next_try: Suggestion | None = None  # for the faster side, with the largest expected gain
+    lines: tuple[LineChange, ...] = ()  # of source, that gained or lost instructions
 
     @property
     def at_boundary(self) -> bool:
@@ -83,6 +86,13 @@ class Diff(Record):
         rows = [row for role in self.roles if role.computes for row in role.phases]
         top = max(rows, key=lambda row: abs(row.delta_us), default=None)
         return bool(top and top.name == OUTSIDE_LOOP and not top.within_noise)
+
+
+def with_lines(found: Diff, a: Trace, b: Trace) -> Diff:
+    """Where the code changed and no knob did, a knob with no record of a gain is no answer."""
+    lines, advice = traced_lines(a, b, found.a.roles, found.b.roles), found.next_try
+    beside_the_point = lines and not found.knobs and advice and advice.expected_pct is None
+    return found.but(lines=lines, next_try=None if beside_the_point else advice)
 
 
 def diff(a: Summary, b: Summary) -> Diff:

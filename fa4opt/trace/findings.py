@@ -11,11 +11,14 @@ from pydantic import Field
 
 from fa4opt.core.records import Record
 from fa4opt.knobs import Config
+from fa4opt.trace.sensitivity import SourcePlace
 
 OfArithmetic = Literal["stall", "pipe", "waves", "imbalance", "pairing", "boundary", "standby"]
-Kind = Literal[OfArithmetic, "bandwidth", "splits", "launch", "ramp", "merge"]
+OfLines = Literal["surplus", "latency", "order"]
+Kind = Literal[OfArithmetic, OfLines, "bandwidth", "splits", "launch", "ramp", "merge"]
 
 UNKNOWN = "cannot tell"  # the cause of a finding whose figures fail a check against the hardware
+USUALLY_WON = 0.35  # of a bound, by the remedies that have a record
 NEGLIGIBLE = 0.002
 
 
@@ -26,6 +29,9 @@ class Loss(NamedTuple):
     cause: str
     share: float
     evidence: str
+    source: SourcePlace | None = None
+    likely: float | None = None  # the share that putting its line right should win back
+    spans: tuple[tuple[str, int], ...] = ()
 
 
 class Advice(Record):
@@ -50,6 +56,8 @@ class Finding(Record):
     evidence: str
     bound_pct: float
     suggestions: tuple[Suggestion, ...]
+    source: SourcePlace | None = None  # the line to change, if the trace has the kernel's code
+    expected_pct: float | None = None  # the likely gain from that, where the line is the cause
     spans: tuple[tuple[str, int], ...] = Field((), exclude=True)  # roles and keys that it is about
     slope: float | None = None  # of those phases, if `whatif` measured it
 
@@ -57,6 +65,12 @@ class Finding(Record):
     def worth_pct(self) -> float:
         """The bound, less what delays showed that the launch does not wait for."""
         return self.bound_pct if self.slope is None else self.bound_pct * self.slope
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """A bound counts for the part of it that is usually won."""
+        likely = USUALLY_WON * self.bound_pct if self.expected_pct is None else self.expected_pct
+        return self.cause != UNKNOWN, -likely * (1 if self.slope is None else self.slope)
 
 
 def ranked(losses: Iterable[Loss], advice: Sequence[Advice]) -> list[Finding]:
@@ -67,11 +81,14 @@ def ranked(losses: Iterable[Loss], advice: Sequence[Advice]) -> list[Finding]:
             evidence=loss.evidence,
             bound_pct=_gain_pct(loss.share),
             suggestions=_suggestions(loss, advice),
+            source=loss.source,
+            expected_pct=None if loss.likely is None else _gain_pct(min(loss.likely, loss.share)),
+            spans=loss.spans,
         )
         for loss in losses
         if loss.share >= NEGLIGIBLE or loss.kind in ("pipe", "bandwidth")
     ]
-    return sorted(findings, key=lambda finding: (finding.cause != UNKNOWN, -finding.bound_pct))
+    return sorted(findings, key=lambda finding: finding.rank)
 
 
 def _gain_pct(share: float) -> float:

@@ -6,8 +6,9 @@ import numpy as np
 
 from fa4opt.core.records import Record
 from fa4opt.trace.model import Trace
-from fa4opt.trace.tables import run_starts, take
+from fa4opt.trace.tables import Percentiles, run_starts, take
 
+STRAGGLERS = 3
 EVEN_SPREAD = 0.15  # tiles whose lengths vary less than this, relative to their mean, are even
 
 
@@ -30,6 +31,9 @@ class Grid(Record):
     pairing: float  # correlation between the lengths of tiles that follow each other in a CTA
     resident: float = 1  # CTAs on an SM that has any, on average
     knows_tiles: bool = True  # else each CTA counts as one, though it may be persistent
+    done_us: Percentiles | None = None  # when the SMs that had work ran out of it
+    stragglers: tuple[int, ...] = ()  # the SMs that end last, the very last first
+    tile_percentiles: Percentiles | None = None  # in cycles
 
     @property
     def per_sm(self) -> int:
@@ -83,6 +87,9 @@ def analyse_grid(trace: Trace) -> Grid:
         pairing=0 if even else _neighbour_correlation(lengths, ~run_starts(tiles["cta"])[1:]),
         resident=round(resident, 2),
         knows_tiles=trace.unit == "tile" or len(ctas["cta"]) > slots,
+        done_us=Percentiles.of(done / 1000),
+        stragglers=tuple(ctas["sm"][first][np.argsort(-done)[:STRAGGLERS]].tolist()),
+        tile_percentiles=Percentiles.of(lengths),
     )
 
 

@@ -12,7 +12,7 @@ from fa4opt.binary.program import ENTRY, SOFTMAX, Loop, Role
 from fa4opt.core.records import Record
 from fa4opt.trace.model import Trace
 from fa4opt.trace.spans import KEYS, WAIT, Kind, Warp, in_code_order, stretch_key
-from fa4opt.trace.tables import Column, Table, take
+from fa4opt.trace.tables import Column, Percentiles, Table, take
 
 # An mbarrier wait reads 50 to 80 cycles on a busy H100 SM when the barrier is already open.
 OPEN_BARRIER_CYCLES = 80
@@ -30,6 +30,7 @@ class Step(Record):
     does: tuple[str, ...] = ()
     lines: str = ""
     visits: float = Field(default=1, exclude=True)  # in an iteration
+    percentiles: Percentiles | None = None  # of one visit's cycles, if one launch measured them
 
 
 class Lane(Record):
@@ -40,6 +41,7 @@ class Lane(Record):
     loop: Loop | None = Field(default=None, exclude=True)  # its steps', starting where they do
     iterations: int  # whole ones, in the sampled CTAs
     iteration_cycles: float = 0
+    percentiles: Percentiles | None = None  # of an iteration's cycles
     busy_cycles: float = 0
     waiting_cycles: float = 0  # at waits, or blocked in issuing to the tensor core
     steps: tuple[Step, ...] = ()
@@ -165,8 +167,10 @@ def _analyse(warp: Warp, cta_cycles: int, lateness: Callable[[int], float]) -> L
     iterations, steps = int(visits[WAIT + first]), []
     for at in in_code_order(np.flatnonzero(visits).tolist(), first):
         step = step_of(at, warp.kinds[at], inside[at] / iterations, visits[at] / iterations)
+        step = step.but(percentiles=Percentiles.of(cycles[whole & (key == at)]))
         steps.append(step.but(late=lateness(at)) if step.kind == "mbarrier" else step)
 
+    starts = np.flatnonzero(key[whole] == WAIT + first)
     length = float(inside.sum()) / max(1, iterations)
     pipes = {pipe: load / max(1, iterations) for pipe, load in _load(warp, visits).items()}
     # The first product of a tile and its last make up one more iteration's work between them.
@@ -181,6 +185,7 @@ def _analyse(warp: Warp, cta_cycles: int, lateness: Callable[[int], float]) -> L
         role=role.name,
         loop=loop if steps else None,
         iterations=iterations,
+        percentiles=Percentiles.of(np.add.reduceat(cycles[whole], starts)) if steps else None,
         pipes={pipe: round(load, 1) for pipe, load in pipes.items()},
         steady_share=round(min(1, laps * length / cta_cycles), 5),
         outside={phase: round(spent / cta_cycles, 5) for phase, spent in outside.most_common()},

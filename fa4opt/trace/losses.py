@@ -45,12 +45,15 @@ def _memory_unseen(header: Header, lanes: Sequence[Lane], grid: Grid, room: floa
     if physics.may_hide_streaming(header, lanes, grid):
         evidence = (
             "The trace does not know how many bytes the launch moves, and its arithmetic is too "
-            "little to rule out that memory bounds it. `trace --shape` says what it computes."
+            "little to rule out that memory bounds it, so any other bound may be out of reach. "
+            "Trace it again with --shape, or where Nsight Compute can count them."
         )
         return Loss("bandwidth", UNKNOWN, 0, evidence)
-    if header.call or not physics.is_streaming(header.flops, header.bytes):
+    streams = not header.call and physics.is_streaming(header.flops, header.bytes)
+    if not streams and not physics.bound_by_dram(header, lanes, grid):
         return None
-    moved, credible = _moved(header.bytes, grid.span_us, physics.peak_tb_per_s(header))
+    size = header.dram_bytes or header.bytes
+    moved, credible = _moved(size, grid.span_us, physics.peak_tb_per_s(header))
     evidence = f"The launch is bound by memory. In all, {moved}"
     return Loss("bandwidth", "memory" if credible else UNKNOWN, room if credible else 0, evidence)
 
@@ -100,7 +103,11 @@ def _loop_losses(
     def share(cycles: float) -> float:
         return steady * max(0, cycles) / max(1, length)
 
-    evidence = f"An iteration takes {length:,.0f} cycles and needs: {_listed(needs)}."
+    used = _listed({pipe: cycles for pipe, cycles in needs.items() if cycles})
+    does = {name for step in workers[0].steps for name in step.does}
+    # Without a count of the branches, only the shortest way through the loop is known.
+    needed = "needs at least" if "exp?" in does and "exp" not in does else "needs"
+    evidence = f"An iteration takes {length:,.0f} cycles and {needed}: {used}."
     if "tensor" not in needs:
         evidence += " Its other pipes are not counted."
         yield Loss("pipe", busiest, share(min(length, needs[busiest])), evidence)
@@ -199,6 +206,9 @@ def _grid_losses(grid: Grid, boundary: float) -> Iterator[Loss]:
         f"SMs finish between {grid.first_done_us:,.1f} and {grid.span_us:,.1f} µs, "
         f"idle for {grid.tail_share:.1%} of the run."
     )
+    if grid.done_us:
+        last_sms = ", ".join(map(str, grid.stragglers))
+        spread += f" Half are done by {grid.done_us.p50:,.1f}; the last are SM {last_sms}."
     if grid.pairing > CORRELATED and grid.tiles_per_cta <= FEW_TILES:
         evidence = (
             f"Long tiles share a CTA with long tiles (correlation {grid.pairing:.2f}, "
@@ -215,7 +225,7 @@ def _memory_losses(stream: Stream, workers: Sequence[Lane]) -> Iterator[Loss]:
     """Of work that is bound by memory. With what the bytes must take, these add up to the whole."""
     total = stream.total_us
     # SMs that are done early leave their bandwidth to the others, so only the excess is lost.
-    excess = max(0, stream.flowing_us - (stream.least_us or stream.streaming_us))
+    excess = stream.excess_us
     uneven = min(stream.straggling_us, excess)
     yield _bandwidth(stream, workers, (excess - uneven) / total)
     yield _splits(stream, uneven / total)

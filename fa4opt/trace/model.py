@@ -119,6 +119,7 @@ class Header(Stored):
     call: Call | None = None
     bytes: int = 0  # that the workload must move to or from memory; 0 where that is not known
     memory_bound: bool = False  # if so, it was timed on caches that L2 does not hold
+    dram_bytes: int | None = None  # that the card's counters saw move, where `bytes` is not known
     whatif: WhatIf | None = None
 
     def lane_names(self) -> dict[int, str]:

@@ -8,12 +8,15 @@ import random
 import re
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 
+from fa4opt.binary.list_code import list_code
 from fa4opt.core.errors import RunFailed
 from fa4opt.core.stats import Comparison, compare, margin_of
 from fa4opt.trace import rivals
+from fa4opt.trace.census import take_census
 from fa4opt.trace.diff import Diff, Row, diff, next_try
 from fa4opt.trace.model import Trace
 from fa4opt.trace.probing import Probed, Probing, Subject
@@ -63,6 +66,9 @@ def record_rounds(
         timings = a.gpu.time(plain, a.workload, rounds + SPARE_ROUNDS).undisturbed(rounds)
         with_probes = [probed[side][0].variant for side in sides]
         costs = a.gpu.time([*plain, *with_probes], a.workload, COST_ROUNDS, "short")
+        for side in sides:
+            listing = list_code(side.binary, side.subject.sources or {}, take_census(side))
+            traces[side][0] = replace(traces[side][0], listing=listing)
     mine, theirs = (
         [each.with_cost(compare(costs, n, n + 2), median(timings.ms[n])) for each in traces[side]]
         for n, side in enumerate(sides)

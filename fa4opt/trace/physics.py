@@ -1,5 +1,6 @@
 """Checks an analysis against what the hardware can do, so that a wrong one is not believed."""
 
+import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -48,6 +49,10 @@ def tensor_share(lanes: Sequence[Lane], grid: Grid) -> float | None:
     return grid.occupied_share * grid.per_sm * sum(busy)
 
 
+def is_backward(header: Header) -> bool:
+    return bool(re.search("bwd|backward|bprop", f"{header.shape} {header.kernel}", re.IGNORECASE))
+
+
 def is_streaming(flops: float, size: float) -> bool:
     return flops < FEW_FLOPS_A_BYTE * size
 
@@ -58,7 +63,7 @@ def peak_tb_per_s(header: Header) -> float | None:
 
 def may_hide_streaming(header: Header, lanes: Sequence[Lane], grid: Grid) -> bool:
     """Whether the bytes are not known, and could be so many that they set the launch's time."""
-    if header.bytes:
+    if header.bytes or header.dram_bytes is not None:
         return False
     if not header.flops:
         return (tensor_share(lanes, grid) or 0) < SURELY_COMPUTING
@@ -66,11 +71,18 @@ def may_hide_streaming(header: Header, lanes: Sequence[Lane], grid: Grid) -> boo
     return is_streaming(header.flops, rate * (header.call or header).ms / 1000)
 
 
+def bound_by_dram(header: Header, lanes: Sequence[Lane], grid: Grid) -> bool:
+    """Whether the bytes that were counted keep memory busier than the tensor core, and busy."""
+    rate = (peak_bytes(header.environment) or max(MEMORY_RATES.values())) * grid.span_us / 1e6
+    return (header.dram_bytes or 0) / rate > max(SURELY_COMPUTING, tensor_share(lanes, grid) or 0)
+
+
 def room(header: Header, grid: Grid) -> float:
     """The share of the launch that the time of the workload's FLOPs, and of its bytes, leaves."""
     arch, peak = ARCHS.get(header.environment.arch), peak_tb_per_s(header)
     cached = arch.l2_bytes if arch and not header.memory_bound else 0
-    moving = (header.bytes - cached) / (peak * 1e6 * grid.span_us) if peak else 0
+    size = header.dram_bytes or header.bytes - cached
+    moving = size / (peak * 1e6 * grid.span_us) if peak else 0
     whole = 1000 * header.call.ms / grid.span_us if header.call else 1
     return max(0, whole - max(moving, _flops_share(header, grid)))
 
@@ -123,5 +135,6 @@ def warnings(header: Header, lanes: Sequence[Lane], grid: Grid) -> Iterator[str]
             f"Timed launches took {gap:,.0f} µs longer than the recorded one, so the time and the "
             "overhead may be wrong. Was the card shared?"
         )
-    if not (header.bytes or header.flops or may_hide_streaming(header, lanes, grid)):
+    known = header.bytes or header.flops or header.dram_bytes is not None
+    if not known and not may_hide_streaming(header, lanes, grid):
         yield "The trace lacks the launch's bytes, so it cannot tell if memory allows its bounds."

@@ -6,11 +6,12 @@ from fa4opt.binary.program import Loop, Program, Role
 from fa4opt.spec import Labels
 from fa4opt.trace.model import Level
 
+MOST_SHARES = 10  # each takes a launch, at several alignments, and its own timing
 Plan = list[list[int]]  # the sites of each launch
 
 
 def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
-    """Ever lighter ways to cover the level: one launch, two, and one for each costly wait besides.
+    """Ever lighter ways to cover the level: one launch, two, four, and one for each costly wait.
 
     Only the main loops of roles that compute cost much. Each launch keeps such a loop's first wait
     and the waits just outside it, which mark whole iterations. The first has all the rest too.
@@ -29,8 +30,9 @@ def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
         idle = (each.spine[0] for each in role.loops if role.stands_by(each))
         markers |= set(usable) & set(idle)
     halves = [[costly[1::2], costly[0::2]]] if len(costly) > 1 else []
-    singles = [[[], *([site] for site in costly)]] if costly else []
-    for own, *others in halves + singles:
+    quarters = [[costly[n::4] for n in range(4)]] if len(costly) > MOST_SHARES else []
+    shares = [costly[n::MOST_SHARES] for n in range(min(len(costly), MOST_SHARES))]
+    for own, *others in halves + quarters + ([[[], *shares]] if costly else []):
         first = [site for site in usable if site in own or site not in costly]
         yield [first, *(sorted({*share, *markers}) for share in others)]
 

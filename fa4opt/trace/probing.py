@@ -1,11 +1,13 @@
 """One built kernel on a GPU, with the buffer that its probes write to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from copy import copy
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,8 +15,10 @@ from fa4opt.binary.buffer import HEADER, RECORD_BYTES, Layout
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.program import ends_only
 from fa4opt.binary.reader import Binary
+from fa4opt.binary.sass import call_stacks
 from fa4opt.binary.splice import obstacle, splice, splice_ends
 from fa4opt.build.artifact import Artifact
+from fa4opt.build.builder import cached_artifact
 from fa4opt.core.errors import BadInput, GpuLost, KernelFailed, RunFailed
 from fa4opt.core.records import now
 from fa4opt.device.gpu import Gpu
@@ -28,6 +32,7 @@ from fa4opt.trace.decode import (
     Decoded,
     decode,
     decode_ends,
+    longest_seconds,
     record_counts,
     resolution,
     without_cancelled,
@@ -40,6 +45,7 @@ from fa4opt.workloads.families import family_of
 # A dynamic schedule gives a CTA other tiles on each launch.
 HEADROOM, SPARE_RECORDS = 1.3, 64
 TEST_CAPACITY, TEST_CTAS = 1024, 8  # enough to see every role go round its loop
+LONGEST_SECONDS = 2  # a warp's count wraps at 2^28 records, which takes longer than this
 _serial = count()  # a worker knows a cubin by its path
 
 
@@ -63,6 +69,21 @@ def read_binary(artifact: Artifact, kernel: Kernel) -> Binary:
 @lru_cache(maxsize=8)
 def _binary(cubin: Path, labels: str) -> Binary:
     return Binary(Cubin.read(cubin), Labels.model_validate_json(labels))
+
+
+@contextmanager
+def reading_ahead(
+    kernel: Kernel, workload: Workload, config: Config
+) -> Iterator[Callable[[], object]]:
+    """Reads that variant, if it is built, while a worker starts. Yields what waits for the end."""
+
+    def read() -> None:
+        if artifact := cached_artifact(kernel, workload, config):
+            binary = read_binary(artifact, kernel)
+            _ = binary.program, call_stacks(binary.cubin, binary.code)
+
+    with ThreadPoolExecutor(1) as thread:
+        yield thread.submit(read).exception  # whoever reads it again is told what went wrong
 
 
 class Subject(NamedTuple):
@@ -128,6 +149,7 @@ class Probing:
     def __init__(self, subject: Subject, folder: Path, borrow: bool = False) -> None:
         self.subject, self.gpu, self.binary = subject, subject.gpu, subject.binary
         self._borrow, self._folder = borrow, folder
+        self._checked: frozenset[int] = frozenset()  # sites whose probes were disassembled again
         self.ends_only = False  # probe entry and exit, and no wait
         self._drop_capsule = False  # see `Cubin.without_capsule`
         self.tested: SelfTest | None = None
@@ -135,6 +157,12 @@ class Probing:
         self.layout = Layout(grid=subject.grid, block=subject.block, warp_shift=shift)
         if self.layout.ctas * self.layout.warps >= 2**32:
             raise BadInput("probes number a grid's warps in 32 bits, and this grid has more")
+
+    def of(self, binary: Binary) -> Self:
+        """For the same code with other sites."""
+        other = copy(self)
+        other.binary = binary
+        return other
 
     def _allocate(self, capacity: int = 0, ctas: int = 0) -> None:
         """Room for that many records in each slot of that many CTAs: those of mid-grid, or the
@@ -150,8 +178,15 @@ class Probing:
         if self.ends_only:
             return
         _, buffer, layout = self.run(self.splice(sites))
-        wanted = int(record_counts(buffer, layout).max() * HEADROOM) + SPARE_RECORDS
-        lanes = len(layout.recorded_warps)
+        if (seconds := longest_seconds(buffer, layout)) > LONGEST_SECONDS:
+            raise BadInput(
+                f"a CTA runs for {seconds:.1f} s, and probes can count the records of "
+                f"{LONGEST_SECONDS} s at most. Trace a smaller launch"
+            )
+        self.make_room(int(record_counts(buffer, layout).max() * HEADROOM) + SPARE_RECORDS, budget)
+
+    def make_room(self, wanted: int, budget: int) -> None:
+        lanes = len(self.layout.recorded_warps)
         fitting = (min(budget // lanes, 2**31) - HEADER.itemsize) // RECORD_BYTES  # room is signed
         layout = self.layout.but(capacity=max(1, min(wanted, fitting)))
         ctas = max(1, min(layout.ctas, budget // (lanes * layout.slot_bytes)))
@@ -161,7 +196,9 @@ class Probing:
         if self.ends_only:
             cubin = splice_ends(self.binary, self.layout, self.address, shift)
         else:
-            cubin = splice(self.binary, sites, self.layout, self.address, shift, self._borrow)
+            place, new = (self.layout, self.address, shift), not self._checked.issuperset(sites)
+            cubin = splice(self.binary, sites, *place, self._borrow, check=new or not sites)
+            self._checked = self._checked.union(sites)
         if self._drop_capsule:
             cubin = cubin.without_capsule() or cubin
         (path := self._folder / f"{next(_serial)}.cubin").write_bytes(cubin.data)

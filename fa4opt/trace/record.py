@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from itertools import product, zip_longest
 from pathlib import Path
 
-from fa4opt.binary.list_code import list_code
+from fa4opt.binary.list_code import Counts, list_code
+from fa4opt.binary.marks import read_place
+from fa4opt.binary.reader import PATIENCE
 from fa4opt.core.errors import BadInput, Fa4optError, GpuLost
 from fa4opt.core.stats import Comparison, compare
 from fa4opt.device.runner import GpuRunner
 from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
+from fa4opt.trace.census import as_run, take_census
 from fa4opt.trace.file import MAX_EVENTS
 from fa4opt.trace.model import Call, Level, Trace
 from fa4opt.trace.physics import is_streaming
@@ -38,7 +41,14 @@ class Options:
     rounds: int = 10  # for measuring the overhead; 0 leaves it unknown
     borrow: bool = False
     listing: bool = True  # keep the instructions and their source lines
+    probes: tuple[str, ...] = ()  # lines of source or addresses to probe besides the waits
     whatif: Effort | None = None  # also measure what delays do
+
+    def __post_init__(self) -> None:
+        for text in self.probes:
+            read_place(text)
+        if self.probes and self.level == "grid":
+            raise BadInput("--level grid probes no code, so it takes no --probe")
 
 
 DEFAULT = Options()
@@ -59,11 +69,11 @@ def record_trace(
     trace = record_subject(main := built_subject(runner, workload, config), options, say)
     if len(stages) == 1:
         return trace
-    others, untraced = [], {}
+    others, untraced, plain = [], {}, replace(options, probes=())
     for stage in (name for name in stages if name != MAIN):
         say(f"tracing the {stage} stage")
         try:
-            others.append(record_subject(built_subject(runner, workload, config, stage), options))
+            others.append(record_subject(built_subject(runner, workload, config, stage), plain))
         except GpuLost:
             raise
         except Fa4optError as error:  # the other stages' traces are still worth having
@@ -85,6 +95,9 @@ def _as_stage(trace: Trace, call: Call) -> Trace:
 def record_subject(
     subject: Subject, options: Options = DEFAULT, say: Callable[[str], None] = lambda _: None
 ) -> Trace:
+    say(f"reading {len(subject.binary.code):,} instructions, for at most {PATIENCE} s")
+    if options.probes:
+        subject = subject._replace(binary=subject.binary.with_probes(options.probes))
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
         probing, binary = Probing(subject, Path(folder), options.borrow), subject.binary
         choices = list(plans(binary.program, binary.labels, options.level))
@@ -105,14 +118,23 @@ def record_subject(
         launches, overheads = _timed_launches(probing, choices, options)
         say("recording")
         recordings, traces = [probing.run(launch) for launch in launches], []
+        counts = take_census(probing) if options.listing and options.level == "roles" else {}
     for launch, recording, cost in zip_longest(launches, recordings, overheads):
         trace = probing.trace(launch, recording, options.level, options.max_events // len(launches))
         traces.append(trace.with_cost(cost, cost.ms) if cost else trace)
-    listing = list_code(binary, subject.sources or {}) if options.listing else None
-    trace = replace(traces[0], later=tuple(traces[1:]), listing=listing)
+    trace = replace(traces[0], later=tuple(traces[1:]))
+    if options.listing:
+        trace = _with_listing(trace, subject, counts)
     if options.whatif and subject.stage == MAIN:
         return measure(subject, trace, options.whatif, say=say)
     return trace
+
+
+def _with_listing(trace: Trace, subject: Subject, counts: Counts) -> Trace:
+    listing = list_code(subject.binary, subject.sources or {}, counts)
+    program = as_run(subject.binary, listing) if counts else trace.header.program
+    first, *later = (launch.with_header(program=program) for launch in trace.launches)
+    return replace(first, later=tuple(later), listing=listing)
 
 
 def _timed_launches(

@@ -11,6 +11,7 @@ USEFUL_MARGIN = 0.3  # of a slope; a delay that is too short to give one is pass
 class SourcePlace(Record):
     file: str
     line: int
+    text: str = ""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -4,30 +4,40 @@ Probes measure each wait, and each stretch of work as a whole. Inside a stretch 
 so its cycles are shared out among its instructions by the stall counts that the compiler gave them.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Literal
+from functools import cache, cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from fa4opt.binary.listing import Line, Listing
-from fa4opt.binary.program import Role
+from fa4opt.binary.program import Role, Stretch
 from fa4opt.core.records import Record
 from fa4opt.trace.lanes import Lane, whole_iterations
 from fa4opt.trace.model import Trace
 from fa4opt.trace.spans import KEYS, Kind, in_code_order, kinds_of
+from fa4opt.trace.tables import take
 
 Part = Literal["loop", "outside"]
 Stack = tuple[int, ...]
 
 MOST = 0.75  # a call with this share of the instructions is opened, as it would hide all the rest
+_SHARED = re.compile(r"SYNCS|BAR|WARPGROUP|ARRIVES|\w+MMA")
 NO_LINE = Line(file="", number=0)
 NO_LISTING = (
     "This trace holds no instructions or source text, so only the measured steps are shown, each "
     "with the range of innermost lines that it came from. Older traces and those of a "
     "search lack them. Record it again with `fa4opt trace`."
 )
+
+
+class Use(NamedTuple):
+    """Of a span, in one iteration; or outside the loop, in one tile."""
+
+    cycles: float
+    visits: float
 
 
 class InstructionCost(Record):
@@ -62,18 +72,46 @@ class RoleCode:
         self._own_stack = cache(self._without_helpers)
         self._waits = {listing.waits[site.id] for site in role.waits if site.id in listing.waits}
 
-    def _offsets(self, kind: Kind) -> list[int]:
-        """Empty where the listing lacks a part of the span."""
+    def passes(self, kind: Kind, counted: bool = True) -> dict[int, float]:
+        """How often one visit runs each instruction. Empty if the listing lacks a part of it."""
         blockers = self._listing.waits
         if kind.site:
-            return [blockers[kind.site.id]] if kind.site.id in blockers else []
-        offsets = []
+            return {blockers[kind.site.id]: 1} if kind.site.id in blockers else {}
+        passes: dict[int, float] = {}
         for number, hop in enumerate(kind.hops):
             route = self._routes.get((hop.start, hop.end, hop.work.instructions))
             if not route or (number and hop.start not in blockers):
-                return []
-            offsets += [blockers[hop.start], *route.offsets] if number else route.offsets
-        return offsets
+                return {}
+            passes |= {blockers[hop.start]: 1} if number else {}
+            passes |= route.passes if counted else dict.fromkeys(route.offsets, 1)
+        return passes
+
+    def anywhere(self, stretch: Stretch) -> set[int]:
+        """The instructions on any way between a stretch's ends."""
+        route = self._routes.get((stretch.start, stretch.end, stretch.work.instructions))
+        return {*route.offsets}.union(*(b.offsets for b in route.blocks)) if route else set()
+
+    def own_line(self, offset: int) -> Line:
+        """The line of the role's own code that an instruction comes from."""
+        stack = self._own_stack(offset)
+        return self._line(stack[: self._depth_of(stack, self._opened)])
+
+    def line_to_change(self, offset: int) -> Line:
+        """Waits, signals and products come from code that many callers share, so theirs is the
+        role's own line. For any other instruction it is the innermost that is not a helper's."""
+        opcode = self._listing.instructions[offset].opcode
+        return (
+            self.own_line(offset) if _SHARED.match(opcode) else self._line(self._own_stack(offset))
+        )
+
+    @cached_property
+    def _opened(self) -> set[Stack]:
+        stretches = (self.passes(Kind(hops=(each,))) for each in self._role.stretches)
+        return self._calls_to_open(self._waits.union(*stretches))
+
+    @staticmethod
+    def _depth_of(stack: Stack, opened: Collection[Stack]) -> int:
+        return next((n for n in range(1, len(stack)) if stack[:n] not in opened), len(stack))
 
     def lines(
         self,
@@ -88,20 +126,22 @@ class RoleCode:
         costs: defaultdict[int, float] = defaultdict(float)
         measured = {}
         for key, spent in cycles.items():
-            offsets = self._offsets(kinds[key])
-            stalls = [max(1, self._listing.instructions[at].stall) for at in offsets]
-            each = spent / max(1, sum(stalls))
-            lost += 0 if offsets else spent
-            for at, stall in zip(offsets, stalls, strict=True):
+            stalls = {
+                at: passes * max(1, self._listing.instructions[at].stall)
+                for at, passes in self.passes(kinds[key]).items()
+            }
+            each = spent / max(1e-3, sum(stalls.values()))
+            lost += 0 if stalls else spent
+            for at, stall in stalls.items():
                 costs[at] += each * stall
                 measured[at] = bool(kinds[key].site)
-        around = {at for key in context for at in self._offsets(kinds[key])}
+        around = {at for key in context for at in self.passes(kinds[key])}
         opened = self._calls_to_open(around | costs.keys())
         grouped: defaultdict[Line, list[InstructionCost]] = defaultdict(list)
         for at, cost in costs.items():
             listed = self._listing.instructions[at]
             stack = self._own_stack(at)
-            shown = next((n for n in range(1, len(stack)) if stack[:n] not in opened), len(stack))
+            shown = self._depth_of(stack, opened)
             origin = self._line(stack)
             grouped[self._line(stack[: shown + self._depth])].append(
                 InstructionCost(
@@ -155,11 +195,8 @@ def source_lines(trace: Trace, lanes: Sequence[Lane], depth: int = 0) -> list[So
     found: list[SourceLine] = []
     for role in trace.header.program.roles:
         own = [lane for lane in lanes if lane.role == role.name]
-        parts: dict[Part, tuple[dict[int, float], Collection[int]]] = {
-            "loop": (_loop_cycles(own), trace.probed),
-            "outside": (_outside_cycles(trace, role, own), trace.header.probed),
-        }
-        for part, (cycles, probed) in parts.items():
+        for part, (uses, probed) in spans_by_part(trace, role, own).items():
+            cycles = {key: use.cycles for key, use in uses.items()}
             if trace.listing:
                 found += RoleCode(trace.listing, role, depth).lines(part, cycles, probed)
             else:
@@ -179,26 +216,38 @@ def source_notes(trace: Trace) -> Iterator[str]:
         yield "Some waits had no probe. Their time is counted with the work around them."
 
 
-def _loop_cycles(lanes: Sequence[Lane]) -> dict[int, float]:
-    looping = [lane for lane in lanes if lane.steps]
-    cycles: defaultdict[int, float] = defaultdict(float)
-    for lane in looping:
-        for step in lane.steps:
-            cycles[step.key] += step.cycles / len(looping)
-    return cycles
+def spans_by_part(
+    trace: Trace, role: Role, lanes: Sequence[Lane]
+) -> dict[Part, tuple[dict[int, Use], Collection[int]]]:
+    """The role's spans by key, and the probes that bound them. `lanes` are the role's."""
+    return {
+        "loop": (_in_loop(lanes), trace.probed),
+        "outside": (_outside(trace, role, lanes), trace.header.probed),
+    }
 
 
-def _outside_cycles(trace: Trace, role: Role, lanes: Sequence[Lane]) -> dict[int, float]:
-    """Of the first launch, which probes every wait outside the main loop."""
-    totals, loops = np.zeros(KEYS), {lane.name: lane.loop for lane in lanes}
-    for warp in trace.warps(role.name):
-        spans = warp.spans
-        outside = ~whole_iterations(spans["key"], loops[warp.name])
-        totals += np.bincount(spans["key"][outside], spans["cycles"][outside], minlength=KEYS)
+def sampled_tiles(trace: Trace) -> int:
     sampled = trace.sampled_ctas()
-    tiles = int(np.isin(trace.tiles["cta"], sampled).sum()) or len(sampled)
-    keys = in_code_order(np.flatnonzero(totals).tolist())
-    return {key: float(totals[key]) / (tiles * len(lanes)) for key in keys}
+    return int(np.isin(trace.tiles["cta"], sampled).sum()) or len(sampled)
+
+
+def _in_loop(lanes: Sequence[Lane]) -> dict[int, Use]:
+    looping = [lane for lane in lanes if lane.steps]
+    totals: dict[int, np.ndarray] = {}
+    for step in (step for lane in looping for step in lane.steps):
+        totals[step.key] = totals.get(step.key, 0) + np.array([step.cycles, step.visits])
+    return {key: Use(*(each / len(looping)).tolist()) for key, each in totals.items()}
+
+
+def _outside(trace: Trace, role: Role, lanes: Sequence[Lane]) -> dict[int, Use]:
+    """Of the first launch, which probes every wait outside the main loop."""
+    totals, loops = np.zeros((2, KEYS)), {lane.name: lane.loop for lane in lanes}
+    for warp in trace.warps(role.name):
+        spans = take(warp.spans, ~whole_iterations(warp.spans["key"], loops[warp.name]))
+        totals += [np.bincount(spans["key"], each, KEYS) for each in (spans["cycles"], None)]
+    totals /= sampled_tiles(trace) * max(1, len(lanes))
+    keys = in_code_order(np.flatnonzero(totals[0]).tolist())
+    return {key: Use(*totals[:, key].tolist()) for key in keys}
 
 
 def _whole_spans(

@@ -32,6 +32,11 @@ class Stream(Record):
     work_spread: float  # the most arithmetic on one SM, over the mean
 
     @property
+    def excess_us(self) -> float:
+        """For which keys flow beyond what their bytes must take."""
+        return max(0, self.flowing_us - (self.least_us or self.streaming_us))
+
+    @property
     def total_us(self) -> float:
         return (self.launch_us or 0) + self.span_us
 

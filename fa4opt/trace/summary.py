@@ -8,13 +8,17 @@ from fa4opt.knobs import Config
 from fa4opt.spec import MAIN
 from fa4opt.trace import physics
 from fa4opt.trace.critical_path import PathShare, path_shares
-from fa4opt.trace.findings import Finding, ranked
+from fa4opt.trace.culprits import culprits
+from fa4opt.trace.executed import executed_by_role
+from fa4opt.trace.findings import UNKNOWN, Finding, ranked
 from fa4opt.trace.grid import Grid, analyse_grid
 from fa4opt.trace.lanes import Lane
 from fa4opt.trace.losses import losses
 from fa4opt.trace.merge import merged_lanes
 from fa4opt.trace.model import Call, Counters, Fidelity, Level, Trace
+from fa4opt.trace.placing import placed, with_lines
 from fa4opt.trace.sensitivity import WhatIf
+from fa4opt.trace.stakes import Stakes
 from fa4opt.trace.stream import Stream, analyse_stream
 from fa4opt.trace.weighing import weighed
 
@@ -56,7 +60,15 @@ def summarize(trace: Trace, path: object = "") -> Summary:
     header, lanes, grid = trace.header, merged_lanes(trace), analyse_grid(trace)
     stream, doubts = analyse_stream(trace), list(physics.doubts(header, lanes, grid))
     tensor, own = physics.tensor_share(lanes, grid), Summary.model_fields.keys() - {"fidelity"}
-    findings = ranked(losses(header, lanes, grid, stream, doubts), header.advice)
+    found = list(losses(header, lanes, grid, stream, doubts))
+    if roles := executed_by_role(trace, lanes):
+        lanes = [with_lines(lane, roles) for lane in lanes]
+        found = [placed(loss, roles) for loss in found]
+        if not any(loss.cause in (UNKNOWN, "memory") for loss in found):
+            room, backward = physics.room(header, grid), physics.is_backward(header)
+            for loss in culprits(roles, Stakes(lanes, grid, stream), backward):
+                found.append(loss._replace(share=min(loss.share, room)))
+    findings = ranked(found, header.advice)
     return Summary(
         **{name: value for name, value in header if name in own},
         path=str(path),

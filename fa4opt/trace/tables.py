@@ -1,13 +1,27 @@
 """Tables as dicts of columns, and arithmetic on their intervals. pandas is too slow to import."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
+
+from fa4opt.core.records import Record
 
 Column = np.ndarray
 Table = dict[str, Column]
 Span = TypeVar("Span", bound=tuple)
+
+
+class Percentiles(Record):
+    p50: float
+    p90: float
+    p99: float
+    most: float
+
+    @classmethod
+    def of(cls, values: Column) -> Self:
+        found = np.percentile(values, (50, 90, 99, 100)).round(3).tolist()
+        return cls(**dict(zip(cls.model_fields, found, strict=True)))
 
 
 def take(table: Table, rows: np.ndarray) -> Table:

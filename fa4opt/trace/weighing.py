@@ -16,7 +16,7 @@ def weighed(findings: Sequence[Finding], lanes: Sequence[Lane], whatif: WhatIf) 
         slopes = (site.sure_slope for site in _sites(finding, whatif, workers) if site.is_known)
         return finding.but(slope=max(slopes, default=None))
 
-    return sorted(map(with_slope, findings), key=lambda f: (f.cause != UNKNOWN, -f.worth_pct))
+    return sorted(map(with_slope, findings), key=lambda finding: finding.rank)
 
 
 def _sites(finding: Finding, whatif: WhatIf, workers: set[str]) -> list[Sensitivity]:

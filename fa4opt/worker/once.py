@@ -36,6 +36,8 @@ def captured(variant_json: str) -> None:
     variant = Variant.model_validate_json(variant_json)
     relaunch = Relaunch(read_captured(variant.kernel), variant.library)
     relaunch.restore()
+    relaunch.run(variant.library)  # which leaves L2 as a timed launch finds it
+    relaunch.put_back()
     torch.cuda.synchronize()
     with torch.cuda.profiler.profile():
         relaunch.launch_as_is(variant.library)

@@ -57,3 +57,15 @@ def test_a_kernel_is_diffed_against_itself_in_rounds():
     found, _ = diff_change(WORKLOAD.key, rounds=8, device="cuda")
     assert found.rounds == 8 and abs(found.delta_pct) < 0.5
     assert all(abs(row.delta_us) < 10 * found.a.ms for row in found.roles[-1].phases)  # 1%
+
+
+def test_a_probe_at_a_line_and_the_count_of_branches_change_no_output(runner, kernel):
+    lines = kernel.sources["../lib/softmax.py"].splitlines()
+    line = next(n for n, text in enumerate(lines, 1) if b"return ptx.exp2(x)" in text)
+    options = replace(QUICK, listing=True, probes=(f"softmax.py:{line}",))
+    trace = record_trace(runner, WORKLOAD, kernel.info.plain | FAST, options)
+    assert (trace.fidelity.bit_identical, trace.fidelity.corrupt) == (True, 0)
+    assert trace.listing.counted
+    summary = summarize(trace)
+    assert f"probe softmax.py:{line}" in summary.roles[-1].by_phase()
+    assert all(each.source for each in summary.findings)

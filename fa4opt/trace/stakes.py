@@ -1,0 +1,63 @@
+"""What a launch stands to win if a role spends fewer cycles somewhere."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from fa4opt.trace import physics
+from fa4opt.trace.executed import Executed
+from fa4opt.trace.grid import Grid
+from fa4opt.trace.lanes import Lane
+from fa4opt.trace.source import Part
+from fa4opt.trace.stream import Stream
+
+BEST_PACE = 1.01  # the best loops take this many times their tensor core's cycles
+# A card at its power limit lowers its clock as it gets busier. On an H100, this much is left.
+AFTER_CLOCK = 0.6
+
+
+class Stakes:
+    """Each answer is two shares of the launch: the most that can be won, and what is likely."""
+
+    def __init__(self, lanes: Sequence[Lane], grid: Grid, stream: Stream | None) -> None:
+        self._workers = [lane for lane in lanes if lane.computes and lane.iterations]
+        self._grid, self._stream = grid, stream
+        self.memory_bound = bool(stream and stream.memory_bound)
+
+    def of(self, ran: Executed, part: Part, cycles: float) -> tuple[float, float]:
+        """Of that many cycles in each iteration, or outside the loop in each tile."""
+        share = self._grid.occupied_share * cycles * ran.rates[part]
+        if not self._workers:
+            return 0, 0
+        if self._stream and self.memory_bound:
+            feeds = part == "loop" and self._keeps_pace(ran)
+            share = min(share, self._stream.excess_us / self._stream.total_us) if feeds else 0
+            return share, share
+        if part == "outside":
+            return (share, AFTER_CLOCK * share) if ran.computes else (0, 0)
+        if not ran.computes:
+            cycles = min(cycles, self.starved()) if self._keeps_pace(ran) else 0
+        length = physics.iteration_length(self._workers)
+        needs = physics.pipe_needs(self._workers, self._grid.per_sm)
+        steady = self._grid.occupied_share * fmean(lane.steady_share for lane in self._workers)
+        slack = max(0, length - needs.get("tensor", 0))
+        likely = min(cycles, max(0, length - BEST_PACE * needs.get("tensor", 0)))
+        return steady * min(slack, 2 * cycles) / length, AFTER_CLOCK * steady * likely / length
+
+    def at_the_end(self, cycles: float) -> tuple[float, float]:
+        """Of cycles that only the last CTA spends."""
+        assert self._stream
+        share = min(cycles / self._grid.ghz / 1000, self._stream.ending_us) / self._stream.total_us
+        return share, share
+
+    def starved(self, wait: str | None = None) -> float:
+        """The cycles of an iteration that go to that wait for data, or to any. A late operand holds
+        up every warpgroup, and sends them to the tensor core in a bunch."""
+        steps = self._workers[0].steps if self._workers else ()
+        return len(self._workers) * sum(step.late for step in steps if wait in (None, step.name))
+
+    def _keeps_pace(self, ran: Executed) -> bool:
+        """Whether it computes or loads, once for each iteration of the main loop."""
+        often = 2 * max(e.iterations for e in ran.lanes) > max(e.iterations for e in self._workers)
+        loads = any("load" in name for span in ran.parts["loop"] for name in span.kind.does)
+        stores = any("store" in name for span in ran.parts["loop"] for name in span.kind.does)
+        return often and (ran.computes or (loads and not stores))

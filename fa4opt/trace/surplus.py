@@ -1,0 +1,82 @@
+"""Instructions beyond what attention's arithmetic needs, by the line that they come from."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from fa4opt.binary.listing import Line
+from fa4opt.binary.work import issue_cycles
+from fa4opt.trace.executed import Executed, Op
+from fa4opt.trace.source import Part
+
+FEWEST = 16  # instructions; fewer are bookkeeping, and no work on a fragment
+NARROW = "narrow "
+_MEMORY = ("LDS", "STS", "LDG", "STG")
+_NOT_ARITHMETIC = ("HGMMA", "QGMMA", "HMMA", "WARPGROUP", "SYNCS", "BAR", "LDSM", "STSM", *_MEMORY)
+
+
+class Surplus(NamedTuple):
+    line: Line
+    opcodes: dict[str, float]  # in an iteration, or outside the loop in a tile
+    cycles: float  # for which they hold their pipes
+    keys: set[int]  # of the spans that run them
+
+
+def surplus(ran: Executed, part: Part, backward: bool) -> Iterator[Surplus]:
+    ops = [(op, span.key) for span in ran.parts[part] for op in span.ops]
+    if not (allowed := _needs(ran, [op for op, _ in ops], part, backward)):
+        return
+    lines: defaultdict[Line, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    keys = defaultdict(set)
+    for op, key in ops:
+        if name := _counted_as(op):
+            lines[line := ran.code.line_to_change(op.offset)][name] += op.passes
+            keys[line].add(key)
+
+    def oddness(line: Line) -> float:
+        return sum(max(0, n - allowed[name]) for name, n in lines[line].items())
+
+    # What is needed goes first to the lines that do nothing else.
+    beyond = {}
+    for line in sorted(lines, key=lambda each: (oddness(each), -sum(lines[each].values()))):
+        more = {name: n - allowed[name] for name, n in lines[line].items()}
+        allowed.update({name: -min(n, allowed[name]) for name, n in lines[line].items()})
+        beyond[line] = {name: n for name, n in more.items() if n >= FEWEST / 2}
+    for line, opcodes in beyond.items():
+        if line.file and sum(opcodes.values()) >= FEWEST:
+            # A multiply and an add stand in for an FFMA that is missing.
+            fused = min(allowed["FFMA"], opcodes.get("FMUL", 0), opcodes.get("FADD", 0))
+            cycles = sum(n * _cost(name) for name, n in opcodes.items()) - fused
+            yield Surplus(line, dict(Counter(opcodes).most_common()), cycles, keys[line])
+
+
+def _needs(ran: Executed, ops: Sequence[Op], part: Part, backward: bool) -> Counter[str]:
+    """By opcode. Every score ends in a conversion, and so does every element of the output."""
+    counts: Counter[str] = Counter()
+    for op in ops:
+        counts.update({op.name: op.passes})
+    scores = min(counts["MUFU.EX2"], counts["F2FP"] * (1 if backward else 2))
+    if part == "loop" and not scores:
+        return Counter()
+    needs = Counter({"FFMA": scores, "FADD": scores, "MUFU.EX2": scores, "FMNMX": scores})
+    capped = counts["MUFU.TANH"]
+    needs.update({"F2FP": counts["F2FP"], "MUFU.TANH": capped, "FMUL": capped})
+    if backward:
+        needs.update({"FMUL": scores + capped, "FFMA": capped, "clamp": capped})
+    if part == "outside":  # a mask, and an output that is cleared, scaled and stored
+        output = max(0, 2 * counts["F2FP"] - scores * (2 if backward else 1))
+        needs.update({"FSEL": scores, "ISETP": scores, "FMUL": output})
+        needs.update(dict.fromkeys(("MOV", "CS2R", "IMAD"), output))
+    return needs
+
+
+def _counted_as(op: Op) -> str | None:
+    if op.name in _MEMORY and not op.opcode.endswith((".64", ".128")) and ".128." not in op.opcode:
+        return NARROW + op.name
+    if op.name == "FMNMX" and not op.text.split(", ")[2].lstrip("-|").startswith("R"):
+        return "clamp"  # against a constant, so it is no part of the search for a maximum
+    return None if op.name in _NOT_ARITHMETIC else op.name
+
+
+def _cost(name: str) -> float:
+    return issue_cycles("FMNMX" if name == "clamp" else name.removeprefix(NARROW))
