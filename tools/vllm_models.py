@@ -8,10 +8,12 @@ model with a wrong mask. It needs an H100, and vLLM and fa4opt in one environmen
 import argparse
 import copy
 import json
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +85,7 @@ KINDS = {
 def write_model(name: str, folder: Path) -> Any:
     """Saves the model in bf16, and returns it in float32 with the same weights."""
     import torch
+    from safetensors.torch import load, save_file
 
     torch.manual_seed(0)
     model = KINDS[name].model().eval().requires_grad_(False)
@@ -92,6 +95,10 @@ def write_model(name: str, folder: Path) -> Any:
             weight.normal_(std=gain * weight.shape[1] ** -0.5)
         weight.copy_(weight.bfloat16())
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
+    # Transformers no longer writes the name under which vLLM 0.26 looks for a tower's weights.
+    weights = load((file := folder / "model.safetensors").read_bytes())
+    rename = partial(re.sub, r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.")
+    save_file({rename(title): each for title, each in weights.items()}, file, {"format": "pt"})
     return model
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from fa4opt.core.errors import BadInput
 from fa4opt.huggingface.pattern import Parts
-from fa4opt.huggingface.step import can_read, once, require
+from fa4opt.huggingface.step import can_read, counts_up_to, once, require
 
 Tensor = torch.Tensor
 _WAY_OUT = "Pass `position_ids` and use_cache=False, and no `attention_mask`."
@@ -70,8 +70,7 @@ def find(options: dict[str, Any], q: Tensor, keys: int, causal: bool, parts: Par
 
 def _from_starts(starts: Tensor, key_starts: Tensor, q: Tensor) -> Documents:
     starts, (batch, length) = starts.to(q.device), q.shape[:2]
-    tokens = torch.arange(batch * length, dtype=starts.dtype, device=q.device).view(batch, length)
-    numbers = torch.searchsorted(starts, tokens, right=True)
+    numbers = counts_up_to(starts, batch * length).view(batch, length)
     rises = (starts[0] == 0) & (starts.diff() >= 0).all() & (starts[-1] == batch * length)
     require(
         rises

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from fa4opt.huggingface.pattern import Parts
-from fa4opt.huggingface.step import can_read, once, require
+from fa4opt.huggingface.step import can_read, counts_up_to, once, require
 
 Tensor = torch.Tensor
 Varlen = Callable[..., Any]
@@ -79,8 +79,7 @@ def _sorted(numbers: Tensor, chosen: Tensor | None, count: int) -> Rows:
     order, length = None, numbers.shape[1]
     if chosen is not None:
         numbers, order = torch.where(chosen, numbers, count).flatten().sort(stable=True)
-    wanted = torch.arange(count + 1, device=numbers.device)
-    starts = torch.searchsorted(numbers.flatten().contiguous(), wanted, out_int32=True)
+    starts = counts_up_to(numbers.flatten() + 1, count + 1).int()
     return Rows(order, starts, max(1, int(starts.diff().max())) if can_read(starts) else length)
 
 
@@ -165,8 +164,7 @@ def decode(varlen: Varlen, q: Tensor, k: Tensor, v: Tensor, sinks: Any, mask: Te
 
 
 def _pages(seen: Tensor, batch: int, apart: int) -> tuple[Tensor, Tensor]:
-    counts = seen.expand(batch, -1).cumsum(1)
-    ranks = torch.arange(seen.shape[1], device=seen.device).repeat(batch, 1)
-    places = torch.searchsorted(counts, ranks, right=True).clamp(max=seen.shape[1] - 1)
+    seen = seen.expand(batch, -1)
+    places = (~seen).int().argsort(dim=1, stable=True)
     firsts = torch.arange(batch, device=seen.device)[:, None] * apart
-    return (places + firsts).int(), counts[:, -1].int()
+    return (places + firsts).int(), seen.sum(1).int()

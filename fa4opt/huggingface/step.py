@@ -42,3 +42,9 @@ def require(holds: torch.Tensor, complaint: str) -> None:
         torch._assert_async(holds, complaint)
     elif not holds:
         raise BadInput(complaint)
+
+
+def counts_up_to(values: torch.Tensor, size: int) -> torch.Tensor:
+    """How many are at most 0, 1, and so on. PyTorch 2.11 cannot compile every `searchsorted`."""
+    places = values.long().clamp(0, size)
+    return places.new_zeros(size + 1).scatter_add(0, places, torch.ones_like(places)).cumsum(0)[:-1]

@@ -141,7 +141,8 @@ def test_documents_that_a_graph_cannot_keep_apart_trip_an_assertion():
     code = f"from {__name__} import run_unstated_documents as run; run()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200)
     said = done.stdout + done.stderr
-    assert done.returncode and "one document: True" in said and "two documents:" not in said, said
+    assert done.returncode and done.stdout.startswith("one document: True"), said
+    assert "two documents:" not in done.stdout
     assert "packed documents need `cu_seq_lens_q`" in said
 
 
