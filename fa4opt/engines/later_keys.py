@@ -81,9 +81,8 @@ def attend_around(
 def _attend_backwards(operands: Any, starts: Tensor, longest: int, options: Any) -> Any:
     others = (starts.diff() - 1).clamp(min=0)  # with one key fewer, no query sees its own
     sizes = longest, starts, longest, starts, others
-    return flash_attn_varlen_func(
-        *operands, *sizes, causal=True, return_softmax_lse=True, **options
-    )
+    q, k, v = operands
+    return flash_attn_varlen_func(q, k, v, *sizes, causal=True, return_softmax_lse=True, **options)
 
 
 def _picked(tensor: Tensor, index: Any) -> Tensor:

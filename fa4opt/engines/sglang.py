@@ -114,11 +114,11 @@ class Backend(FlashAttentionBackend):
         if not (batch.forward_mode.is_extend() and batch.extend_seq_lens_cpu and batch.mm_inputs):
             return None
         spans = [
-            (request, *span)
+            (request, first, last)
             for request, inputs in enumerate(batch.mm_inputs)
             for item in (inputs.mm_items if inputs else ())
             if item.is_image()
-            for span in item.offsets
+            for first, last in item.offsets
         ]
         queries = np.array(batch.extend_seq_lens_cpu)
         keys = queries + batch.extend_prefix_lens_cpu
@@ -135,7 +135,7 @@ class Backend(FlashAttentionBackend):
         arguments["return_softmax_lse"] = with_lse = wants_lse or self._images is not None
         result = flash_attn_with_kvcache(**arguments)
         out, lse = result if with_lse else (result, None)
-        if self._images is not None:
+        if self._images is not None and lse is not None:
             names = "softmax_scale", "softcap", "num_splits"
             options = {name: arguments[name] for name in names}
             options |= {n: arguments[n][0] for n in ("k_descale", "v_descale") if n in arguments}

@@ -325,7 +325,7 @@ class Attention(AttentionImpl):
             is_wider = 0 < self.features.window < images.longest
             if is_wider and not layer.mm_prefix_clamp_sliding_window:
                 refuse({"an image that is longer than the window, and is not cut to it": True})
-            add_images(*result, q, cache, step.block_table, images, **options)
+            add_images(result[0], result[1], q, cache, step.block_table, images, **options)
         if written is not out:
             out.copy_(written)
 

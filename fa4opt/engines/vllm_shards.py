@@ -42,7 +42,7 @@ class Shards(NamedTuple):
         options = options | {"return_softmax_lse": True}
         everyone = group.all_gather(q.contiguous(), dim=1)
         part, part_lse = flash_attn_varlen_func(
-            *(everyone, *cache, longest, starts, step.max_seq_len),
+            *(everyone, cache[0], cache[1], longest, starts, step.max_seq_len),
             seqused_k=step.cached_here,
             block_table=step.block_table,
             **options,
@@ -51,7 +51,7 @@ class Shards(NamedTuple):
         combine = theirs.dcp_a2a_lse_reduce if by_pairs else theirs.cp_lse_ag_out_rs
         earlier, earlier_lse = combine(part, part_lse.T, group, return_lse=True)
         new, new_lse = flash_attn_varlen_func(
-            q, *own, longest, starts, longest, starts, causal=True, s_aux=sinks, **options
+            q, own[0], own[1], longest, starts, longest, starts, causal=True, s_aux=sinks, **options
         )
         # With no cached key on any GPU, vLLM's sum of log-sum-exps need not be -inf.
         earlier_lse = earlier_lse.T.nan_to_num(-torch.inf, -torch.inf, -torch.inf)

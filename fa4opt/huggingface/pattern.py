@@ -60,12 +60,15 @@ class Pattern(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         first, kwargs = args[0], kwargs or {}
         moves = func is _ATEN._to_copy.default and kwargs.get("dtype") in (None, torch.bool)
         if (moves or func is _ATEN.detach.default) and first.written is None:
             *tensors, form = parts_of(first)
-            return Pattern(*(each.to(kwargs.get("device")) for each in tensors), tuple(form))
+            real, cuts, joins, places = (each.to(kwargs.get("device")) for each in tensors)
+            return Pattern(real, cuts, joins, places, tuple(form))
         args, kwargs = tree_map_only(Pattern, _written, (args, kwargs))
         return func(*args, **kwargs)
 

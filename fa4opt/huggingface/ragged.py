@@ -90,7 +90,8 @@ def _spans(joins: Tensor, real: Tensor, count: int) -> Rows:
     numbers = (chosen & ~joined.flip(0, 1)).flatten().cumsum(0).view_as(joins) - 1
     count = max(1, int(numbers[-1, -1]) + 1) if can_read(joins) else count
     order, starts, longest = _sorted(numbers, chosen & real.flip(0, 1), count)
-    return Rows(joins.numel() - 1 - order, starts, longest)  # type: ignore[operator]
+    assert order is not None
+    return Rows(joins.numel() - 1 - order, starts, longest)
 
 
 def attend_requests(
@@ -114,7 +115,7 @@ def attend_requests(
             own = k[:, parts.places], v[:, parts.places]
         operands = spans.of(q), spans.of(own[0]), spans.of(own[1])
         others = (spans.starts.diff() - 1).clamp(min=0)  # this leaves out each query's own key
-        options = {"seqused_k": others, "return_lse": True}
+        options: dict[str, Any] = {"seqused_k": others, "return_lse": True}
         later, later_lse = _call(
             varlen, *operands, spans, spans, True, max(form.reach, 0), **options
         )

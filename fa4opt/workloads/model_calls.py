@@ -84,7 +84,8 @@ def register() -> None:
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **named: Any) -> Tensor:
     """The tensor is only a token, by which the attention knows the mask again."""
-    token = torch.ones(named["batch_size"], 1, named["q_length"], named["kv_length"], dtype=bool)
+    size = named["batch_size"], 1, named["q_length"], named["kv_length"]
+    token = torch.ones(size, dtype=torch.bool)
     kind = _kind_of(mask_function, local_size or 0, named["kv_length"])
     _notes.get().masks.append((token, kind))
     return token

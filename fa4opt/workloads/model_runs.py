@@ -202,8 +202,8 @@ def _observe_by_layer(model_class: Any, config: Any, keys: dict[str, Any]) -> Ob
     if not 0 < len(kinds) <= MAX_KINDS_OF_LAYER:
         raise BadInput(f"per_layer_config must leave 1 to {MAX_KINDS_OF_LAYER} kinds of attention")
     shared, calls = {key: each for key, each in keys.items() if key != "per_layer_config"}, []
-    for own, layers in kinds.items():
-        found = _run(model_class, _config_of(shared | json.loads(own)))
+    for kind, layers in kinds.items():
+        found = _run(model_class, _config_of(shared | json.loads(kind)))
         if any(each.layer is None for each in found.text):
             raise BadInput("it has a per_layer_config, but its model does not number its layers")
         calls += [each for each in found.text if each.layer in layers]

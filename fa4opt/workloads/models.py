@@ -290,8 +290,8 @@ def _in_chunks(queries: int, keys: int, chunk: int) -> Iterator[Request]:
 def _tower(calls: Sequence["Seen"], dtype: str, tp: int, images: int) -> Mix:
     """A layer that attends within windows of an image makes a call for each, and gets one batch."""
     mix, by_module = Mix(), defaultdict(list)
-    for call in calls:
-        by_module[call.module].append(call)
+    for seen in calls:
+        by_module[seen.module].append(seen)
     for parts in by_module.values():
         first = parts[0]
         shared = tp if first.kv_heads % tp == 0 else 1  # or else each GPU holds the whole tower

@@ -224,7 +224,7 @@ def test_an_encoder_sees_both_ways(backend, config, window):
 def test_chunked_local_attention_runs_as_vllm_s_virtual_requests(backend, config, monkeypatch):
     from vllm.model_executor.layers.attention import chunked_local_attention as local
 
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr("vllm.utils.torch_utils.PIN_MEMORY", False)
     layer = layer_of(backend, config)
     builder = builder_of(local.create_chunked_local_attention_backend(backend, 16), config, layer)
     assert_step(layer, builder, lambda _, q, k: (k <= q) & (k // 16 == q // 16), MIXED[:3])
