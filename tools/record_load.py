@@ -25,8 +25,8 @@ from fa4opt.workloads.traffic import Traffic
 
 Axes = dict[str, tuple[Value, ...]]
 
-DECODE: Axes = {"tile_n": (64, 128), "kv_stages": (2, 3), "head_team": (1, 2, 4, 8)}
-PREFILL: Axes = {"tile_m": (128, 192), "tile_n": (96, 128), "l2_group_mb": (8, 16)}
+DECODE: Axes = {"tile_n": (64, 128), "kv_stages": (2, 3), "least_share_keys": (128, 256, 512)}
+PREFILL: Axes = {"share_cost": (50, 70, 100), "split_keys": (256, 1024), "lead_keys": (256, 1024)}
 
 
 def _axis(knob: Knob, start: Value, values: tuple[Value, ...]) -> Knob:
@@ -47,11 +47,17 @@ def record(runner: GpuRunner, tuned: LoadClass) -> ClassPool:
     grid = [dict(zip(names, row, strict=True)) for row in rows]
     grid = [values for values in grid if kernel.allows(workload, default | values)]
     runner.builder.prefetch(kernel, workload, [default | values for values in grid])
-    reports = [runner.gate(workload, default | values, thorough=False) for values in grid]
+    variants = [runner.variant(workload, default | values) for values in grid]
+    first = {each.library: each for each in reversed(variants)}  # of each binary
+    reports = [
+        runner.gate(workload, each.config, thorough=False)
+        if each is first[each.library]
+        else runner.check_target(workload, each.config)
+        for each in variants
+    ]
     if failures := [report.failure for report in reports if report.failure]:
         raise SystemExit(f"{tuned.name} fails the gate: {failures[0]}")
 
-    variants = [runner.variant(workload, default | values) for values in grid]
     copy = runner.variant(workload, default).but(instance=1)
     timed = runner.gpu.time_batches([*variants, copy], sample.batches, ROUNDS)
     unseen = runner.gpu.time_batches(variants, [*map(parse_workload, tuned.unseen)], UNSEEN_ROUNDS)
@@ -86,10 +92,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("config", "traffic", "out"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
     coverage = read_mix(
-        [], model=Model(options.config, traffic=Traffic(options.traffic))
+        [], model=Model(options.config, options.tp, traffic=Traffic(options.traffic))
     ).coverage()
     kernel = Kernel.here("serving")
     options.out.mkdir(parents=True, exist_ok=True)

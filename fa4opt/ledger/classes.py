@@ -58,6 +58,11 @@ class LoadClass(Record):
             batches = {each: n for each, n in calls.items() if isinstance(each, Batch)}
             parts = split(batches) if batches else None
             classes.append(cls._of(shares, kernel_of(next(iter(calls))), parts))
+        if coverage.basis != "GPU time" and all(each.unseen for each in classes):
+            # A roofline leaves out the launch, which is most of a small step's time.
+            times = [each.weight * (each.floor_us or 0) for each in classes]
+            scaled = (coverage.share * time / sum(times) for time in times)
+            classes = [c.but(share=share) for c, share in zip(classes, scaled, strict=True)]
         return tuple(sorted(classes, key=lambda each: -each.share))
 
     @classmethod

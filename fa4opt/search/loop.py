@@ -19,7 +19,7 @@ FEWEST_TRIALS = 8  # for a cheap shape: enough for its seeds and its findings
 EVEN_SHARE = 0.1  # of the time, which is shared equally whatever the shapes cost
 # Shares of a shape's time that lie above the floor: until it is measured, and however near it is.
 USUAL_GAP, LEAST_GAP = 0.2, 0.08
-FEWEST_SECONDS = 20  # of a thread. With fewer, a class would get no further than its first compile
+FEWEST_SECONDS = 10  # of a thread. With fewer, a class would get no further than its first compile
 
 
 @dataclass(frozen=True)
