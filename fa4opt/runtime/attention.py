@@ -11,6 +11,8 @@ from fa4opt.knobs import Value
 from fa4opt.runtime.arguments import knob_words, real_number, scale_of, whole_number
 from fa4opt.runtime.call import UNBOUNDED, Call, Options
 from fa4opt.runtime.dispatch import attend
+from fa4opt.runtime.variants import with_functions
+from fa4opt.variants.tracing import Function
 
 
 def attention(
@@ -28,6 +30,8 @@ def attention(
     deterministic: bool = False,
     dropout_p: float = 0.0,
     bias: None = None,
+    score_mod: Function | None = None,
+    mask_mod: Function | None = None,
 ) -> Any:
     """Attention on (batch, length, heads, head size) tensors.
 
@@ -38,6 +42,9 @@ def attention(
     Under the causal mask, a query sees only `window` keys, its own included. `softcap` turns each
     scaled score s into softcap * tanh(s / softcap). `sinks` holds one logit for each head, which
     joins the softmax's denominator and the log-sum-exp.
+
+    `score_mod(score, b, h, q_idx, kv_idx)` changes each scaled score, and `mask_mod(b, h, q_idx,
+    kv_idx)` says whether it is seen, as in FlexAttention. `causal` and `window` apply as well.
 
     Gradients flow from both results to `q`, `k`, `v` and `sinks`. They have the same bits on every
     run with `deterministic`, or under `torch.use_deterministic_algorithms`. `dropout_p` and `bias`
@@ -53,7 +60,10 @@ def attention(
         options = _USUAL[bool(causal), bool(return_lse), bool(deterministic)]
     else:
         options = _options(causal, return_lse, deterministic, window, softcap, config)
-    out, lse = attend(Call(options, scale_of(softmax_scale), q, k, v, sinks))
+    call = Call(options, scale_of(softmax_scale), q, k, v, sinks)
+    if score_mod is not None or mask_mod is not None:
+        call = with_functions(call, score_mod, mask_mod)
+    out, lse = attend(call)
     return (out, lse) if return_lse else out
 
 

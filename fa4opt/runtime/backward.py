@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from fa4opt.runtime import launchers, tensors
 from fa4opt.runtime.call import Call, features_of, is_empty, max_queries, request_count
+from fa4opt.runtime.captured import captured_reader
 from fa4opt.runtime.layouts import once_for_layout
 from fa4opt.runtime.packing import Launch
 from fa4opt.runtime.profiling import is_profiling, recorded_backward
@@ -47,6 +48,9 @@ def _prepare(first: Call, deterministic: bool) -> Backward:
     launch, device = _launcher(first, deterministic), first.q.device
     usual_scale, operands = first.q.shape[-1] ** -0.5, (first.q, first.k, first.v)
     new_dq, new_dk, new_dv = (tensors.allocator(t.shape, t.dtype, device) for t in operands)
+    # `_covering_starts` puts two requests ahead, and with lengths one after each.
+    spare = 0 if first.query_starts is None else 2
+    captured = captured_reader(first, skipped=spare, halvings=int(first.key_lengths is not None))
 
     def run(call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any) -> list[Tensor]:
         dq, dk, dv = new_dq(), new_dk(), new_dv()
@@ -62,7 +66,8 @@ def _prepare(first: Call, deterministic: bool) -> Backward:
             starts, overlap = _covering_starts(call)
             lse = lse.masked_fill(overlap, torch.nan)
         with recorded_backward(call, deterministic, d_lse) if is_profiling() else nullcontext():
-            launch(q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, sinks, d_sinks, *starts)
+            last = *starts, *captured(call)
+            launch(q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, sinks, d_sinks, *last)
         dq = dq if sign > 0 else dq.mul_(sign)
         return [dq, dk, dv] if d_sinks is None else [dq, dk, dv, d_sinks.to(call.sinks)]
 

@@ -1,11 +1,12 @@
 """The one record of a call, to which every public function translates its arguments."""
 
+import json
 from typing import Any, NamedTuple
 
 import torch
 
 from fa4opt.core.dtypes import SIXTEEN_BIT
-from fa4opt.core.errors import BadInput
+from fa4opt.variants.builtin import window_numbers, within_window
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.quantizing import E4M3
 
@@ -29,6 +30,8 @@ class Options(NamedTuple):
     same_key_length: int | None = None  # in place of `key_lengths`
     idle_sms: int = 0
     knobs: str = ""  # `knob=value` words, which override the tuned config
+    variant: str = ""  # the name of the program of a mask or score function
+    numbers: str = "[]"  # those that it reads, in JSON
 
 
 class Call(NamedTuple):
@@ -53,8 +56,10 @@ class Call(NamedTuple):
     new_v: Tensor | None = None
     new_starts: Tensor | None = None
 
+    captured: tuple[Tensor, ...] = ()  # what the variant reads; it stays the last field
 
-TENSOR_FIELDS = Call._fields[2:]
+
+TENSOR_FIELDS = Call._fields[2:-1]
 DIFFERENTIABLE = ("q", "k", "v", "sinks")  # they come first among the tensors
 
 _STARTS = {"query_starts": "cu_seqlens_q", "key_starts": "cu_seqlens_k"}
@@ -77,7 +82,7 @@ CACHE_CALLERS = ("fa2_cache", "fa3_cache")
 
 
 def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
-    return call[2:]
+    return call[2:-1]
 
 
 def given_tensors(call: Call) -> dict[str, Any]:
@@ -121,19 +126,29 @@ def output_dtype(q: Tensor) -> torch.dtype:
 
 
 def mask_of(call: Call) -> tuple[bool, int]:
-    """Whether the mask is causal, and its window with the query's own key counted, or 0."""
+    """Whether the mask is causal, and its window with the query's own key counted, or 0. A window
+    that reaches past that key is left to the variant."""
+    return _plain_mask(call) or (False, 0)
+
+
+def _plain_mask(call: Call) -> tuple[bool, int] | None:
     options = call.options
     window = 0 if options.left >= UNBOUNDED else options.left + 1
     if options.causal or options.right == 0:
         return True, window
     if options.right >= max_queries(call) - 1 and not window:  # the first query sees the last key
         return False, 0
-    if max_queries(call) <= 1:  # no key comes after a lone query's own
-        return True, window
-    raise BadInput(
-        "fa4opt.flash does not support a `window_size` that reaches past the query's own key. "
-        "Pass causal=True, or 0 as its right side."
-    )
+    return (True, window) if max_queries(call) <= 1 else None  # no key is after a lone query's
+
+
+def variant_of(call: Call) -> tuple[str, tuple[int | float, ...]]:
+    """Its name, which is empty if there is none, and its numbers."""
+    options = call.options
+    numbers = tuple(json.loads(options.numbers)) if options.variant else ()
+    if _plain_mask(call):
+        return options.variant, numbers
+    name = within_window(options.variant, len(numbers))
+    return name, numbers + window_numbers(options.left, options.right)
 
 
 def features_of(call: Call) -> Features:
@@ -155,4 +170,5 @@ def features_of(call: Call) -> Features:
         softcap=options.softcap,
         lse=options.lse,
         batch_invariant=options.batch_invariant,
+        variant=variant_of(call)[0],
     )

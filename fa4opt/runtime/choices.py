@@ -51,6 +51,9 @@ class AsRagged(NamedTuple):
 
 
 def choose_dense(shape: Shape, card: Card, overrides: Overrides = ()) -> Choice | AsRagged:
+    if shape.variant:
+        is_step = shape.seqlen_q <= EXACT_QUERIES
+        return as_ragged(shape) if is_step else _choose_variant(shape, card, overrides)
     kernel, ragged = card.kernel, ragged_kernel(card.kernel.arch, shape.dtype)
     if kernel.takes(shape):
         config, entry = tuned.choose(kernel, shape, card.name, card.tuned_file)
@@ -70,6 +73,8 @@ def choose_dense(shape: Shape, card: Card, overrides: Overrides = ()) -> Choice 
 
 def choose_ragged(batch: Batch, card: Card, overrides: Overrides = ()) -> Choice | None:
     """None means that flash-attn-4 itself takes the ragged calls on this card."""
+    if batch.variant:
+        return _choose_variant(batch, card, overrides)
     kernel = ragged_kernel(card.kernel.arch, batch.dtype)
     if kernel is None and batch.dtype == "fp8":
         raise BadInput(f"there is no FP8 kernel for {card.kernel.arch}; it needs a Hopper GPU")
@@ -81,7 +86,28 @@ def choose_ragged(batch: Batch, card: Card, overrides: Overrides = ()) -> Choice
     return Choice(kernel, batch, _overridden(kernel, batch, config, overrides))
 
 
+def _choose_variant(workload: Shape | Batch, card: Card, overrides: Overrides = ()) -> Choice:
+    kernel = _variant_kernel(workload.variant, workload.backward)
+    try:
+        kernel.require_arch(card.kernel.arch)
+        kernel.require_supported(workload)
+    except BadInput as error:
+        raise BadInput(
+            f"with a mask or score function, ALiBi or a two-sided window, {error}"
+        ) from None
+    config, entry = tuned.choose(kernel, workload, card.name, card.tuned_file)
+    config = _overridden(kernel, workload, config, overrides)
+    return Choice(kernel, workload, config, None if overrides else entry)
+
+
+@cache
+def _variant_kernel(variant: str, backward: bool) -> Kernel:
+    return kernel_for([Shape(1, NOMINAL_KEYS, NOMINAL_KEYS, variant=variant, backward=backward)])
+
+
 def choose_backward(workload: Shape | Batch, card: Card) -> Choice:
+    if workload.variant:
+        return _choose_variant(workload, card)
     kernel = backward_kernel(card.kernel.arch)
     kernel.require_arch(card.kernel.arch)
     kernel.require_supported(workload)

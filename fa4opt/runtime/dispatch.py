@@ -45,7 +45,7 @@ def _cast(call: Call) -> Call:
         return call
     dtype = torch.get_autocast_dtype("cuda")
     cast = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype)}
-    return Call(call.options, call.scale, **given_tensors(call) | cast)
+    return Call(call.options, call.scale, **given_tensors(call) | cast, captured=call.captured)
 
 
 def _needs_gradients(call: Call) -> bool:
@@ -69,7 +69,7 @@ def _attend_with_gradients(call: Call) -> tuple[Tensor, Tensor]:
         if k.ndim == 4:
             given |= {"k": k.flatten(0, 1), "v": call.v.flatten(0, 1)}
             given["key_starts"] = steps * k.shape[1]
-    ordered = Call(Options(**options), call.scale, **given)
+    ordered = Call(Options(**options), call.scale, **given, captured=call.captured)
     out, lse = operators.apply(ordered, trains=True)
     if out.ndim < q.ndim:
         out = out.unflatten(0, q.shape[:2])

@@ -16,6 +16,7 @@ from fa4opt.runtime.call import (
     request_count,
     result_sizes,
 )
+from fa4opt.runtime.captured import captured_reader
 from fa4opt.runtime.choices import AsRagged
 from fa4opt.runtime.lasting import progression
 from fa4opt.runtime.layouts import checked_features, once_for_layout
@@ -92,10 +93,11 @@ def _choose(call: Call, features: Features) -> Launch:
         shape = Shape.of(features, requests, q.shape[1], k.shape[1])
         found = launchers.dense_launcher(shape, q.device, options.knobs)
     if not isinstance(found, AsRagged):
-        return _dense(found)
+        return _dense_variant(found, captured_reader(call)) if features.variant else _dense(found)
     bound = launchers.ragged_launcher(found, q.device, options.knobs, options.idle_sms)
     keys = capacity(call) if options.same_key_length is None else options.same_key_length
-    return _ragged(bound if q.ndim == 3 else packing.with_dense_queries(bound), requests, keys)
+    bound = bound if q.ndim == 3 else packing.with_dense_queries(bound)
+    return _ragged(bound, requests, keys, captured_reader(call) if features.variant else None)
 
 
 def _fill_without_keys(
@@ -121,7 +123,15 @@ def _dense(bound: Launch) -> Launch:
     return run
 
 
-def _ragged(bound: Launch, requests: int, same_length: int) -> Launch:
+def _dense_variant(bound: Launch, captured: Any) -> Launch:
+    def run(q: Any, k: Any, v: Any, out: Any, lse: Any, scale: float, _: Any, call: Call) -> None:
+        sinks = None if call.sinks is None else tensors.as_floats(call.sinks)
+        bound(q, k, v, out, lse, scale, sinks, *captured(call))
+
+    return run
+
+
+def _ragged(bound: Launch, requests: int, same_length: int, captured: Any) -> Launch:
     """Brings each layout of keys to one of the two that the kernel takes: packed, or paged."""
 
     def run(
@@ -152,6 +162,7 @@ def _ragged(bound: Launch, requests: int, same_length: int) -> Launch:
             None if call.sinks is None else tensors.as_floats(call.sinks),
             *_descales(call, requests),
             call.out is None and query_starts is not None,  # whether to clear the padding rows
+            *(captured(call) if captured else ()),
         )
 
     return run

@@ -2,6 +2,7 @@
 
 Going through one costs about 20 µs, so eager calls do that only where something watches for them.
 An operator takes a call as the names of its tensors, its scale, its options and those tensors.
+Any that a variant reads come after them, with no names.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,8 @@ _CALL = f"Tensor[] tensors, str fields, float? scale, bool trains, {_OPTIONS}"
 
 
 def _call_of(tensors: Sequence[Tensor], fields: str, scale: Any, _: bool, *options: Any) -> Call:
-    return Call(Options(*options), scale, **dict(zip(fields.split(), tensors, strict=True)))
+    given = dict(zip(fields.split(), tensors, strict=False))
+    return Call(Options(*options), scale, **given, captured=tuple(tensors[len(given) :]))
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -136,8 +138,9 @@ def apply(call: Call, trains: bool) -> tuple[Tensor, Tensor]:
         names = ["out"] if call.new_k is None else ["out", "k", "v"]
         written = [given.pop(name) for name in names]
         fields = " ".join([*names, *given])
-        return written[0], _writing_form(written, list(given.values()), fields, *settings)
-    fields, tensors = " ".join(list(given)), list(given.values())
+        read = [*given.values(), *call.captured]
+        return written[0], _writing_form(written, read, fields, *settings)
+    fields, tensors = " ".join(list(given)), [*given.values(), *call.captured]
     if _is_unwatched(call.q, call.k, call.v):
         return _Direct.apply((fields, *settings), *tensors)
     return forward_operator(tensors, fields, *settings)
@@ -146,7 +149,8 @@ def apply(call: Call, trains: bool) -> tuple[Tensor, Tensor]:
 def apply_backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
     """Run the backward pass of a checked call by itself."""
     given = given_tensors(call)
-    arguments = list(given.values()), " ".join(list(given)), call.scale, True, *call.options
+    tensors = [*given.values(), *call.captured]
+    arguments = tensors, " ".join(list(given)), call.scale, True, *call.options
     run: Any = _backward if _is_unwatched(d_out, out, call.q, call.k, call.v) else backward_operator
     return run(out, lse, d_out, None, *arguments)
 

@@ -4,13 +4,13 @@ An eager call goes through no operator, so the profiler would see only its kerne
 are recorded in the orders that `workloads/signatures.py` expects.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
 
 import torch
 
-from fa4opt.runtime.call import DIFFERENTIABLE, UNBOUNDED, Call, mask_of, max_queries
+from fa4opt.runtime.call import DIFFERENTIABLE, UNBOUNDED, Call, mask_of, max_queries, variant_of
 from fa4opt.workloads.arguments import DENSE, RAGGED
 
 is_profiling = torch._C._autograd._profiler_enabled
@@ -19,6 +19,8 @@ _layout_of, _differentiable = attrgetter(*RAGGED[len(DENSE) :]), attrgetter(*DIF
 
 
 def recorded_forward(call: Call, max_keys: Any) -> AbstractContextManager[Any]:
+    if variant_of(call)[0]:  # a profile has no place for its functions
+        return nullcontext()
     options = call.options
     left, right = (-1 if side >= UNBOUNDED else side for side in (options.left, options.right))
     same_keys = options.same_key_length or 0
@@ -32,6 +34,8 @@ def recorded_forward(call: Call, max_keys: Any) -> AbstractContextManager[Any]:
 
 
 def recorded_backward(call: Call, deterministic: bool, d_lse: Any) -> AbstractContextManager[Any]:
+    if variant_of(call)[0]:
+        return nullcontext()
     tensors = *_differentiable(call), call.query_starts, call.key_starts
     modes = *mask_of(call), call.options.softcap, max_queries(call), deterministic
     arguments = *tensors, call.key_lengths, None, *modes, None, None, None, d_lse

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 from fa4opt.core.errors import BadInput
+from fa4opt.variants.store import NAME as VARIANT_NAME
 
 MAX_SIZE = 2**30
 WIDE_WINDOW = 2**14  # a window of this many keys is tuned like none
@@ -79,6 +80,7 @@ class Features:
     )
     # Of the timed inputs only: scores rise all the way towards the first key.
     rising: Annotated[bool, Suffix("rising", "on rising scores")] = False
+    variant: str = ""  # the name of a user's mask and score functions
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "head_dim_v", self._size_of_v())
@@ -156,6 +158,8 @@ class Features:
             if value := getattr(self, name):
                 number = "" if name in FLAGS else f"{Decimal(str(value)).normalize():f}"
                 words.append(suffix.word + number)
+        if self.variant:
+            words.append(f"variant{self.variant}")
         shown = (name for name in sizes if sizes[name] or name not in _ABSENT_AT_0)
         return "-".join(["".join(f"{SIZES[name].letters}{sizes[name]}" for name in shown), *words])
 
@@ -170,6 +174,8 @@ class Features:
         for name, spelling in SPELLINGS.items():
             if spelling.phrase and (value := getattr(self, name)):
                 parts.append(spelling.phrase.format(value))
+        if self.variant:
+            parts.append(f"the variant {self.variant}")
         return ", ".join(parts)
 
 
@@ -190,6 +196,7 @@ _ABSENT_AT_0 = tuple(n for n in SPELLINGS if n not in FLAGS and getattr(Features
 _TYPES, _MASKS = ("fp16", "bf16", "fp8", "fp8kv"), ("causal", "noncausal")
 _BY_WORD = {suffix.word: name for name, suffix in SUFFIXES.items()}
 _BY_LETTERS = {size.letters: (name, size.noun) for name, size in (LENGTHS | SIZES).items()}
+_VARIANT = re.compile(rf"[-_ ]*variant({VARIANT_NAME})")
 _TOKEN = re.compile(
     r"[-_ ]*(?:(fp8kv(?![0-9])|fp8|fp16|bf16|causal|noncausal|{flags})"
     r"|({numbers})([0-9]+(?:\.[0-9]+)?)|({sizes})([0-9]+)(k(?!v))?)".format(
@@ -211,6 +218,8 @@ def read_features(rest: str, causal: bool) -> tuple[Features, dict[str, int]]:
     """
     given: dict[str, Any] = {}
     words: set[str] = set()
+    if named_variant := _VARIANT.search(rest):
+        given["variant"], rest = named_variant[1], _VARIANT.sub("-", rest, count=1).rstrip("-")
     while rest:
         if not (token := _TOKEN.match(rest)):
             raise BadInput(f"cannot read {rest[:200]!r}")

@@ -92,13 +92,16 @@ class Scores:
     ) -> None:
         for part in range(self.plan.tile_m // 16):
             offsets = dict(enumerate(statistics.of_part(part), start=8 * part))
-            p = [ptx.exp2(ptx.fma(scores[i], self.scales.exponent, offsets[i])) for i in offsets]
+            p = [ptx.exp2(self._exponent(scores[i], offsets[i])) for i in offsets]
             for i, word in enumerate(self.pack(p) if self.plan.capped else (), start=4 * part):
                 words[i] = word
             for i, weight in zip(offsets, p, strict=True):
                 # A masked score is -inf, and the maximum keeps its slope from becoming NaN.
                 cap_slope = cute.arch.fmax(1.0 - scores[i] * scores[i], 0.0)
                 scores[i] = weight * cap_slope if self.plan.capped else weight
+
+    def _exponent(self, score: Float32, offset: Float32) -> Float32:
+        return ptx.fma(score, self.scales.exponent, offset)
 
     def ds(self, slopes: cute.Tensor, dp: cute.Tensor, statistics: Statistics) -> list[Float32]:
         """Without the softmax scale, which dQ and dK get once, at the end."""

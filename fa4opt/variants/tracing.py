@@ -1,0 +1,75 @@
+"""Turns a `score_mod` and a `mask_mod` into a program and the values that it reads.
+
+The functions are run at every call, which takes some microseconds an operation. So whatever they
+capture, by whatever means, the call gets today's value.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from fa4opt.core.errors import BadInput
+from fa4opt.variants.operations import as_kind
+from fa4opt.variants.program import PLACES, SCORE, TRUE, Captured, Node, Program, constant, node
+from fa4opt.variants.store import name_of
+from fa4opt.variants.values import Trace, Value
+
+Function = Callable[..., Any]
+_PLACES = {name: node(name, "int") for name in PLACES}
+_program = cache(Program)
+
+
+class Blocks(NamedTuple):
+    """A block mask. `kinds` is int8, by request, head, block of queries and block of keys. Either
+    of its first two axes may have length 1."""
+
+    kinds: torch.Tensor
+    size: tuple[int, int]
+
+
+def position(q_idx: Any) -> Any:
+    """The index of a query's own key, where a request's last query goes with its last key."""
+    return q_idx + Value(q_idx.trace, _PLACES["keys"]) - Value(q_idx.trace, _PLACES["queries"])
+
+
+def trace(
+    score_mod: Function | None,
+    mask_mod: Function | None,
+    device: torch.device,
+    blocks: Blocks | None = None,
+) -> tuple[str, Captured]:
+    """The variant's name, which is empty if it changes nothing."""
+    tracer, score, mask = Trace(device), SCORE, TRUE
+    place = [Value(tracer, _PLACES[name]) for name in "bhqk"]
+    if mask_mod is not None:
+        mask = _result(tracer, "mask_mod", mask_mod, *place)
+        if mask.kind != "bool":
+            raise BadInput(f"mask_mod must return a bool, not {mask.kind} values")
+    if score_mod is not None:
+        score = _result(tracer, "score_mod", score_mod, Value(tracer, SCORE), *place)
+    if blocks is not None:
+        program = _program(as_kind(score, "float"), mask, _block(tracer, blocks), blocks.size)
+    elif score is SCORE and mask is TRUE:
+        return "", Captured()
+    else:
+        program = _program(as_kind(score, "float"), mask)
+    return name_of(program), Captured(tuple(tracer.numbers), tuple(tracer.tensors))
+
+
+def _result(tracer: Trace, name: str, function: Function, *arguments: Value) -> Node:
+    if not callable(function):
+        raise BadInput(f"{name} must be a function, not {type(function).__name__}")
+    if (result := function(*arguments)) is None:
+        raise BadInput(f"{name} returned nothing")
+    return tracer.value(result).node
+
+
+def _block(tracer: Trace, blocks: Blocks) -> Node:
+    pairs = zip("bh", blocks.kinds.shape, strict=False)
+    indices = [_PLACES[name] if size > 1 else constant(0) for name, size in pairs]
+    for name, size in zip("qk", blocks.size, strict=True):
+        op, by = ("floordiv", size) if size & (size - 1) else ("shr", size.bit_length() - 1)
+        indices.append(node(op, "int", _PLACES[name], constant(by)))
+    return tracer.read(blocks.kinds, [Value(tracer, each) for each in indices]).node

@@ -1,0 +1,211 @@
+"""What a user's function computes with while it is traced: values that stand for graph nodes."""
+
+import sys
+from collections.abc import Callable
+from numbers import Integral, Real
+from pathlib import Path
+from traceback import extract_stack
+from typing import Any, NoReturn
+
+import torch
+
+from fa4opt.core.errors import BadInput
+from fa4opt.variants.program import LONGEST, Kind, Node, constant, node
+
+READABLE = {
+    getattr(torch, name): name
+    for name in [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+    ]
+}
+DTYPES: dict[Kind, torch.dtype] = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
+OPERATIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names; `operations.py` fills it in
+
+_LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+
+
+def refuse(what: str) -> NoReturn:
+    frames = [each for each in extract_stack(sys._getframe()) if not _in_library(each.filename)]
+    place = f"{frames[-1].filename}:{frames[-1].lineno}"
+    line = f": {frames[-1].line}" if frames[-1].line else ""
+    raise BadInput(f"fa4opt cannot compile {what}, at {place}{line}")
+
+
+def _in_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
+def kind_of(dtype: torch.dtype) -> Kind:
+    if dtype not in READABLE:
+        refuse(f"values of type {dtype}")
+    return "bool" if dtype is torch.bool else "float" if dtype.is_floating_point else "int"
+
+
+class Trace:
+    """The numbers and tensors that have been met so far. Each use of a number is one of its own,
+    so that the program does not depend on which of them are equal."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.numbers: list[int | float] = []
+        self.tensors: list[torch.Tensor] = []
+
+    def value(self, given: Any) -> "Value":
+        if type(given) is Value:
+            return given
+        if isinstance(given, (torch.Tensor, Rows)):
+            return self._scalar(given)
+        if isinstance(given, bool):
+            return Value(self, node("ne", "bool", self.value(int(given)).node, constant(0)))
+        if isinstance(given, (int, Integral)):
+            if not -(2**63) <= given < 2**63:
+                refuse(f"the integer {given}, which does not fit in 64 bits")
+            return self._number("number" if abs(given) <= LONGEST else "wide", "int", int(given))
+        if isinstance(given, (float, Real)):
+            return self._number("number", "float", float(given))
+        refuse(f"an operand of type {type(given).__name__}")
+
+    def _number(self, op: str, kind: Kind, number: int | float) -> "Value":
+        self.numbers.append(number)
+        return Value(self, node(op, kind, detail=len(self.numbers) - 1), weak=True)
+
+    def _scalar(self, given: Any) -> "Value":
+        if isinstance(given, Rows) or given.numel() != 1:
+            refuse("a whole tensor as an operand. Index it down to one element")
+        if given.device != self.device and given.is_cpu and not given.requires_grad:
+            return self.value(given.item())
+        return self.read(given, [0] * given.ndim)
+
+    def read(self, tensor: torch.Tensor, indices: list[Any]) -> "Value":
+        if not tensor.numel():
+            refuse("a read of an empty tensor")
+        nodes = [self._index(*pair) for pair in zip(indices, tensor.shape, strict=True)]
+        number = next((n for n, known in enumerate(self.tensors) if known is tensor), None)
+        if number is None:
+            number = len(self.tensors)
+            self.tensors.append(tensor)
+        kind = kind_of(tensor.dtype)
+        made = node("read", kind, *nodes, detail=(number, READABLE[tensor.dtype]))
+        return Value(self, made, tensor.dtype if kind == "int" else None)
+
+    def _index(self, given: Any, size: int) -> Node:
+        if isinstance(given, int) and not -size <= given < size:
+            refuse(f"the index {given}, for an axis of {size}")
+        if (index := self.value(given).node).kind != "int":
+            refuse(f"an index of type {index.kind}")
+        return index
+
+
+def _dispatch(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if getattr(function, "overloadpacket", None):  # as in torch.ops.aten.add.Tensor
+        function = function.overloadpacket
+    if function is torch.Tensor.where:  # its first two are the other way round
+        args = args[1], args[0], *args[2:]
+    return _apply(function.__name__, *args, **kwargs or {})
+
+
+def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if (operation := OPERATIONS.get(name.strip("_") if name[0] == "_" else name)) is None:
+        refuse(f"`{name}`")
+    indices = args[1] if name == "__getitem__" and type(args[1]) is tuple else ()
+    given = (*args, *kwargs.values(), *indices)
+    trace = next(each.trace for each in given if type(each) in (Value, Rows))
+    try:
+        return operation(trace, *args, **kwargs)
+    except TypeError:
+        refuse(f"`{name}` with these arguments")
+
+
+class Rows:
+    """A captured tensor, of which only the first axes have been indexed."""
+
+    __torch_function__ = classmethod(_dispatch)  # type: ignore[var-annotated]
+
+    def __init__(self, trace: Trace, tensor: torch.Tensor, indices: list[Any]) -> None:
+        self.trace, self.tensor, self.indices = trace, tensor, indices
+
+    def __getitem__(self, index: Any) -> "Rows | Value":
+        indices = [*self.indices, *(index if isinstance(index, tuple) else [index])]
+        if len(indices) > self.tensor.ndim:
+            refuse(f"{len(indices)} indices into a tensor with {self.tensor.ndim} axes")
+        if len(indices) < self.tensor.ndim:
+            return Rows(self.trace, self.tensor, indices)
+        return self.trace.read(self.tensor, indices)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        refuse(f"`{name}` of a whole row of a tensor")
+
+
+class Value:
+    """Behaves as a tensor with no axes. A weak one, which is a number, takes the other's type."""
+
+    __slots__ = ("dtype", "node", "trace", "weak")
+    __torch_function__ = classmethod(_dispatch)  # type: ignore[var-annotated]
+    __array_ufunc__ = None  # so that NumPy's numbers leave an operator to this class
+    shape, ndim = torch.Size(), 0
+
+    def __init__(
+        self, trace: Trace, node: Node, dtype: torch.dtype | None = None, weak: bool = False
+    ) -> None:
+        self.trace, self.node, self.dtype, self.weak = trace, node, dtype or DTYPES[node.kind], weak
+
+    @property
+    def device(self) -> torch.device:
+        return self.trace.device
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: _apply(name, self, *args, **kwargs)
+
+    def where(self, condition: Any, other: Any) -> Any:
+        return _apply("where", condition, self, other)
+
+    def __bool__(self) -> NoReturn:
+        refuse("`if`, `and`, `or` or `not` on an index or a score. Use torch.where, &, | and ~")
+
+    def __index__(self) -> NoReturn:
+        refuse("an index or a score as a Python number. Use torch's functions, and index tensors")
+
+    __float__ = __int__ = __index__
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
+    def method(own: Value, *other: Any) -> Any:
+        return OPERATIONS[name](own.trace, *((*other, own) if swapped else (own, *other)))
+
+    return method
+
+
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]:
+    setattr(Value, f"__{_name}__", _operator(_name))
+    setattr(Value, f"__r{_name}__", _operator(_name, swapped=True))
+for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"]:
+    setattr(Value, f"__{_name}__", _operator(_name))

@@ -1,0 +1,182 @@
+"""The serving kernel's roles, where a list gives each tile's blocks and functions change scores.
+
+With lists, an item's `origin` is where its list starts.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32, Int64
+
+from fa4opt.variants.program import TRUE
+
+from ..lib.blocks import KeyBlocks
+from ..lib.hardware import WARP_ROWS
+from ..lib.integers import at_least, at_most, divide
+from ..lib.softmax import own_rows
+from ..serving import loaders, roles, schedule
+from ..serving.geometry import Span
+from ..serving.items import Item, Piece
+from .emitter import Emitter, Sum
+from .functions import Functions, request_place, scale_place
+from .instructions import load, when
+from .plan import Plan
+
+
+class Lists(NamedTuple):
+    """What the host makes of a survey."""
+
+    entries: Any  # by slot and KV head, or by slot alone: the blocks in rising order
+    counts: Any
+    owners: Any
+    order: Any  # for each ticket: a KV head times the slots, plus a slot
+
+    def entry(self, index: Int32) -> Int32:
+        return load(self.entries.iterator.toint() + 4 * Int64(index), "int32")
+
+
+def first_key(plan: Plan, item: Item, entry: Int32) -> Int32:
+    """A tile whose list is empty has one block, which lies past the last key."""
+    return at_most((entry >> 1) * plan.tile_n, item.keys)
+
+
+@dataclass(frozen=True)
+class Scheduler(schedule.Scheduler):
+    lists: Lists
+
+    @cute.jit
+    def run(self) -> None:
+        tickets, ticket = self.lists.order.shape[0], cute.arch.block_idx()[0]
+        queue = schedule.Queue(self.counters.iterator + 1, tickets, cute.arch.grid_dim()[0])
+        while ticket < tickets:
+            item = self._item(ticket)
+            if item.queries > 0:
+                self._post(item, Piece.whole())
+            ticket = queue.draw()
+        self.items.post_end()
+
+    def _item(self, ticket: Int32) -> Item:
+        lists, (slots, heads, blocks) = self.lists, self.lists.entries.shape
+        kv_head, slot = divide(lists.order[ticket], slots)
+        head, request = at_most(kv_head, heads - 1), self.geometry.request(lists.owners[0, slot])
+        span = Span((slot * heads + head) * blocks, at_least(lists.counts[slot, head], 1))
+        return Item.of(self.geometry, request, kv_head, lists.owners[1, slot], span)
+
+
+@dataclass(frozen=True)
+class QueryLoader(loaders.QueryLoader):
+    gap: Int32  # rows of Q between two requests, which O does not have
+
+    def fill(self, item: Item, step: Int32) -> None:
+        super().fill(item._replace(query_start=item.query_start + item.request * self.gap), step)
+
+
+def listed_loader(loader: loaders.Loader, lists: Lists) -> loaders.Loader:
+    """The same loader, for the blocks of the lists."""
+
+    def listed_key(plan: Any, item: Item, step: Int32) -> Int32:
+        index = item.origin + at_least(item.blocks - 1 - step, 0)
+        return first_key(plan, item, lists.entry(index))
+
+    class Paged(type(loader)):  # type: ignore[misc]
+        def _first_key(self, item: Item, step: Int32) -> Int32:
+            return listed_key(self.plan, item, step)
+
+    class Packed(type(loader)):  # type: ignore[misc]
+        def fill(self, item: Item, step: Int32) -> None:
+            """The entry is read ahead of the wait for a slot."""
+            block = item._replace(origin=listed_key(self.plan, item, step), blocks=Int32(1))
+            super().fill(block, Int32(0))
+
+    return (Paged if loader.plan.paged else Packed)(**vars(loader))
+
+
+@dataclass(frozen=True)
+class VariantBlocks(KeyBlocks):
+    """`ranged` hides what lies past the keys' end, or outside a causal mask or a window."""
+
+    plan: Plan
+    ranged: KeyBlocks
+    item: Item
+    lists: Lists | None
+    functions: Functions
+    entry: Int32 | None = None  # of the block in hand
+
+    @property
+    def all_but_last_are_full(self) -> bool:
+        return self.ranged.all_but_last_are_full
+
+    def at(self, block: Int32) -> "VariantBlocks":
+        """Starts to read the block's entry."""
+        if self.lists is None:
+            return self
+        return replace(self, entry=self.lists.entry(self.item.origin + block))
+
+    def first_key(self, block: Int32) -> Int32:
+        if self.lists is None:
+            return self.ranged.first_key(block)
+        entry = self.at(block).entry if self.entry is None else self.entry
+        return first_key(self.plan, self.item, entry)
+
+    def is_partial(self, first_key: Int32, keys: int) -> Boolean:
+        return self.ranged.is_partial(first_key, keys)
+
+    def hide(self, scores: cute.Tensor, first_key: Int32) -> None:
+        self.ranged.hide(scores, first_key)
+
+    def sees_only_half(self, block: Int32) -> Boolean:
+        return self.ranged.sees_only_half(block)
+
+    def apply(self, scores: cute.Tensor, block: Int32) -> None:
+        plan, key = self.plan, self.first_key(block)
+        if plan.score:
+            self.functions.change(plan.score, scores, key)
+        hide = partial(self.functions.hide, plan.mask, scores, key)
+        if plan.mask is not TRUE:
+            hide() if self.entry is None else when(self.entry & 1 == 1, hide)
+
+
+@dataclass(frozen=True)
+class Consumer(roles.Consumer):
+    plan: Plan
+    tensors: Any
+    scale_log2: Any
+
+    def key_blocks(self, item: Item) -> VariantBlocks:
+        plan, added = self.plan, self.tensors.added
+        emitter = Emitter(plan.parameters, added.values, "k")
+        functions = Functions(emitter, self._lines(emitter, item), (plan.score or TRUE, plan.mask))
+        ranged = super().key_blocks(item)
+        return VariantBlocks(plan, item.blocks, ranged, item, added.lists, functions)
+
+    def _lines(self, emitter: Emitter, item: Item) -> list[dict[str, Any]]:
+        """The place of each of the thread's two rows."""
+        group, starts = self.plan.group, self.tensors.indices.query_starts
+        start, end = starts[item.request], starts[item.request + 1]
+        queries = at_most(end, self.tensors.mO.shape[0]) - start
+        shared = request_place(emitter, item.request, queries, item.keys)
+        shared |= scale_place(self.scale_log2)
+        lines: list[dict[str, Any]] = []
+        for row in own_rows(self.warp * WARP_ROWS):
+            if lines and 8 % group == 0:  # it is then of the same head, some queries later
+                lines.append(lines[0] | {"q": lines[0]["q"].after(8 // group)})
+            else:
+                query, head = divide(row, group)
+                q, h = item.query_start - start + query, item.kv_head * group + head
+                lines.append(shared | {"q": Sum.of(q), "h": Sum.of(h)})
+        return lines
+
+    def first_step(self, blocks: Any, block: Int32, half: bool = False) -> None:
+        super().first_step(blocks.at(block), block, half)
+
+    def step(self, blocks: Any, block: Int32) -> None:
+        super().step(blocks.at(block), block)
+
+    def receive(self, blocks: Any, block: Int32, scores: cute.Tensor, first: bool = False) -> None:
+        self.release_queries(block, first)
+        self.change_scores(scores)
+        blocks.apply(scores, block)
+        if first or not blocks.all_but_last_are_full:
+            blocks.mask(scores, blocks.first_key(block), self.plan.tile_n)

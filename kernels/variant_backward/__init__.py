@@ -1,0 +1,1 @@
+"""The backward kernel, with a user's mask and score functions compiled in."""
