@@ -6,9 +6,12 @@ have a `default`. They are named as in `fa4opt.commands`, whose defaults stand f
 
 from collections.abc import Callable, Sequence
 from inspect import Parameter, Signature
+from pathlib import Path
 from typing import Any
 
 from typer import Argument, Option
+
+from fa4opt.core.errors import BadInput
 
 Function = Callable[..., None]
 
@@ -34,6 +37,24 @@ def take(given: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 _JSON = option("--json", bool, "Print one JSON document.", to="as_json", default=False)
+_FUNCTIONS = option(
+    "--variant FILE.py", Path, "Defines score_mod, mask_mod or both, for each shape."
+)
+
+
+def _with_variant(given: dict[str, Any]) -> dict[str, Any]:
+    """With `--variant` made part of each shape's key."""
+    if not (file := given.pop("variant", None)):
+        return given
+    from fa4opt.workloads.lists import read_mix
+    from fa4opt.workloads.variants import with_variant
+
+    texts = [given["shape"]] if "shape" in given else given.get("shapes", [])
+    files = list(take(given, "shape_file").values())
+    if not (texts or files) or given.keys() & {"model", "inputs", "command"}:
+        raise BadInput("--variant takes its shapes only from --shape or --shapes")
+    keys = [each.key for each in with_variant(read_mix(texts, files).workloads, file)]
+    return given | ({"shape": keys[0]} if "shape" in given else {"shapes": keys})
 
 
 class Job:
@@ -45,10 +66,11 @@ class Job:
 
     def command(self, *options: Parameter | Sequence[Parameter]) -> Callable[[Function], None]:
         flat = [p for each in options for p in ([each] if isinstance(each, Parameter) else each)]
+        flat += [_FUNCTIONS] if any(each.name in ("shape", "shapes") for each in flat) else []
 
         def declare(function: Function) -> None:
             def run(**values: Any) -> None:
-                function(**{name: v for name, v in values.items() if v not in (None, [])})
+                function(**_with_variant({n: v for n, v in values.items() if v not in (None, [])}))
 
             run.__signature__ = Signature([*flat, _JSON])  # type: ignore[attr-defined]
             run.__doc__ = function.__doc__

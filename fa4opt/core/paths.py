@@ -18,7 +18,7 @@ MANIFEST = "artifact.json"  # of a build, in the cache or in a bundle
 
 
 def bundled(folder: str) -> Path:
-    """`kernels`, `traces` or `experiments`: inside an installed wheel, else in the checkout."""
+    """A top-level folder such as `kernels`: inside an installed wheel, else in the checkout."""
     inside = PACKAGE / "_bundled"
     return (inside if inside.is_dir() else PACKAGE.parent) / folder
 

@@ -34,7 +34,8 @@ def flash_attn_func(
     options = options_of(
         "fa2", causal, window_size, softcap, return_attn_probs, None, deterministic
     )
-    return _attend(Call(options, scale_of(softmax_scale), q, k, v), dropout_p, alibi_slopes)
+    call = Call(options, scale_of(softmax_scale), q, k, v, alibi_slopes=alibi_slopes)
+    return _attend(call, dropout_p)
 
 
 def flash_attn_varlen_func(
@@ -60,11 +61,11 @@ def flash_attn_varlen_func(
         "fa2", causal, window_size, softcap, return_attn_probs, max_seqlen_q, deterministic
     )
     start = options, scale_of(softmax_scale), q, k, v, None, None, cu_seqlens_q
-    call = Call(*start, cu_seqlens_k)
+    call = Call(*start, cu_seqlens_k, alibi_slopes=alibi_slopes)
     if block_table is not None and cu_seqlens_k is not None:
         Checker(call).check_types()
-        call = Call(*start, None, cu_seqlens_k.diff(), block_table)
-    return _attend(call, dropout_p, alibi_slopes, max_seqlen_k)
+        call = Call(*start, None, cu_seqlens_k.diff(), block_table, alibi_slopes=alibi_slopes)
+    return _attend(call, dropout_p, max_seqlen_k)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **named: Any) -> Any:
@@ -112,7 +113,6 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """As FlashAttention-3's function of this name, which `fa4opt.flash.fa3` describes."""
-    refuse(alibi_slopes=alibi_slopes)
     lengths, same_length = cache_lengths(cache_seqlens)
     modes = {"batch_invariant": num_splits == 1, "same_key_length": same_length}
     options = options_of("fa2_cache", causal, window_size, softcap, return_softmax_lse, **modes)
@@ -124,6 +124,7 @@ def flash_attn_with_kvcache(
         left_padding=cache_leftpad,
         new_k=k,
         new_v=v,
+        alibi_slopes=alibi_slopes,
     )
     if rotary_cos is not None or rotary_sin is not None:
         call = rotated(call, rotary_cos, rotary_sin, rotary_interleaved)
@@ -131,7 +132,7 @@ def flash_attn_with_kvcache(
     return (out, lse) if return_softmax_lse else out
 
 
-def _attend(call: Call, dropout_p: float, alibi_slopes: Any, max_keys: Any = None) -> Any:
-    refuse(dropout_p=dropout_p or None, alibi_slopes=alibi_slopes)
+def _attend(call: Call, dropout_p: float, max_keys: Any = None) -> Any:
+    refuse(dropout_p=dropout_p or None)
     out, lse = attend_at_any_head_size(call, max_keys)
     return (out, lse, out.new_empty(0)) if call.options.lse else out

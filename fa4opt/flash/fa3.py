@@ -1,8 +1,8 @@
 """The public functions of FlashAttention-3, with its arguments in its order.
 
-The arguments that are typed `None`, and `attention_chunk`, are refused. A descale applies only to
-a tensor in e4m3, and the output is then bf16. `pack_gqa`, `scheduler_metadata` and `num_splits`
-are hints that the kernel does not need, but see `flash_attn_with_kvcache`.
+The arguments that are typed `None` are refused. A descale applies only to a tensor in e4m3, and
+the output is then bf16. `pack_gqa`, `scheduler_metadata` and `num_splits` are hints that the kernel
+does not need, but see `flash_attn_with_kvcache`.
 """
 
 from typing import Any
@@ -52,9 +52,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Returns the output, or with `return_attn_probs` the output and the log-sum-exp."""
-    refuse(qv=qv, attention_chunk=attention_chunk or None)
+    refuse(qv=qv)
     modes = return_attn_probs, max_seqlen_q, deterministic
-    options = options_of("fa3", causal, window_size, softcap, *modes, sm_margin=sm_margin)
+    options = options_of(
+        "fa3", causal, window_size, softcap, *modes, sm_margin=sm_margin, chunk=attention_chunk
+    )
     layout = cu_seqlens_q, cu_seqlens_k, seqused_k, None
     scales = descales(q, k, q_descale, k_descale, v_descale)
     call = Call(options, scale_of(softmax_scale), q, k, v, None, None, *layout, *scales)
@@ -171,7 +173,7 @@ def flash_attn_with_kvcache(
     `num_splits=1` is how this function is asked for repeatable bits, so it turns on
     `batch_invariant`.
     """
-    refuse(qv=qv, attention_chunk=attention_chunk or None)
+    refuse(qv=qv)
     lengths, same_length = cache_lengths(cache_seqlens)
     options = options_of(
         *("fa3_cache", causal, window_size, softcap, return_softmax_lse, max_seqlen_q),
@@ -179,6 +181,7 @@ def flash_attn_with_kvcache(
         config=config,
         sm_margin=sm_margin,
         same_key_length=same_length,
+        chunk=attention_chunk,
     )
     call = Call(
         *(options, scale_of(softmax_scale), q, k_cache, v_cache, sinks, out),

@@ -26,6 +26,7 @@ def flash_attn_varlen_func(
     causal: bool = False,
     window_size: list[int] | None = None,
     softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
@@ -60,6 +61,7 @@ def flash_attn_varlen_func(
     options = options_of("vllm", causal, window_size, softcap, *modes)
     layout = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table
     scales = descales(q, k, q_descale, k_descale, v_descale)
-    call = Call(options, scale_of(softmax_scale), q, k, v, s_aux, out, *layout, *scales)
+    tensors = q, k, v, s_aux, out, *layout, *scales
+    call = Call(options, scale_of(softmax_scale), *tensors, alibi_slopes=alibi_slopes)
     out, lse = attend(call, max_seqlen_k)
     return (out, lse) if return_softmax_lse else out

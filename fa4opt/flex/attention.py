@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput
 
 from fa4opt.core.errors import BadInput
-from fa4opt.flex.blocks import blocks_of
 from fa4opt.knobs import Value
-from fa4opt.runtime.arguments import knob_words, scale_of
-from fa4opt.runtime.call import UNBOUNDED, Call, Options
+from fa4opt.runtime.arguments import options_of, scale_of
+from fa4opt.runtime.call import Call
 from fa4opt.runtime.dispatch import attend
 from fa4opt.runtime.variants import with_functions
+from fa4opt.variants.blocks import blocks_of
 from fa4opt.variants.tracing import Function
 
 
@@ -46,9 +46,7 @@ def flex_attention(
     if len(key) == len(value) == 1 < len(query):
         key, value = (each.expand(len(query), -1, -1, -1) for each in (key, value))
     wants_lse = bool(return_lse or (return_aux is not None and return_aux.lse))
-    options = Options(
-        "attention", False, *[UNBOUNDED] * 2, 0.0, wants_lse, knobs=knob_words(config)
-    )  # type: ignore[arg-type,misc]
+    options = options_of("attention", False, None, None, wants_lse, config=config)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     call = with_functions(Call(options, scale_of(scale), q, k, v), score_mod, mask_mod, blocks)
     out, lse = attend(call)

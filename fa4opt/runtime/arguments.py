@@ -85,12 +85,14 @@ def options_of(
     config: Any = None,
     sm_margin: Any = 0,
     same_key_length: int | None = None,
+    chunk: Any = 0,
 ) -> Options:
     """From the arguments that FlashAttention's functions have in common."""
     (left, right), cap = window_sides(window_size), real_number("softcap", softcap)
     modes = bool(lse), bool(batch_invariant), bool(deterministic)
     sizes = query_bound(max_seqlen_q), same_key_length, whole_number("sm_margin", sm_margin)
-    return Options(caller, bool(causal), left, right, cap, *modes, *sizes, knob_words(config))
+    last = knob_words(config), whole_number("a chunk's size", chunk)
+    return Options(caller, bool(causal), left, right, cap, *modes, *sizes, *last)
 
 
 def cache_lengths(cache_seqlens: Any) -> tuple[torch.Tensor | None, int | None]:

@@ -8,8 +8,8 @@ import torch
 
 from fa4opt.core.errors import BadInput
 from fa4opt.knobs import Value
-from fa4opt.runtime.arguments import knob_words, real_number, scale_of, whole_number
-from fa4opt.runtime.call import UNBOUNDED, Call, Options
+from fa4opt.runtime.arguments import options_of, scale_of, whole_number
+from fa4opt.runtime.call import Call, Options
 from fa4opt.runtime.dispatch import attend
 from fa4opt.runtime.variants import with_functions
 from fa4opt.variants.tracing import Function
@@ -22,7 +22,7 @@ def attention(
     *,
     causal: bool = False,
     softmax_scale: float | None = None,
-    window: int | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
     return_lse: bool = False,
@@ -32,6 +32,8 @@ def attention(
     bias: None = None,
     score_mod: Function | None = None,
     mask_mod: Function | None = None,
+    chunk: int | None = None,
+    alibi_slopes: torch.Tensor | None = None,
 ) -> Any:
     """Attention on (batch, length, heads, head size) tensors.
 
@@ -43,8 +45,12 @@ def attention(
     scaled score s into softcap * tanh(s / softcap). `sinks` holds one logit for each head, which
     joins the softmax's denominator and the log-sum-exp.
 
+    A `window` of (left, right) needs no causal mask, and counts the keys on each side of the
+    query's own. With `chunk`, a query sees only the chunk of that many keys that its own is in.
+    `alibi_slopes` is (heads) or (batch, heads), and a score loses that times its key's distance.
+
     `score_mod(score, b, h, q_idx, kv_idx)` changes each scaled score, and `mask_mod(b, h, q_idx,
-    kv_idx)` says whether it is seen, as in FlexAttention. `causal` and `window` apply as well.
+    kv_idx)` says whether it is seen, as in FlexAttention. The other masks apply as well.
 
     Gradients flow from both results to `q`, `k`, `v` and `sinks`. They have the same bits on every
     run with `deterministic`, or under `torch.use_deterministic_algorithms`. `dropout_p` and `bias`
@@ -56,11 +62,15 @@ def attention(
     if dropout_p or bias is not None:
         refused = "dropout (`dropout_p`)" if dropout_p else "a `bias`"
         raise BadInput(f"fa4opt.attention does not support {refused}")
-    if window is softcap is config is None:  # the usual options are made once, to save host time
+    if (
+        window is softcap is config is chunk is None
+    ):  # the usual options are made once, to save host time
         options = _USUAL[bool(causal), bool(return_lse), bool(deterministic)]
     else:
-        options = _options(causal, return_lse, deterministic, window, softcap, config)
+        options = _options(causal, return_lse, deterministic, window, softcap, config, chunk)
     call = Call(options, scale_of(softmax_scale), q, k, v, sinks)
+    if alibi_slopes is not None:
+        call = Call(*call[:6], alibi_slopes=alibi_slopes)
     if score_mod is not None or mask_mod is not None:
         call = with_functions(call, score_mod, mask_mod)
     out, lse = attend(call)
@@ -68,16 +78,18 @@ def attention(
 
 
 def _options(
-    causal: Any, lse: Any, deterministic: Any, window: Any, softcap: Any, config: Any
+    causal: Any, lse: Any, deterministic: Any, window: Any, softcap: Any, config: Any, chunk: Any
 ) -> Options:
-    keys = whole_number("window", window)
-    if keys < 0 or (keys and not causal):
-        raise BadInput(f"a window of {keys} keys must be positive, and needs a causal mask")
-    left, cap = keys - 1 if keys else UNBOUNDED, real_number("softcap", softcap)
-    modes = bool(lse), False, bool(deterministic), UNBOUNDED, None, 0, knob_words(config)
-    return Options("attention", bool(causal), left, UNBOUNDED, cap, *modes)
+    if not isinstance(window, (tuple, list)):
+        keys = whole_number("window", window)
+        if keys < 0 or (keys and not causal):
+            raise BadInput(
+                f"a window of {keys} keys must be positive, and needs a causal mask. "
+                "One with two sides is a pair, (left, right)."
+            )
+        window = keys - 1, None
+    modes = lse, None, deterministic, False, config
+    return options_of("attention", causal, window, softcap, *modes, chunk=chunk)
 
 
-_USUAL = {
-    (a, b, c): _options(a, b, c, None, None, None) for a, b, c in product((False, True), repeat=3)
-}
+_USUAL = {(a, b, c): _options(a, b, c, *[None] * 4) for a, b, c in product((False, True), repeat=3)}

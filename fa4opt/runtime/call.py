@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fa4opt.core.dtypes import SIXTEEN_BIT
-from fa4opt.variants.builtin import window_numbers, within_window
+from fa4opt.variants.builtin import Variant
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.quantizing import E4M3
 
@@ -30,6 +30,7 @@ class Options(NamedTuple):
     same_key_length: int | None = None  # in place of `key_lengths`
     idle_sms: int = 0
     knobs: str = ""  # `knob=value` words, which override the tuned config
+    chunk: int = 0  # keys; a query sees only the chunk of its own key
     variant: str = ""  # the name of the program of a mask or score function
     numbers: str = "[]"  # those that it reads, in JSON
 
@@ -55,6 +56,7 @@ class Call(NamedTuple):
     new_k: Tensor | None = None
     new_v: Tensor | None = None
     new_starts: Tensor | None = None
+    alibi_slopes: Tensor | None = None  # (heads), or (requests, heads)
 
     captured: tuple[Tensor, ...] = ()  # what the variant reads; it stays the last field
 
@@ -133,7 +135,8 @@ def mask_of(call: Call) -> tuple[bool, int]:
 
 def _plain_mask(call: Call) -> tuple[bool, int] | None:
     options = call.options
-    window = 0 if options.left >= UNBOUNDED else options.left + 1
+    left = min(options.left, options.chunk - 1) if options.chunk else options.left
+    window = 0 if left >= UNBOUNDED else left + 1
     if options.causal or options.right == 0:
         return True, window
     if options.right >= max_queries(call) - 1 and not window:  # the first query sees the last key
@@ -141,14 +144,19 @@ def _plain_mask(call: Call) -> tuple[bool, int] | None:
     return (True, window) if max_queries(call) <= 1 else None  # no key is after a lone query's
 
 
-def variant_of(call: Call) -> tuple[str, tuple[int | float, ...]]:
-    """Its name, which is empty if there is none, and its numbers."""
-    options = call.options
-    numbers = tuple(json.loads(options.numbers)) if options.variant else ()
-    if _plain_mask(call):
-        return options.variant, numbers
-    name = within_window(options.variant, len(numbers))
-    return name, numbers + window_numbers(options.left, options.right)
+def variant_of(call: Call) -> Variant:
+    """The call's functions, with those of its arguments that no kernel has built in."""
+    options, plain = call.options, _plain_mask(call)
+    variant = Variant(
+        options.variant, tuple(json.loads(options.numbers)) if options.variant else ()
+    )
+    if not plain and min(options.left, options.right) < UNBOUNDED:
+        variant = variant.within_window(options.left, options.right)
+    if options.chunk:
+        variant = variant.within_chunks(options.chunk)
+    if (slopes := call.alibi_slopes) is not None:
+        variant = variant.with_alibi(len(call.captured), slopes.ndim == 2, mask_of(call)[0])
+    return variant
 
 
 def features_of(call: Call) -> Features:
@@ -170,5 +178,5 @@ def features_of(call: Call) -> Features:
         softcap=options.softcap,
         lse=options.lse,
         batch_invariant=options.batch_invariant,
-        variant=variant_of(call)[0],
+        variant=variant_of(call).name,
     )

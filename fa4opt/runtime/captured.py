@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fa4opt.core.errors import BadInput
 from fa4opt.runtime.call import Call, Tensor, variant_of
-from fa4opt.runtime.tensors import contiguous_copy
+from fa4opt.runtime.tensors import as_floats, contiguous_copy
 from fa4opt.variants.program import Captured
 
 
@@ -15,8 +15,10 @@ def captured_reader(first: Call, **numbering: int) -> Callable[[Call], tuple[Cap
         return lambda _: ()
 
     def read(call: Call) -> tuple[Captured, ...]:
-        tensors = tuple(_readable(each, call.q) for each in call.captured)
-        return (Captured(numbers, tensors, **numbering),)
+        tensors = [_readable(each, call.q) for each in call.captured]
+        if call.alibi_slopes is not None:
+            tensors.append(as_floats(call.alibi_slopes))
+        return (Captured(numbers, tuple(tensors), **numbering),)
 
     return read
 

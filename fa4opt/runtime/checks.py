@@ -62,6 +62,8 @@ class Checker:
             raise BadInput(f"`{name('new_k')}` needs `{name('key_lengths')}`, to say where it goes")
         if self.options.idle_sms < 0:
             raise BadInput(f"sm_margin cannot be negative, as {self.options.idle_sms} is")
+        if self.options.chunk < 0:
+            raise BadInput(f"a chunk's size cannot be negative, as {self.options.chunk} is")
 
     def _check_dtypes(self) -> None:
         in_fp8, usual = self.given["k"].dtype == E4M3, self.given["q"].dtype
@@ -132,6 +134,9 @@ class Checker:
                 self._expect(field, requests_and_one=requests + 1)
             elif field == "page_table":
                 self._expect(field, requests=requests, most_pages=None)
+            elif field == "alibi_slopes":
+                by_request = {"requests": requests} if self.given[field].ndim > 1 else {}
+                self._expect(field, **by_request, heads=self.given["q"].shape[-2])
             elif field in DESCALES:
                 self._require_broadcast(field, requests, self.given["k"].shape[-2])
         if (length := self.options.same_key_length) is not None:

@@ -13,7 +13,8 @@ from fa4opt.workloads.quantizing import E4M3
 
 Tensor = torch.Tensor
 _TRAINING_CALLERS = ("attention", "fa2", "fa3", "fa4")
-_WITH_GRADIENTS = (*DIFFERENTIABLE, "query_starts", "key_starts", "key_lengths")
+_LAYOUT = ("query_starts", "key_starts", "key_lengths")
+_WITH_GRADIENTS = (*DIFFERENTIABLE, *_LAYOUT, "alibi_slopes")
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -61,7 +62,7 @@ def _attend_with_gradients(call: Call) -> tuple[Tensor, Tensor]:
     given, q, k = given_tensors(call), call.q, call.k
     _require_trainable(call, given)
     options: dict[str, Any] = dict(zip(Options._fields, call.options, strict=True)) | {"lse": True}
-    if (q.ndim == 4 or k.ndim == 4) and any(name not in DIFFERENTIABLE for name in given):
+    if (q.ndim == 4 or k.ndim == 4) and any(name in _LAYOUT for name in given):
         steps = torch.arange(Checker(call).check() + 1, dtype=torch.int32, device=q.device)
         if q.ndim == 4:
             given |= {"q": q.flatten(0, 1), "query_starts": steps * q.shape[1]}
@@ -83,6 +84,8 @@ def _require_trainable(call: Call, given: dict[str, Any]) -> None:
         limits.append("this function is forward-only")
     if call.k.dtype == E4M3:
         limits.append("FP8 attention is forward-only")
+    if call.alibi_slopes is not None and call.alibi_slopes.requires_grad:
+        limits.append("`alibi_slopes` gets no gradient")
     for field in given:
         if field not in _WITH_GRADIENTS:
             limits.append(f"fa4opt.flash is forward-only with `{NAMES[caller].get(field, field)}`")

@@ -19,7 +19,7 @@ _layout_of, _differentiable = attrgetter(*RAGGED[len(DENSE) :]), attrgetter(*DIF
 
 
 def recorded_forward(call: Call, max_keys: Any) -> AbstractContextManager[Any]:
-    if variant_of(call)[0]:  # a profile has no place for its functions
+    if variant_of(call).name:  # a profile has no place for its functions
         return nullcontext()
     options = call.options
     left, right = (-1 if side >= UNBOUNDED else side for side in (options.left, options.right))
@@ -34,7 +34,7 @@ def recorded_forward(call: Call, max_keys: Any) -> AbstractContextManager[Any]:
 
 
 def recorded_backward(call: Call, deterministic: bool, d_lse: Any) -> AbstractContextManager[Any]:
-    if variant_of(call)[0]:
+    if variant_of(call).name:
         return nullcontext()
     tensors = *_differentiable(call), call.query_starts, call.key_starts
     modes = *mask_of(call), call.options.softcap, max_queries(call), deterministic

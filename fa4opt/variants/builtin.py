@@ -1,40 +1,64 @@
-"""The variants that other libraries' arguments stand for. They are traced like any other, once."""
+"""The variants that arguments stand for. Each is added to whatever program the call has so far."""
 
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
-import torch
-
-from fa4opt.variants.program import LONGEST, Program, both, node
+from fa4opt.variants.program import LONGEST, Node, Program, both, node
 from fa4opt.variants.store import name_of, program_named
-from fa4opt.variants.tracing import position, trace
+
+_B, _H, _Q, _K, _QUERIES, _KEYS = (node(n, "int") for n in ("b", "h", "q", "k", "queries", "keys"))
+_OWN = node("add", "int", _Q, node("sub", "int", _KEYS, _QUERIES))  # the query's own key
+_AHEAD = node("sub", "int", _K, _OWN)
 
 
-def _alibi(by_request: bool, causal: bool) -> str:
-    slopes = torch.empty((2, 2) if by_request else (2,), dtype=torch.float32, device="meta")
+class Variant(NamedTuple):
+    name: str = ""  # of its program; empty if it changes nothing
+    numbers: tuple[int | float, ...] = ()
 
-    def score_mod(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
-        slope, ahead = slopes[b, h] if by_request else slopes[h], kv_idx - position(q_idx)
-        return score + slope * ahead if causal else score - slope * abs(ahead)
+    def within_window(self, left: int, right: int) -> "Variant":
+        """A query sees `left` keys before its own, and `right` after it."""
+        name = _within_window(self.name, len(self.numbers))
+        return Variant(name, (*self.numbers, min(left, LONGEST), min(right, LONGEST)))
 
-    return trace(score_mod, None, slopes.device)[0]
+    def within_chunks(self, size: int) -> "Variant":
+        """The keys are cut into chunks, and a query sees only that of its own key."""
+        name = _within_chunks(self.name, len(self.numbers))
+        return Variant(name, (*self.numbers, min(size, LONGEST)))
+
+    def with_alibi(self, tensor: int, by_request: bool, causal: bool) -> "Variant":
+        """A score loses its key's distance times a slope, which is in that float32 tensor."""
+        return Variant(_with_alibi(self.name, tensor, by_request, causal), self.numbers)
 
 
-# By whether each request has its own slopes, and whether the mask is causal.
-ALIBI = {(a, b): _alibi(a, b) for a in (False, True) for b in (False, True)}
+def _program(name: str) -> Program:
+    return program_named(name) if name else Program()
+
+
+def _between(name: str, low: Node, value: Node, op: str, high: Node) -> str:
+    program = _program(name)
+    mask = both(node("le", "bool", low, value), node(op, "bool", value, high))
+    return name_of(program.also_masked(mask))
 
 
 @cache
-def within_window(name: str, first: int) -> str:
-    """The variant that also has a window around a query's own key. It has two more numbers, from
-    index `first` on, which `window_numbers` gives."""
-    program = program_named(name) if name else Program()
+def _within_window(name: str, first: int) -> str:
     left, right = (node("number", "int", detail=first + side) for side in range(2))
-    q, k, queries, keys = (node(each, "int") for each in ("q", "k", "queries", "keys"))
-    ahead = node("sub", "int", node("add", "int", k, queries), node("add", "int", q, keys))
-    sides = node("le", "bool", node("neg", "int", ahead), left), node("le", "bool", ahead, right)
-    return name_of(Program(program.score, both(program.mask, both(*sides))))
+    return _between(name, node("neg", "int", left), _AHEAD, "le", right)
 
 
-def window_numbers(left: int, right: int) -> tuple[int, int]:
-    return min(left, LONGEST), min(right, LONGEST)
+@cache
+def _within_chunks(name: str, number: int) -> str:
+    size = node("number", "int", detail=number)
+    start = node("sub", "int", _OWN, node("mod", "int", _OWN, size))
+    return _between(name, start, _K, "lt", node("add", "int", start, size))
+
+
+@cache
+def _with_alibi(name: str, tensor: int, by_request: bool, causal: bool) -> str:
+    program, place = _program(name), (_B, _H) if by_request else (_H,)
+    slope = node("read", "float", *place, detail=(tensor, "float32"))
+    ahead = node("cast", "float", _AHEAD)
+    bias = node("mul", "float", slope, ahead if causal else node("abs", "float", ahead))
+    return name_of(
+        program.with_score(node("add" if causal else "sub", "float", program.score, bias))
+    )

@@ -1,4 +1,4 @@
-"""PyTorch's operations, in terms of a program's. Each takes the trace and then its own arguments."""
+"""PyTorch's operations, in terms of a program's. Each takes the trace, then its own arguments."""
 
 import math
 from collections.abc import Callable

@@ -7,7 +7,7 @@ bits, and `floordiv` and `mod` round down, as in Python.
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +24,7 @@ class Node:
     """Made only by `node`, so equal nodes are one object.
 
     `detail` is a constant's value, the index of a number, or the index and type of a tensor.
+    `sloped` is its first argument, with the second as its derivative by the score.
     """
 
     op: str
@@ -105,6 +106,12 @@ class Program:
         if self.block is None:
             return self.mask
         return either(self.block_is(FULL), both(self.block_is(PARTIAL), self.mask))
+
+    def also_masked(self, mask: Node) -> "Program":
+        return Program(self.score, both(self.visible, mask))
+
+    def with_score(self, score: Node) -> "Program":
+        return replace(self, score=score)
 
     def block_is(self, kind: int) -> Node:
         assert self.block is not None

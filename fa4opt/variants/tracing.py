@@ -4,6 +4,7 @@ The functions are run at every call, which takes some microseconds an operation.
 capture, by whatever means, the call gets today's value.
 """
 
+import json
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -29,9 +30,36 @@ class Blocks(NamedTuple):
     size: tuple[int, int]
 
 
+class TracedMask:
+    """A `mask_mod` of one tensor, whose program is known. So a call need not trace it."""
+
+    def __init__(self, make: Function, name: str, numbers: str, tensor: torch.Tensor) -> None:
+        self.make, self.name, self.numbers, self.tensor = make, name, numbers, tensor
+
+    def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
+        return self.make(self.tensor)(b, h, q_idx, kv_idx)
+
+
+def trace_ahead(make: Function, dtype: torch.dtype, axes: int) -> tuple[str, str]:
+    """The name and numbers of the mask that `make` returns for any such tensor."""
+    tensor = torch.empty([2] * axes, dtype=dtype, device="meta")
+    name, captured = trace(None, make(tensor), tensor.device)
+    return name, json.dumps(captured.numbers)
+
+
+def lengths(index: Any) -> tuple[Any, Any]:
+    """The queries and keys of the request that an index is in."""
+    if isinstance(index, Value):
+        return Value(index.trace, _PLACES["queries"]), Value(index.trace, _PLACES["keys"])
+    if not hasattr(index, "request_lengths"):  # the gate's indices have them
+        raise BadInput("`position` takes the q_idx that fa4opt gives to a function")
+    return index.request_lengths
+
+
 def position(q_idx: Any) -> Any:
     """The index of a query's own key, where a request's last query goes with its last key."""
-    return q_idx + Value(q_idx.trace, _PLACES["keys"]) - Value(q_idx.trace, _PLACES["queries"])
+    queries, keys = lengths(q_idx)
+    return q_idx + (keys - queries)
 
 
 def trace(

@@ -12,20 +12,9 @@ import torch
 from fa4opt.core.errors import BadInput
 from fa4opt.variants.program import LONGEST, Kind, Node, constant, node
 
+_INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 READABLE = {
-    getattr(torch, name): name
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "float16",
-        "bfloat16",
-        "float32",
-        "float64",
-    ]
+    getattr(torch, name): name for name in (*_INTEGERS, "float16", "bfloat16", "float32", "float64")
 }
 DTYPES: dict[Kind, torch.dtype] = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
 OPERATIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names; `operations.py` fills it in
@@ -191,21 +180,11 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
     return method
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]:
+BINARY: tuple[str, ...] = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+BINARY += ("and", "or", "xor", "lshift", "rshift")
+UNSWAPPED = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
+for _name in BINARY:
     setattr(Value, f"__{_name}__", _operator(_name))
     setattr(Value, f"__r{_name}__", _operator(_name, swapped=True))
-for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"]:
+for _name in UNSWAPPED:
     setattr(Value, f"__{_name}__", _operator(_name))

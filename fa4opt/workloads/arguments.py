@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from fa4opt.variants.program import Captured
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.gate import ATTENTION_OUTPUTS, FP8_OUTPUTS, RATIO_LIMIT, Output
 
@@ -42,6 +43,7 @@ class Arguments(NamedTuple):
     dk: Tensor | None = None
     dv: Tensor | None = None
     d_sinks: Tensor | None = None
+    captured: Captured | None = None  # what a variant reads; it follows a kernel's other arguments
 
     @property
     def descales(self) -> tuple[Tensor | None, ...]:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from fa4opt.core.cards import BestOnH100
 from fa4opt.core.dtypes import DTYPES
-from fa4opt.workloads.features import Features, octave
+from fa4opt.variants.store import has_file
+from fa4opt.workloads.features import MAX_SIZE, Features, octave
 from fa4opt.workloads.interfaces import Workload
 from fa4opt.workloads.requests import Request
 
@@ -81,6 +82,7 @@ class Attention(Features, Workload):
     def flops(self) -> float:
         """Both products, over the pairs of a query and a key that the mask leaves visible."""
         pairs = sum(self._pairs(*request) * count for request, count in self.lengths.items())
+        pairs *= self._visible_share()
         forward = 2 * self.heads * (self.head_dim + self.head_dim_v) * pairs
         return forward * BACKWARD_FLOPS if self.backward else forward
 
@@ -136,6 +138,16 @@ class Attention(Features, Workload):
         if not self.causal:
             return queries * keys
         return seen_by_first(keys) - seen_by_first(max(0, keys - queries))
+
+    def _visible_share(self) -> float:
+        """Under a variant's mask. It is estimated, on the longest request."""
+        if not (self.lengths and has_file(self.variant)):
+            return 1.0
+        from fa4opt.variants.eager import visible_share
+
+        band = (0, (self.window or MAX_SIZE) - 1) if self.causal else (-MAX_SIZE, MAX_SIZE)
+        longest = max(self.lengths, key=math.prod)
+        return visible_share(self.variant, self.request_count, self.heads, *longest, *band)
 
     def _host_coordinates(self) -> tuple[float, ...]:
         """The host does not know how many keys a request has, so those do not count."""

@@ -9,6 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from fa4opt.core.errors import BadInput
+from fa4opt.variants.files import captured_on
 from fa4opt.workloads import arguments, truth
 from fa4opt.workloads.error_measures import count_non_finite
 from fa4opt.workloads.gate import Errors
@@ -33,7 +34,10 @@ class AttentionProblem:
         self.work = work = case.workload  # with the lengths that the tensors now hold
         if work.backward and (work.page_size or work.dtype == "fp8"):
             raise BadInput("a backward pass takes 16-bit tensors without pages")
-        self._operands = Operands(case, allocate(case, device), self._stored_keys)
+        allocated = allocate(case, device)
+        if work.variant:
+            allocated = allocated._replace(captured=captured_on(work.variant, device))
+        self._operands = Operands(case, allocated, self._stored_keys)
         self.given = given = self._operands.given
         self._names: tuple[str, ...] = arguments.RAGGED if work.ragged else arguments.DENSE
         if work.backward:
@@ -46,6 +50,7 @@ class AttentionProblem:
             self.inputs.append(self._operands.descales)
         if case.clear_padding:
             self._names = arguments.CLEARING
+        self._names += ("captured",) if work.variant else ()
         self.arguments = self.ordered(given)
         self._guarded = case.layout == "fenced" or any(case.padding)
         self._fill(work.requests, seed)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, einsum
 from torch.nn.utils.rnn import pad_sequence
 
+from fa4opt.variants import eager, files
 from fa4opt.workloads import error_measures as measures
 from fa4opt.workloads.arguments import Arguments
 from fa4opt.workloads.attention import Attention
@@ -63,11 +64,13 @@ class Part:
         self._last = self._own if features.causal else (keys - first - 1).expand_as(rows)
         self._steps = torch.arange(int((keys - first).max()), device=device)
 
-        request, kv_head, _, keys, first = numbers.to(device).T[..., None]
+        request, kv_head, queries, keys, first = numbers.to(device).T[..., None]
         rows, exists = rows.to(device)[:, None], first + self._steps < keys
         heads = kv_head * features.group + torch.arange(features.group, device=device)
         self.heads = heads[..., None]
         self.queries = (*given.rows(request[..., None], rows.clamp(min=0)), self.heads)
+        self._places = request, rows.clamp(min=0), first + self._steps, queries, keys
+        self._slopes: Tensor | float = 1.0  # of a score function, in the block that is in hand
         self.real = (rows >= 0).expand(-1, features.group, -1)
         # Padding reads the first key of the tensor, whatever that holds, and is then set to zero.
         slots = given.slots(request, (first + self._steps) * exists)
@@ -97,7 +100,26 @@ class Part:
             scores = einsum("ngrd,nkd->ngrk", q, self.k[:, keys])
             if cap:
                 scores.div_(cap).tanh_().mul_(cap)
+            if self.features.variant:
+                scores, hidden = self._varied(scores, hidden, rows, keys)
             yield rows, keys, scores.masked_fill_(hidden, -torch.inf)
+
+    def _varied(
+        self, scores: Tensor, hidden: Tensor, rows: slice, keys: slice
+    ) -> tuple[Tensor, Tensor]:
+        """The scores and what is hidden, under the user's own functions."""
+        score_mod, mask_mod, *_ = files.load(self.features.variant)
+        b, q, k, *lengths = self._places
+        q, k = q[:, :, rows, None], k[:, None, None, keys]
+        b, queries, key_count = (each[..., None, None] for each in (b, *lengths))
+        places = eager.Places(b, self.heads[..., None], q, k, queries, key_count)
+        if mask_mod:
+            hidden = hidden | ~eager.visible(mask_mod, places)
+        if score_mod and self.features.backward:
+            self._slopes = (
+                eager.slopes(score_mod, scores, places).nan_to_num_().masked_fill_(hidden, 0)
+            )
+        return eager.changed(score_mod, scores, places) if score_mod else scores, hidden
 
     def log_sum(self, scores: Tensor) -> Tensor:
         lse, sinks = scores.logsumexp(-1), self.given.sinks
@@ -135,7 +157,7 @@ class Part:
             return values.to(given.q.dtype).double()
 
         for rows, keys, scores in self.blocks():
-            slope = 1 - (scores / cap).clamp_(min=-1).square_() if cap else 1.0
+            slope = 1 - (scores / cap).clamp_(min=-1).square_() if cap else self._slopes
             dp = einsum("ngrd,nkd->ngrk", d_out[:, :, rows], v[:, keys])
             p = _weights(scores, self.log_sum(scores))
             delta = torch.linalg.vecdot(p, dp) - d_lse[:, :, rows]

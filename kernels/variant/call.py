@@ -19,7 +19,7 @@ from .plan import Plan, SurveyPlan
 
 def _in_order(found: Surveyed, requests: int, kv_heads: int, sorted_tiles: int) -> Any:
     """Tiles go out head by head, so that L2 holds their keys. The last go by their work, longest
-    first, so that the SMs end together. Those have as much work as `sorted_tiles` of the longest."""
+    first, so that the SMs end together. They have the work of `sorted_tiles` of the longest."""
     entries, counts = found.listed()
     work = (counts + (found.owners[0, :, None] < requests)).expand(-1, kv_heads).T.flatten()
     most = work.max()

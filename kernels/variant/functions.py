@@ -14,6 +14,7 @@ from fa4opt.variants.program import Node
 from ..lib.hardware import LOG2_E
 from .emitter import Atom, Emitter, Place, Sum
 from .instructions import branch, hidden_unless
+from .intervals import interval
 from .parameters import Parameters, Values
 
 
@@ -59,6 +60,11 @@ class Functions:
                 scores[i] = hidden_unless(emitter.value(visible, place), scores[i])
 
         self.run(write, visible, cute.size(scores), first)
+
+    def surely_holds(self, test: Node, **corners: Int32) -> Boolean:
+        """Whether the corners of a block show that `test` holds all over it."""
+        place = {**self._lines[0], **{name: Sum.of(each) for name, each in corners.items()}}
+        return self._emitter.inner().value(interval(test).low, place)
 
     def run(self, write: Callable[..., None], root: Node, size: int, first: Int32) -> None:
         """Call `write` with an emitter and each element's place. Where `root` reads tensors, that

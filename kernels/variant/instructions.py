@@ -114,7 +114,9 @@ def hidden_unless(visible: Boolean, score: Float32) -> Float32:
     """LLVM would make one selection for each part of an `and`."""
     operands = [score.ir_value(), Boolean(visible).ir_value()]
     code = "selp.f32 $0, $1, 0fFF800000, $2;"
-    return Float32(llvm.inline_asm(Float32.mlir_type, operands, code, "=f,f,b", has_side_effects=False))
+    return Float32(
+        llvm.inline_asm(Float32.mlir_type, operands, code, "=f,f,b", has_side_effects=False)
+    )
 
 
 def as_unsigned(value: Any) -> Any:

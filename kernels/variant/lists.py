@@ -45,7 +45,7 @@ class Surveyed(NamedTuple):
 
 
 class Lister:
-    """Lists are kept if they depend only on numbers, dense lengths and tensors that never change."""
+    """Keeps the lists that depend only on numbers, dense lengths and tensors that never change."""
 
     def __init__(
         self, survey: Any, plan: SurveyPlan, workload: Attention, arrange: Callable[..., Any]

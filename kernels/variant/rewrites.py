@@ -44,6 +44,8 @@ def simplified(of: Node) -> Node:
     """A test of a distance becomes two tests, in each of which the row's part can be hoisted."""
     if of is SCORE:
         return _float("mul", PRODUCT, SCALE)
+    if of.op == "sloped":
+        return simplified(of.args[0])
     args = [simplified(each) for each in of.args]
     if of.op == "wrap" and of.detail == "int32" and reach(args[0]) < 2**31:
         return args[0]
@@ -63,6 +65,8 @@ def in_log2(score: Node) -> Node:
     """The simplified score times log2(e), with that factor where it costs the least."""
     if score is SCORE:
         return _float("mul", PRODUCT, SCALE_LOG2)
+    if score.op == "sloped":
+        return in_log2(score.args[0])
     if score.op in ("add", "sub", "neg"):
         return _float(score.op, *map(in_log2, score.args))
     if score.op == "where":
@@ -92,6 +96,8 @@ def _choice(condition: Node, yes: Node, no: Node) -> Node:
 @cache
 def slope(of: Node) -> Node:
     """The derivative with respect to the score. Where it has none, this is PyTorch's choice."""
+    if of.op == "sloped":
+        return of.args[1]
     if of.kind != "float" or "score" not in of.inputs or of.op in ("floor", "detach", "cast"):
         return ZERO
     if of is SCORE:

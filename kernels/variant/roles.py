@@ -102,6 +102,7 @@ class VariantBlocks(KeyBlocks):
     item: Item
     lists: Lists | None
     functions: Functions
+    corners: dict[str, Int32]  # the tile's first and last head and query
     entry: Int32 | None = None  # of the block in hand
 
     @property
@@ -133,9 +134,14 @@ class VariantBlocks(KeyBlocks):
         plan, key = self.plan, self.first_key(block)
         if plan.score:
             self.functions.change(plan.score, scores, key)
-        hide = partial(self.functions.hide, plan.mask, scores, key)
         if plan.mask is not TRUE:
-            hide() if self.entry is None else when(self.entry & 1 == 1, hide)
+            when(self._needs_mask(key), partial(self.functions.hide, plan.mask, scores, key))
+
+    def _needs_mask(self, key: Int32) -> Boolean:
+        if self.entry is not None:
+            return self.entry & 1 == 1
+        keys = {"k": key, "k_last": key + (self.plan.tile_n - 1)}
+        return ~self.functions.surely_holds(self.plan.mask, **self.corners, **keys)
 
 
 @dataclass(frozen=True)
@@ -149,11 +155,17 @@ class Consumer(roles.Consumer):
         emitter = Emitter(plan.parameters, added.values, "k")
         functions = Functions(emitter, self._lines(emitter, item), (plan.score or TRUE, plan.mask))
         ranged = super().key_blocks(item)
-        return VariantBlocks(plan, item.blocks, ranged, item, added.lists, functions)
+        q, h = item.query_start - self._starts[item.request], item.kv_head * plan.group
+        corners = {"q": q, "q_last": q + item.queries - 1, "h": h, "h_last": h + (plan.group - 1)}
+        return VariantBlocks(plan, item.blocks, ranged, item, added.lists, functions, corners)
+
+    @property
+    def _starts(self) -> Any:
+        return self.tensors.indices.query_starts
 
     def _lines(self, emitter: Emitter, item: Item) -> list[dict[str, Any]]:
         """The place of each of the thread's two rows."""
-        group, starts = self.plan.group, self.tensors.indices.query_starts
+        group, starts = self.plan.group, self._starts
         start, end = starts[item.request], starts[item.request + 1]
         queries = at_most(end, self.tensors.mO.shape[0]) - start
         shared = request_place(emitter, item.request, queries, item.keys)

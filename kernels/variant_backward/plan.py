@@ -45,4 +45,4 @@ class Plan(backward.Plan):
 
     @property
     def parameters(self) -> Parameters:
-        return parameters_of(self.score or TRUE, self.mask)
+        return parameters_of(self.score or TRUE, self.slope or TRUE, self.mask)

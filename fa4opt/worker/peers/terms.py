@@ -33,7 +33,9 @@ _TAKES = {
 
 def lacking(peer: str, features: Features) -> list[str]:
     listed = _ALWAYS | _TAKES[peer]
-    return [name for name in SPELLINGS if getattr(features, name) and name not in listed]
+    return [
+        name for name in (*SPELLINGS, "variant") if getattr(features, name) and name not in listed
+    ]
 
 
 def require(peer: str, features: Features) -> None:

@@ -1,12 +1,15 @@
 """The suites that ship with fa4opt. The tables in this folder have a name for each row."""
 
 import csv
+import re
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 
 from fa4opt.core.errors import BadInput
+from fa4opt.core.paths import bundled
+from fa4opt.variants.store import NAME, file_of, has_file
 from fa4opt.workloads.dense import parse_shape
 from fa4opt.workloads.mix import Mix
 from fa4opt.workloads.ragged import Batch, parse_batch
@@ -43,7 +46,19 @@ _LISTS = {
     "fp8-core": tuple(f"{shape}-fp8" for shape in CORE_SUITE),
 }
 _NAMED = ("serving", "model", "invariant", "fp8")
-SUITES = (*_LISTS, *_NAMED)
+# The shape for each file in examples/variants.
+VARIANTS = {
+    "causal": "b2s8192",
+    "documents": "b2s16384",
+    "prefix": "b2s8192",
+    "alibi": "b2s8192",
+    "relative": "b4s4096d64",
+    "window": "b4s8192",
+    "neighbours": "b1s16384",
+    "blocks": "b1s32768",
+}
+_VARIED = {"variants": "", "variants-backward": "-bwd"}
+SUITES = (*_LISTS, *_NAMED, *_VARIED)
 
 
 def read_suite(suite: str) -> Mix:
@@ -52,6 +67,11 @@ def read_suite(suite: str) -> Mix:
         mix.add(parse_batch(text) if starts_with_requests(text) else parse_shape(text))
     for name, batch in _rows(suite).items() if suite in _NAMED else ():
         mix.add(batch, name=name)
+    for name, shape in VARIANTS.items() if suite in _VARIED else ():
+        from fa4opt.workloads.variants import with_variant
+
+        file = bundled("examples") / "variants" / f"{name}.py"
+        mix.add(with_variant([parse_shape(shape + _VARIED[suite])], file)[0], name=name)
     return mix
 
 
@@ -80,7 +100,9 @@ def row_named(name: str) -> Batch | None:
 
 
 def name_of(key: str) -> str | None:
-    """The name of the suite's row that has this key, if there is one."""
+    """The name of the suite's row that has this key, if there is one, or of its variant's file."""
+    if (variant := re.search(f"-variant({NAME})$", key)) and has_file(variant[1]):
+        return file_of(variant[1]).path.stem
     rows = named_rows() if starts_with_requests(key) else {}
     return next((name for name, each in rows.items() if each.key == key), None)
 

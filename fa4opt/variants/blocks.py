@@ -1,4 +1,4 @@
-"""Reads PyTorch's `BlockMask`."""
+"""Reads PyTorch's `BlockMask`, and flash-attn-4's lists of blocks, which have its form."""
 
 from typing import Any
 
@@ -21,33 +21,37 @@ def blocks_of(mask: Any, q: Tensor, k: Tensor) -> Blocks | None:
         raise BadInput(f"block_mask must be a BlockMask, not {type(mask).__name__}")
     if tuple(size := mask.BLOCK_SIZE) == (WHOLE, WHOLE):
         return None
-    *leading, queries, keys = mask.shape
+    queries, keys = mask.shape[-2:]
     if (queries, keys) != (q.shape[2], k.shape[2]):
         raise BadInput(
             f"block_mask was made for {queries} queries and {keys} keys, and the call has "
             f"{q.shape[2]} and {k.shape[2]}"
         )
-    if len(leading) != 2 or any(a not in (1, b) for a, b in zip(leading, q.shape, strict=False)):
-        raise BadInput(
-            f"block_mask's batch and heads must each be 1 or the query's, {tuple(q.shape[:2])}, "
-            f"not {tuple(leading)}"
-        )
     lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-    return block_lists(lists, (queries, keys), tuple(size))
+    return block_lists(lists, (*q.shape[:2], queries, keys), tuple(size))
 
 
-def block_lists(lists: Any, lengths: tuple[int, int], size: Any) -> Blocks:
-    """From the counts and indices of the partial blocks, and then of the full ones or None."""
-    count = tuple(-(-length // side) for length, side in zip(lengths, size, strict=True))
+def block_lists(lists: Any, scores: tuple[int, ...], size: Any) -> Blocks:
+    """From the counts and indices of the partial blocks, and then of the full ones or None.
+    `scores` is the call's (batch, heads, queries, keys)."""
+    count = tuple(-(-length // side) for length, side in zip(scores[2:], size, strict=True))
+    for shape in (each.shape for each in lists if each is not None):
+        if len(shape) < 3 or shape[0] not in (1, scores[0]) or shape[1] not in (1, scores[1]):
+            raise BadInput(
+                f"a block mask's batch and heads must each be 1 or the query's, {scores[:2]}, "
+                f"not {tuple(shape[:2])}"
+            )
+        if shape[2] != count[0]:
+            raise BadInput(f"the block mask has {shape[2]} blocks of queries, not {count[0]}")
     if torch.compiler.is_compiling():
-        return Blocks(_kinds(lists, *count), size)
+        return Blocks(_kinds(lists, count[1]), size)
     given = [each for each in lists if each is not None]
     # Neither inference mode nor a graph's replay counts the writes to a tensor.
     if any(map(Tensor.is_inference, given)) or _is_capturing(given[0]):
-        return Blocks(_kinds(lists, *count), size)
+        return Blocks(_kinds(lists, count[1]), size)
     state = count, [(each.data_ptr(), each._version) for each in given]
     if (kept := _kept.get(lists[1])) is None or kept[0] != state:
-        kept = _kept[lists[1]] = state, steady(_kinds(lists, *count)), lists[0], lists[2:]
+        kept = _kept[lists[1]] = state, steady(_kinds(lists, count[1])), lists[0], lists[2:]
     return Blocks(kept[1], size)
 
 
@@ -55,14 +59,13 @@ def _is_capturing(tensor: Tensor) -> bool:
     return tensor.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _kinds(lists: Any, rows: int, columns: int) -> Tensor:
+def _kinds(lists: Any, columns: int) -> Tensor:
     """Entries that are unused, or that lie past the keys, go to a spare column."""
-    if lists[0].shape[2] < rows:
-        raise BadInput(f"the block mask has {lists[0].shape[2]} blocks of queries, not {rows}")
-    kinds = lists[0].new_zeros((*lists[0].shape, columns + 1), dtype=torch.int8)
+    leading = torch.broadcast_shapes(*(each.shape[:3] for each in lists if each is not None))
+    kinds = lists[0].new_zeros((*leading, columns + 1), dtype=torch.int8)
     for kind, counts, indices in ((PARTIAL, *lists[:2]), (FULL, *lists[2:])):
         if counts is not None:
             used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-            used &= (indices >= 0) & (indices < columns)
-            kinds.scatter_(-1, indices.where(used, columns).long(), kind)
-    return kinds[:, :, :rows, :columns]
+            used = used & (indices >= 0) & (indices < columns)
+            kinds.scatter_(-1, indices.where(used, columns).long().expand(*leading, -1), kind)
+    return kinds[..., :columns]

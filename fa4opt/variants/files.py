@@ -1,0 +1,107 @@
+"""Runs a file that defines `score_mod`, `mask_mod` or both. Its tensors are made on the CPU."""
+
+import hashlib
+import random
+import sys
+import tokenize
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from pathlib import Path
+from traceback import extract_tb
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fa4opt.core.errors import BadInput, Fa4optError
+from fa4opt.variants.program import Captured
+from fa4opt.variants.steady import steady
+from fa4opt.variants.store import VariantFile, file_of, place_of, program_name, program_named
+from fa4opt.variants.tracing import Function, trace
+
+CPU = torch.device("cpu")
+
+
+class Loaded(NamedTuple):
+    score_mod: Function | None
+    mask_mod: Function | None
+    program: str  # its name
+    captured: Captured
+
+
+def register(path: Path) -> str:
+    """The variant's name, by which any process that shares the cache can load it."""
+    try:
+        with tokenize.open(path) as file:
+            source = file.read()
+    except (OSError, SyntaxError, UnicodeError) as error:
+        raise BadInput(f"cannot read the variant {path}: {error}") from None
+    loaded = _run(path.absolute(), source)
+    digest = hashlib.sha256(repr(loaded.captured.numbers).encode())
+    for tensor in loaded.captured.tensors:
+        digest.update(repr(tuple(tensor.shape)).encode())
+        digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+    name, program = f"{loaded.program}.{digest.hexdigest()[:8]}", program_named(loaded.program)
+    stored = VariantFile(path=path.absolute(), source=source, program=program.text)
+    place_of(name).parent.mkdir(parents=True, exist_ok=True)
+    stored.write(place_of(name))
+    return name
+
+
+@cache
+def load(name: str) -> Loaded:
+    stored = file_of(name)
+    if (loaded := _run(stored.path, stored.source)).program != program_name(name):
+        raise BadInput(f"{stored.path} no longer gives the variant {name}. Pass it to --variant.")
+    return loaded
+
+
+@cache
+def captured_on(name: str, device: str) -> Captured:
+    numbers, tensors, *_ = load(name).captured
+    copies = (each.detach().to(device, copy=True).contiguous() for each in tensors)
+    return Captured(numbers, tuple(map(steady, copies)))
+
+
+def _run(path: Path, source: str) -> Loaded:
+    names: dict[str, Any] = {"__name__": "variant", "__file__": str(path)}
+    try:
+        with _repeatably(path.parent), _WithoutGpu():
+            exec(compile(source, path, "exec"), names)
+        functions = names.get("score_mod"), names.get("mask_mod")
+        program, captured = trace(*functions, CPU)
+    except Fa4optError:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [each.lineno for each in extract_tb(error.__traceback__) if each[0] == str(path)]
+        place = f"{path}:{lines[-1]}" if lines else path
+        raise BadInput(f"the variant failed at {place}: {type(error).__name__}: {error}") from None
+    if not program:
+        raise BadInput(f"{path} defines no mask_mod, and no score_mod that changes a score")
+    return Loaded(*functions, program, captured)
+
+
+@contextmanager
+def _repeatably(folder: Path) -> Iterator[None]:
+    """Every process draws the same random numbers. Standard output is a command's own."""
+    state = random.getstate()
+    random.seed(0)
+    sys.path.insert(0, str(folder))
+    try:
+        with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        sys.path.remove(str(folder))
+        random.setstate(state)
+
+
+class _WithoutGpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = [CPU if isinstance(each, (str, torch.device)) else each for each in args]
+        named = kwargs or {}
+        return func(*args, **named | ({"device": CPU} if "device" in named else {}))

@@ -1,0 +1,32 @@
+"""The kernels with functions, behind the gate."""
+
+import pytest
+
+from fa4opt.kernel import kernel_for
+from fa4opt.workloads import parse_workload
+from fa4opt.workloads.variants import with_variant
+from tests.flex_reference import EXAMPLES
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("variant", "shape"),
+    [
+        ("documents", "b2s4096"),
+        ("documents", "b2s4096-bwd"),
+        ("relative", "b2s2048d64"),
+        ("relative", "b2s2048d64-bwd"),
+        ("alibi", "b2s2048h16kv4-fp16-lse"),
+        ("alibi", "4x256..2048-h16kv4-noncausal-bwd-deterministic"),
+        ("blocks", "1x512over2048+8x1over4096-h14kv2p16-sinks"),
+        ("blocks", "b1s4096h16kv8-bwd"),
+        ("neighbours", "8x4over4096-h16kv2w1024p1-softcap30"),
+        ("window", "b1s2048h4d256-causal-bwd"),
+    ],
+)
+def test_the_gate_passes(runner, variant, shape):
+    (workload,) = with_variant([parse_workload(shape)], EXAMPLES / f"{variant}.py")
+    kernel = kernel_for([workload])
+    report = runner.with_kernel(kernel).gate(workload, kernel.default(workload), thorough=True)
+    assert report.failure is None
