@@ -64,6 +64,14 @@ def captured_on(name: str, device: str) -> Captured:
     return Captured(numbers, tuple(map(steady, copies)))
 
 
+def functions_on(name: str, device: Any) -> tuple[Function | None, Function | None]:
+    """Copies of the two functions, whose tensors are on that device."""
+    score_mod, mask_mod, _, captured = load.__wrapped__(name)
+    for tensor in captured.tensors:
+        tensor.data = tensor.data.to(device)
+    return score_mod, mask_mod
+
+
 def _run(path: Path, source: str) -> Loaded:
     names: dict[str, Any] = {"__name__": "variant", "__file__": str(path)}
     try:

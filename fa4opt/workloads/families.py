@@ -23,6 +23,7 @@ ENTRY_POINTS = "fa4opt.families"
 ATTENTION_PEERS = ("upstream", "cudnn", "fa3", "flashinfer")
 FP8_PEERS = ("fa3", "vllm", "flashinfer")
 BACKWARD_PEERS = ("upstream", "cudnn", "fa3")
+VARIANT_PEERS = ("upstream", "cudnn", "flex")
 FAMILY_FILE = "family.py"
 # Lists the folders whose families are in use. Child processes inherit it, and so know them too.
 VARIABLE = "FA4OPT_FAMILIES"
@@ -77,6 +78,8 @@ class _Attention(Family):
     deterministic: Callable[[Any], bool] = lambda work: work.deterministic or not work.backward
 
     def peers_of(self, workload: Any) -> tuple[str, ...]:
+        if workload.variant:
+            return VARIANT_PEERS
         if workload.backward:
             return BACKWARD_PEERS
         return FP8_PEERS if workload.dtype == "fp8" else ATTENTION_PEERS

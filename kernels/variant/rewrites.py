@@ -1,4 +1,4 @@
-"""Programs that follow from a user's: cheaper forms, the slope, and how large its integers get."""
+"""Programs that follow from a user's: cheaper forms, and how large its integers get."""
 
 import math
 from functools import cache
@@ -8,7 +8,6 @@ from fa4opt.variants.program import LONGEST, SCORE, Node, both, constant, either
 from ..lib.hardware import LOG2_E
 
 HUGE = 2**63
-ZERO, ONE = constant(0.0), constant(1.0)
 # A kernel has Q times K, and the softmax scale with and without a factor of log2(e).
 PRODUCT, SCALE, SCALE_LOG2 = (node(name, "float") for name in ("product", "scale", "scale_log2"))
 _TYPE_REACH = {"uint8": 2**8, "int8": 2**7, "int16": 2**15, "int32": 2**31 - 1, "int64": HUGE}
@@ -50,7 +49,7 @@ def simplified(of: Node) -> Node:
     if of.op == "wrap" and of.detail == "int32" and reach(args[0]) < 2**31:
         return args[0]
     if of.op == "div" and not of.args[1].inputs & {"score", "q", "k"}:
-        return _float("mul", args[0], _float("div", ONE, args[1]))
+        return _float("mul", args[0], _float("div", constant(1.0), args[1]))
     if of.op in ("lt", "le") and args[0].kind == "int" and max(map(reach, args)) < 2**29:
         for side, join in enumerate((both, either)):
             if args[side].op == "abs":
@@ -75,63 +74,3 @@ def in_log2(score: Node) -> Node:
         steady, other = sorted(score.args, key=lambda n: len(n.inputs & {"score", "q", "k"}))
         return _float("mul", in_log2(steady), simplified(other))
     return _float("mul", simplified(score), constant(LOG2_E))
-
-
-def _times(a: Node, b: Node) -> Node:
-    return ZERO if ZERO in (a, b) else a if b is ONE else b if a is ONE else _float("mul", a, b)
-
-
-def _plus(a: Node, b: Node) -> Node:
-    return a if b is ZERO else b if a is ZERO else _float("add", a, b)
-
-
-def _minus(a: Node) -> Node:
-    return a if a is ZERO else _float("neg", a)
-
-
-def _choice(condition: Node, yes: Node, no: Node) -> Node:
-    return yes if yes is no else _float("where", condition, yes, no)
-
-
-@cache
-def slope(of: Node) -> Node:
-    """The derivative with respect to the score. Where it has none, this is PyTorch's choice."""
-    if of.op == "sloped":
-        return of.args[1]
-    if of.kind != "float" or "score" not in of.inputs or of.op in ("floor", "detach", "cast"):
-        return ZERO
-    if of is SCORE:
-        return ONE
-    if of.op == "read":
-        return ZERO
-    if of.op == "where":
-        return _choice(of.args[0], slope(of.args[1]), slope(of.args[2]))
-    if len(of.args) == 1:
-        return _times(_outer_slope(of, of.args[0]), slope(of.args[0]))
-    (a, b), (da, db) = of.args, map(slope, of.args)
-    if of.op in ("add", "sub"):
-        return _plus(da, db if of.op == "add" else _minus(db))
-    if of.op == "mul":
-        return _plus(_times(da, b), _times(a, db))
-    if of.op == "div":
-        return _float("div", _plus(da, _minus(_times(of, db))), b)
-    first = node("lt", "bool", *((a, b) if of.op == "min" else (b, a)))
-    tied = _times(constant(0.5), _plus(da, db))
-    return _choice(node("eq", "bool", a, b), tied, _choice(first, da, db))
-
-
-def _outer_slope(y: Node, x: Node) -> Node:
-    sign = _choice(node("lt", "bool", x, ZERO), constant(-1.0), ONE)
-    return {
-        "round": ONE,
-        "neg": constant(-1.0),
-        "abs": _choice(node("eq", "bool", x, ZERO), ZERO, sign),
-        "exp2": _times(y, constant(math.log(2))),
-        "log2": _float("div", constant(LOG2_E), x),
-        "tanh": _float("sub", ONE, _times(y, y)),
-        "sigmoid": _times(y, _float("sub", ONE, y)),
-        "sqrt": _float("div", constant(0.5), y),
-        "rsqrt": _times(constant(-0.5), _times(y, _times(y, y))),
-        "sin": _float("cos", x),
-        "cos": _minus(_float("sin", x)),
-    }[y.op]

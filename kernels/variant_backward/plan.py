@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from fa4opt.variants.program import TRUE, Node, read_program, walk
+from fa4opt.variants.slopes import ONE, slope
 
 from ..backward import plan as backward
 from ..variant.parameters import Parameters, parameters_of
 from ..variant.plan import mask_in_tile, score_of
-from ..variant.rewrites import ONE, simplified, slope
+from ..variant.rewrites import simplified
 
 # These may give NaN or infinity for a query past the end, which a weight of zero does not cancel.
 _UNSAFE = ("div", "log2", "exp2", "sqrt", "rsqrt")

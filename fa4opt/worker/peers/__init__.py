@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import cudnn, fa3, fa4, flashinfer
+from fa4opt.worker.peers import cudnn, fa3, fa4, flashinfer, flex
 from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import Problem
 from fa4opt.workloads.attention import Attention
@@ -19,12 +19,15 @@ MODES: dict[str, Callable[[Attention], list[Mode]]] = {
     "fa3": fa3.modes,
     "vllm": fa3.modes_in_vllm,
     "flashinfer": flashinfer.modes,
+    "flex": flex.modes,
 }
 
 
 def modes_of(name: str, workload: Any, problem: Problem) -> list[Mode]:
     """`workload` is that of the problem's case. Raises `RunFailed` if the peer cannot take it."""
     own = family_of(workload).own_peers
+    if name == "cudnn" and isinstance(workload, Attention) and workload.variant:
+        return cudnn.variant_modes(workload)
     if name == "cudnn" and isinstance(workload, Attention) and workload.backward:
         return cudnn.backward_modes(workload)
     if name in MODES and name not in own:

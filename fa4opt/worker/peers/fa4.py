@@ -7,7 +7,7 @@ import torch
 
 from fa4opt.build.toolchain import installed_version
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import terms
+from fa4opt.worker.peers import fa4_variant, terms
 from fa4opt.worker.peers.modes import Call, Mode, backward_mode, starts_of, with_caches_of
 from fa4opt.workloads.arguments import Arguments
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
@@ -17,8 +17,10 @@ def modes(workload: Attention) -> list[Mode]:
     """Each is a compile, so only the choices that can win are offered."""
     if not (version := installed_version("flash-attn-4")):
         raise RunFailed("flash-attn-4 is not installed; fa4opt's `upstream` extra brings it")
-    terms.require("flash-attn-4", workload)
     build = f"flash-attn-4 {version}"
+    if workload.variant:
+        return fa4_variant.modes(build, workload)
+    terms.require("flash-attn-4", workload)
     if workload.backward:
         return [backward_mode(build, workload, partial(_backward, workload))]
     choices: list[dict[str, Any]] = [{}]

@@ -21,6 +21,7 @@ _TAKES = {
     "FA3's backward": {"backward", "window", "softcap", "deterministic"},
     "vLLM's FA3": _USUAL | {"sinks"},
     "flash-attn-4": _USUAL | {"sinks", "backward"},
+    "with a variant": {"variant", "backward"},
     # FlashInfer's ways
     "prefill, fa2": _VARIANT | {"sinks"},
     "prefill, fa3": _USUAL | {"sinks"},
@@ -38,9 +39,9 @@ def lacking(peer: str, features: Features) -> list[str]:
     ]
 
 
-def require(peer: str, features: Features) -> None:
+def require(peer: str, features: Features, called: str = "") -> None:
     if names := lacking(peer, features):
-        raise RunFailed(f"{peer} does not take {' or '.join(names)}")
+        raise RunFailed(f"{called or peer} does not take {' or '.join(names)}")
 
 
 def of_fa3(features: Features) -> dict[str, Any]:
