@@ -38,7 +38,7 @@ def _read(tensor: Tensor, indices: list[Tensor]) -> Tensor:
 
 
 def _computed(made: Node, args: list[Tensor]) -> Any:
-    if made.op == "cast":
+    if made.op in ("cast", "sloped", "detach"):
         return args[0]
     if made.op in ("wrap", "round"):
         return args[0].to(getattr(torch, made.detail))

@@ -7,6 +7,7 @@ import torch
 
 from fa4opt.core.errors import BadInput
 from fa4opt.runtime.call import Call, Options
+from fa4opt.variants.tape import Traced, trace_by_tape
 from fa4opt.variants.tracing import Blocks, Function, TracedMask, trace
 
 
@@ -17,11 +18,13 @@ def with_functions(
         return call  # its check says so
     if isinstance(mask_mod, TracedMask) and score_mod is None and blocks is None:
         return _carrying(call, mask_mod.name, mask_mod.numbers, (mask_mod.tensor,))
-    return _carrying(call, *_traced(score_mod, mask_mod, call.q.device, blocks))
+    given = score_mod, mask_mod, call.q.device, blocks
+    taped = trace_by_tape(*given) if torch.compiler.is_compiling() else None
+    return _carrying(call, *(taped or _traced(*given)))
 
 
 @torch.compiler.disable
-def _traced(*arguments: Any) -> tuple[str, str, tuple[torch.Tensor, ...]]:
+def _traced(*arguments: Any) -> Traced:
     name, captured = trace(*arguments)
     return name, json.dumps(captured.numbers), captured.tensors
 

@@ -1,6 +1,7 @@
 """Runs a file that defines `score_mod`, `mask_mod` or both. Its tensors are made on the CPU."""
 
 import hashlib
+import linecache
 import random
 import sys
 import tokenize
@@ -15,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fa4opt.core.errors import BadInput, Fa4optError
-from fa4opt.variants.program import Captured
+from fa4opt.variants.program import Captured, Node, Origin
 from fa4opt.variants.steady import steady
 from fa4opt.variants.store import VariantFile, file_of, place_of, program_name, program_named
 from fa4opt.variants.tracing import Function, trace
@@ -37,13 +38,15 @@ def register(path: Path) -> str:
             source = file.read()
     except (OSError, SyntaxError, UnicodeError) as error:
         raise BadInput(f"cannot read the variant {path}: {error}") from None
-    loaded = _run(path.absolute(), source)
+    origins: dict[Node, Origin] = {}
+    loaded = _run(path.absolute(), source, origins)
     digest = hashlib.sha256(repr(loaded.captured.numbers).encode())
     for tensor in loaded.captured.tensors:
         digest.update(repr(tuple(tensor.shape)).encode())
         digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
     name, program = f"{loaded.program}.{digest.hexdigest()[:8]}", program_named(loaded.program)
-    stored = VariantFile(path=path.absolute(), source=source, program=program.text)
+    lines = tuple(map(origins.get, program.nodes))
+    stored = VariantFile(path=path.absolute(), source=source, program=program.text, origins=lines)
     place_of(name).parent.mkdir(parents=True, exist_ok=True)
     stored.write(place_of(name))
     return name
@@ -72,13 +75,14 @@ def functions_on(name: str, device: Any) -> tuple[Function | None, Function | No
     return score_mod, mask_mod
 
 
-def _run(path: Path, source: str) -> Loaded:
+def _run(path: Path, source: str, origins: dict[Node, Origin] | None = None) -> Loaded:
     names: dict[str, Any] = {"__name__": "variant", "__file__": str(path)}
     try:
+        linecache.checkcache(str(path))
         with _repeatably(path.parent), _WithoutGpu():
             exec(compile(source, path, "exec"), names)
         functions = names.get("score_mod"), names.get("mask_mod")
-        program, captured = trace(*functions, CPU)
+        program, captured = trace(*functions, CPU, None, origins)
     except Fa4optError:
         raise
     except (Exception, SystemExit) as error:

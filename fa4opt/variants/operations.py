@@ -232,8 +232,12 @@ def _index(trace: Trace, tensor: Any, index: Any) -> Any:
     return Rows(trace, tensor, [])[index]
 
 
+def _log_add_exp(a: Value, b: Value) -> Any:
+    return a.maximum(b) + (-abs(a - b)).exp().log1p()
+
+
 _COMPOSED: dict[str, Callable[..., Any]] = {
-    "getitem": _index,
+    "getitem index": _index,
     "pos positive clone contiguous": lambda t, x: x,
     "detach": lambda t, x: Value(t, node("detach", x.node.kind, x.node), x.dtype),
     "exp": lambda t, x: (x * _fixed(t, math.log2(math.e))).exp2(),
@@ -241,6 +245,12 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "log10": lambda t, x: x.log2() * _fixed(t, math.log10(2)),
     "log1p": lambda t, x: (x + _fixed(t, 1.0)).log(),
     "expm1": lambda t, x: x.exp() - _fixed(t, 1.0),
+    "tan": lambda t, x: x.sin() / x.cos(),
+    "sinh": lambda t, x: (x.exp() - (-x).exp()) * _fixed(t, 0.5),
+    "cosh": lambda t, x: (x.exp() + (-x).exp()) * _fixed(t, 0.5),
+    "logaddexp": lambda t, x, y: _log_add_exp(t.value(x), t.value(y)),
+    "softplus": lambda t, x: _log_add_exp(x, _fixed(t, 0.0)),
+    "log_sigmoid": lambda t, x: -_log_add_exp(-x, _fixed(t, 0.0)),
     "square": lambda t, x: x * x,
     "reciprocal": lambda t, x: _fixed(t, 1.0) / x,
     "relu": lambda t, x, inplace=False: _where(t, x <= _fixed(t, 0), _fixed(t, 0), x),

@@ -17,6 +17,9 @@ Kind = Literal["bool", "int", "float"]
 PLACES = ("b", "h", "q", "k", "queries", "keys")
 LONGEST = 2**26  # no index or length is larger, and a number past this is "wide"
 EMPTY, PARTIAL, FULL = range(3)  # the kinds of block
+NODES_FILE = "<variant>"  # in a binary's line table, where a line's number is a node's
+
+Origin = tuple[str, int, str]  # a file, the number of a line in it, and that line's text
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +120,17 @@ class Program:
         assert self.block is not None
         return node("eq", "bool", self.block, constant(kind))
 
+    @property
+    def _roots(self) -> list[Node]:
+        return [each for each in (self.score, self.mask, self.block) if each]
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(walk(*self._roots))
+
     @cached_property
     def text(self) -> str:
-        roots = [each for each in (self.score, self.mask, self.block) if each]
-        order = {each: index for index, each in enumerate(walk(*roots))}
+        order, roots = {each: index for index, each in enumerate(self.nodes)}, self._roots
         nodes = [(n.op, n.kind, [order[each] for each in n.args], n.detail) for n in order]
         stored = {"nodes": nodes, "roots": [order[n] for n in roots], "blocks": self.block_size}
         return json.dumps(stored, separators=(",", ":"))

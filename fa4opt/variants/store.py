@@ -10,7 +10,7 @@ from pathlib import Path
 from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import cache_folder
 from fa4opt.core.records import Stored
-from fa4opt.variants.program import Program, read_program
+from fa4opt.variants.program import Origin, Program, read_program
 
 NAME = r"[0-9a-f]{12}(?:\.[0-9a-f]{8})?"
 
@@ -23,6 +23,7 @@ class VariantFile(Stored):
     path: Path
     source: str
     program: str
+    origins: tuple[Origin | None, ...]  # of each node of the program
 
 
 @cache

@@ -13,7 +13,17 @@ import torch
 
 from fa4opt.core.errors import BadInput
 from fa4opt.variants.operations import as_kind
-from fa4opt.variants.program import PLACES, SCORE, TRUE, Captured, Node, Program, constant, node
+from fa4opt.variants.program import (
+    PLACES,
+    SCORE,
+    TRUE,
+    Captured,
+    Node,
+    Origin,
+    Program,
+    constant,
+    node,
+)
 from fa4opt.variants.store import name_of
 from fa4opt.variants.values import Trace, Value
 
@@ -67,9 +77,10 @@ def trace(
     mask_mod: Function | None,
     device: torch.device,
     blocks: Blocks | None = None,
+    origins: dict[Node, Origin] | None = None,
 ) -> tuple[str, Captured]:
     """The variant's name, which is empty if it changes nothing."""
-    tracer, score, mask = Trace(device), SCORE, TRUE
+    tracer, score, mask = Trace(device, origins), SCORE, TRUE
     place = [Value(tracer, _PLACES[name]) for name in "bhqk"]
     if mask_mod is not None:
         mask = _result(tracer, "mask_mod", mask_mod, *place)

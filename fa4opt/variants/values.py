@@ -1,16 +1,17 @@
 """What a user's function computes with while it is traced: values that stand for graph nodes."""
 
+import linecache
 import sys
 from collections.abc import Callable
 from numbers import Integral, Real
 from pathlib import Path
-from traceback import extract_stack
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.variants.program import LONGEST, Kind, Node, constant, node
+from fa4opt.variants.program import LONGEST, Kind, Node, Origin, constant, node, walk
 
 _INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 READABLE = {
@@ -19,18 +20,18 @@ READABLE = {
 DTYPES: dict[Kind, torch.dtype] = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
 OPERATIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names; `operations.py` fills it in
 
-_LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+_LIBRARIES = (str(Path(__file__).parents[1]) + "/", str(Path(torch.__file__).parent))
 
 
 def refuse(what: str) -> NoReturn:
-    frames = [each for each in extract_stack(sys._getframe()) if not _in_library(each.filename)]
-    place = f"{frames[-1].filename}:{frames[-1].lineno}"
-    line = f": {frames[-1].line}" if frames[-1].line else ""
-    raise BadInput(f"fa4opt cannot compile {what}, at {place}{line}")
+    file, number, text = _users_line()
+    raise BadInput(f"fa4opt cannot compile {what}, at {file}:{number}{text and f': {text}'}")
 
 
-def _in_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
+def _users_line() -> Origin:
+    places = [(frame.f_code.co_filename, number) for frame, number in walk_stack(sys._getframe())]
+    file, number = next((each for each in places if not each[0].startswith(_LIBRARIES)), places[-1])
+    return file, number, linecache.getline(file, number).strip()
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
@@ -43,8 +44,9 @@ class Trace:
     """The numbers and tensors that have been met so far. Each use of a number is one of its own,
     so that the program does not depend on which of them are equal."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, origins: dict[Node, Origin] | None = None) -> None:
+        """`origins` is told which line first needs each node."""
+        self.device, self.origins = device, origins
         self.numbers: list[int | float] = []
         self.tensors: list[torch.Tensor] = []
 
@@ -95,17 +97,16 @@ class Trace:
 
 
 def _dispatch(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if getattr(function, "overloadpacket", None):  # as in torch.ops.aten.add.Tensor
-        function = function.overloadpacket
     if function is torch.Tensor.where:  # its first two are the other way round
         args = args[1], args[0], *args[2:]
-    return _apply(function.__name__, *args, **kwargs or {})
+    name = function.__name__.split(".")[0]  # as in torch.ops.aten.add.Tensor
+    return _apply(name, *args, **kwargs or {})
 
 
 def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     if (operation := OPERATIONS.get(name.strip("_") if name[0] == "_" else name)) is None:
         refuse(f"`{name}`")
-    indices = args[1] if name == "__getitem__" and type(args[1]) is tuple else ()
+    indices = args[1] if len(args) > 1 and type(args[1]) in (tuple, list) else ()
     given = (*args, *kwargs.values(), *indices)
     trace = next(each.trace for each in given if type(each) in (Value, Rows))
     try:
@@ -123,7 +124,7 @@ class Rows:
         self.trace, self.tensor, self.indices = trace, tensor, indices
 
     def __getitem__(self, index: Any) -> "Rows | Value":
-        indices = [*self.indices, *(index if isinstance(index, tuple) else [index])]
+        indices = [*self.indices, *(index if isinstance(index, (tuple, list)) else [index])]
         if len(indices) > self.tensor.ndim:
             refuse(f"{len(indices)} indices into a tensor with {self.tensor.ndim} axes")
         if len(indices) < self.tensor.ndim:
@@ -148,6 +149,9 @@ class Value:
         self, trace: Trace, node: Node, dtype: torch.dtype | None = None, weak: bool = False
     ) -> None:
         self.trace, self.node, self.dtype, self.weak = trace, node, dtype or DTYPES[node.kind], weak
+        if trace.origins is not None:
+            for each in walk(node):
+                trace.origins.setdefault(each, _users_line())
 
     @property
     def device(self) -> torch.device:

@@ -8,6 +8,7 @@ same along a line worked out once, and a table that is read by distance is read 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from fa4opt.variants.program import Node, walk
 
 from ..lib import ptx
 from . import instructions as do
-from .parameters import Parameters, Values
+from .origins import callers
+from .parameters import Values
 from .rewrites import reach
 
 SUMMED = 2**30  # integers below this may be added in any order, and compared by their difference
@@ -68,9 +70,10 @@ def _integer_type(of: Node) -> Any:
 
 
 class Emitter:
-    def __init__(self, parameters: Parameters, values: Values, along: str = "") -> None:
+    def __init__(self, plan: Any, values: Values, along: str) -> None:
         """`along` is the index that changes along a line."""
-        self.parameters, self.values, self.along = parameters, values, along
+        self.parameters, self.values, self.along = plan.parameters, values, along
+        self._callers = callers(plan.program)
         self._made: dict[Any, Any] = {}
         self._inside: set[Any] = set()  # indices that are known to lie inside their tensors
 
@@ -146,9 +149,12 @@ class Emitter:
         return term if isinstance(term, Sum) else Sum(((self._atom(term), 1),))
 
     def _term(self, of: Node, place: Place, seen: dict[Node, Term]) -> Term:
-        if of not in seen:
-            args = [self._term(each, place, seen) for each in of.args]
-            seen[of] = place[of.op] if of.op in place else self._make(of, args)
+        for each in () if of in seen else walk(of):
+            if each.op in place:
+                seen[each] = place[each.op]
+            elif each not in seen:
+                make = partial(self._make, each, [seen[arg] for arg in each.args])
+                seen[each] = self._callers[each](make) if each in self._callers else make()
         return seen[of]
 
     def _make(self, of: Node, args: list[Term]) -> Term:

@@ -152,7 +152,7 @@ class Consumer(roles.Consumer):
 
     def key_blocks(self, item: Item) -> VariantBlocks:
         plan, added = self.plan, self.tensors.added
-        emitter = Emitter(plan.parameters, added.values, "k")
+        emitter = Emitter(plan, added.values, "k")
         functions = Functions(emitter, self._lines(emitter, item), (plan.score or TRUE, plan.mask))
         ranged = super().key_blocks(item)
         q, h = item.query_start - self._starts[item.request], item.kv_head * plan.group

@@ -136,7 +136,7 @@ class Surveyor:
     def create(
         plan: SurveyPlan, values: Any, request: Any, window: Int32, head: Int32, group: Int32
     ) -> "Surveyor":
-        emitter = Emitter(plan.parameters, values, "q")
+        emitter = Emitter(plan, values, "q")
         place = request_place(emitter, request.number, request.queries, request.keys)
         place["window"] = Sum.of(window)
         heads = group if plan.by_head else 1
@@ -187,7 +187,7 @@ class Surveyor:
         steps = range(ceil_div(self.plan.keys, WARP_THREADS))
         keys = (corners.k + step * WARP_THREADS + cute.arch.lane_idx() for step in steps)
         lines = [self.place | {"k": Sum.of(at_most(key, corners.k_last))} for key in keys]
-        emitter = Emitter(self.plan.parameters, self.emitter.values, "q")
+        emitter = Emitter(self.plan, self.emitter.values, "q")
         for test in self.plan.tests:
             emitter.hoist(test, lines, "h")
 

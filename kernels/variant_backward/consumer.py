@@ -93,7 +93,7 @@ class Consumer(consumer.Consumer):
 
     def attend(self, tile: Place) -> None:
         plan, request, usual = self.plan, tile.request, self.scores
-        emitter = Emitter(plan.parameters, self.geometry.sizes.added.values, "q")
+        emitter = Emitter(plan, self.geometry.sizes.added.values, "q")
         line = request_place(emitter, request.number, request.queries, request.keys)
         line |= scale_place(usual.scales.exponent) | {"h": Sum.of(tile.head)}
         key = Sum.of(own_rows(tile.block * TILE_KEYS + usual.warp * WARP_ROWS)[0])

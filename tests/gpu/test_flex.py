@@ -157,7 +157,9 @@ def test_it_runs_under_torch_compile():
         return score - slopes[h] * (q - k).abs()
 
     blocks = theirs.create_block_mask(within(90, 40), None, None, 333, 333)
-    ours = torch.compile(lambda *qkv: flex_attention(*qkv, score_mod, blocks), backend="aot_eager")
+    ours = torch.compile(
+        lambda *qkv: flex_attention(*qkv, score_mod, blocks), fullgraph=True, backend="aot_eager"
+    )
     assert_right(both_passes(ours, *given), given, score_mod, within(90, 40))
     ours = by_position(fa4opt.attention, window=(90, 40), alibi_slopes=slopes)
     ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
