@@ -88,14 +88,14 @@ def test_the_arguments_are_upstreams_in_its_order_and_with_its_defaults(function
 def test_each_unsupported_argument_is_refused_by_name(function):
     parameters = inspect.signature(function).parameters
     names = [name for name, each in parameters.items() if each.annotation is None]
-    names += {"attention_chunk", "gather_bwd_recompute_p", "config"} & parameters.keys()
-    assert len(names) >= 3
+    names += {"gather_bwd_recompute_p", "config"} & parameters.keys()
+    assert len(names) >= 2
     for name in names:
         with pytest.raises(BadInput, match=f"`{name}`"):
             function(*dense()[1], **{name: 1})
 
 
-@pytest.mark.parametrize("name", ["alibi_slopes", "dropout_p", "cp_world_size", "invented_later"])
+@pytest.mark.parametrize("name", ["dropout_p", "cp_world_size", "invented_later"])
 def test_vllms_other_arguments_are_refused_by_name(name):
     batch = Requests(DECODE)
     with pytest.raises(BadInput, match=f"`{name}`"):
@@ -143,7 +143,7 @@ def test_bad_input_gets_a_clear_error_even_after_a_good_call(name, spoil, messag
         ({}, "`k` needs `cache_seqlens`"),
         ({"cache_seqlens": 8}, "would have 10 keys"),
         ({"cache_seqlens": 1, "v": None}, "`k` needs `v`"),
-        ({"cache_seqlens": 1, "window_size": (2, 2)}, "`window_size`"),
+        ({"cache_seqlens": 1, "attention_chunk": -1}, "cannot be negative"),
         ({"cache_seqlens": 1, "config": {"tile": 1}}, "tile"),
     ],
 )

@@ -14,7 +14,8 @@ from fa4opt.core.folders import import_from
 from fa4opt.flash import fa2, fa3
 from fa4opt.flex import flex_attention, position, spans, tree
 from fa4opt.kernel import Kernel
-from fa4opt.runtime import launchers
+from fa4opt.runtime import launchers, tuned
+from fa4opt.runtime.choices import Card, choose_dense
 from fa4opt.variants import eager, files
 from fa4opt.variants.program import Captured
 from fa4opt.variants.slopes import slope
@@ -22,11 +23,14 @@ from fa4opt.variants.store import program_named
 from fa4opt.variants.tracing import trace
 from fa4opt.worker.gate import run_case
 from fa4opt.workloads import parse_workload
+from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.variants import with_variant
 from tests import flex_compositions as drawn
 from tests import ragged_stand_in
 from tests.flex_evaluation import evaluate
 from tests.flex_reference import EXAMPLES, reference
+from tests.test_docs import blocks as blocks_in
+from tests.test_docs import page
 
 CPU = torch.device("cpu")
 ANY_SCORE = torch.tensor(1.0)
@@ -257,3 +261,17 @@ def test_a_file_for_a_gpu_is_read_without_one(tmp_path):
     file.write_text("x = 1\ny = z\n")
     with pytest.raises(BadInput, match=r"my bias.py:2: NameError"):
         files.register(file)
+
+
+def test_the_guides_variant_builds_and_a_call_gets_its_tuned_config(
+    tmp_path, monkeypatch, inline_cli, kernel
+):
+    (file := tmp_path / "mine.py").write_text(blocks_in(page("guides/variants"), "python")[0])
+    built = inline_cli.json("build", "--shape", "b4s8192", "--variant", str(file))
+    monkeypatch.setenv("FA4OPT_TUNED", str(tmp_path / "tuned.json"))
+    stamp = {"kernel": "variant", "device": "H100", "identity": "", "toolchain": "", "time": ""}
+    tuned.save(tuned.Tuned(shape=built["shape"], config={"code_shift": 5}, **stamp))
+    functions = files.load(files.register(file))[:2]
+    for given, shift in ((functions, 5), ((None, functions[1]), 0)):
+        shape = Shape(4, 8192, 8192, variant=trace(*given, CPU)[0])
+        assert choose_dense(shape, Card(kernel, "H100", 132)).config["code_shift"] == shift

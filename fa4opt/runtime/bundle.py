@@ -24,6 +24,8 @@ from fa4opt.knobs import Config
 from fa4opt.runtime.binaries import Binaries
 from fa4opt.runtime.choices import Choice
 from fa4opt.spec import MAIN, bundled_kernels
+from fa4opt.variants.program import read_program
+from fa4opt.variants.store import name_of, program_named
 from fa4opt.workloads import parse_workload
 
 CONTENTS, TUNED, VARIANTS = "bundle.json", "tuned.json", "variants"
@@ -35,6 +37,7 @@ class Variant(Record):
     shape: str  # the first that reached it
     config: Config
     stages: dict[str, str]  # each stage's folder in `variants/`
+    program: str = ""  # of its mask and score functions, if it has any
 
 
 class Contents(Stored):
@@ -89,6 +92,8 @@ class Bundle:
 
     def _add(self, kernel: Kernel, variant: Variant) -> None:
         workload = parse_workload(variant.shape)
+        if variant.program:
+            name_of(read_program(variant.program))
         stages = {}
         for stage in kernel.stages(workload, variant.config):
             name = f"{VARIANTS}/{variant.stages[stage]}"
@@ -213,9 +218,9 @@ def fill(draft: Path, arch: str, built: Sequence[tuple[Choice, Artifact]]) -> Co
         for stage in artifact.stages.values():
             shutil.copytree(stage.folder, draft / VARIANTS / stage.folder.name, dirs_exist_ok=True)
         stages = {name: stage.folder.name for name, stage in artifact.stages.items()}
-        variants.append(
-            Variant(kernel=kernel.reference, shape=workload.key, config=config, stages=stages)
-        )
+        made = Variant(kernel=kernel.reference, shape=workload.key, config=config, stages=stages)
+        functions = getattr(workload, "variant", "")
+        variants.append(made.but(program=program_named(functions).text) if functions else made)
     shutil.copyfile(toolchain.runtime_library(), draft / toolchain.RUNTIME)
     files = sorted(path for path in draft.rglob("*") if path.is_file())
     contents = Contents(

@@ -1,8 +1,10 @@
 """Classes of ragged calls: what the host knows of a batch, and so can choose a config by."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from typing import NamedTuple
 
+from fa4opt.variants.store import program_name
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.families import parse_workload
 from fa4opt.workloads.features import Features
@@ -78,7 +80,10 @@ class CallClass(NamedTuple):
     @classmethod
     def of(cls, batch: Attention) -> "CallClass":
         sizes = SizeClass.of(batch.request_count, batch.total_queries, batch.max_queries)
-        return cls(batch.features, sizes.step)
+        features = batch.features
+        if features.variant:  # a call has its file's functions, and values of its own
+            features = replace(features, variant=program_name(features.variant))
+        return cls(features, sizes.step)
 
     @property
     def name(self) -> str:
