@@ -36,7 +36,7 @@ def rotated(call: Call, cos: Any, sin: Any, interleaved: bool, offsets: Any = No
     if not requests:
         return call
     masked = options.causal or options.chunk > 0 or min(options.left, options.right) < UNBOUNDED
-    new = {
+    new: dict[str, Any] = {
         "q": turned(call.q, call.query_starts, masked),
         "new_k": turned(call.new_k, call.new_starts, True),
     }

@@ -40,4 +40,4 @@ def _carrying(call: Call, name: str, numbers: str, tensors: tuple[torch.Tensor, 
             )
     options: dict[str, Any] = dict(zip(Options._fields, call.options, strict=True))
     options = options | {"variant": name, "numbers": numbers}
-    return Call(Options(**options), *call[1:-1], tensors)  # type: ignore[call-arg]
+    return Call(Options(**options), *call[1:-1], tensors)

@@ -63,7 +63,7 @@ def _kinds(lists: Any, columns: int) -> Tensor:
     """Entries that are unused, or that lie past the keys, go to a spare column."""
     leading = torch.broadcast_shapes(*(each.shape[:3] for each in lists if each is not None))
     kinds = lists[0].new_zeros((*leading, columns + 1), dtype=torch.int8)
-    for kind, counts, indices in ((PARTIAL, *lists[:2]), (FULL, *lists[2:])):
+    for kind, (counts, indices) in ((PARTIAL, lists[:2]), (FULL, lists[2:])):
         if counts is not None:
             used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
             used = used & (indices >= 0) & (indices < columns)

@@ -5,6 +5,7 @@ one element. Whatever has no stand-in is refused by name.
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from types import CellType, FunctionType, ModuleType
@@ -55,7 +56,7 @@ def mask_function(mask_mod: Function, extras: Extras) -> Function:
 
 
 def _run(function: Function, given: Any, extras: Extras, b: Value) -> Any:
-    trace, info = b.trace, {}
+    trace, info = b.trace, dict[str, Any]()
     for side, length, starts in zip("qk", lengths(b), extras[:2], strict=True):
         info[f"seqlen_{side}"] = Vector(length.int())
         info[f"offset_{side}"] = 0 if starts is None else Vector(starts[b])
@@ -191,7 +192,7 @@ class _StandIns:
             "full_like": lambda like, value, dtype=None: (dtype or like.dtype)(value),
             "zeros_like": lambda like, dtype=None: (dtype or like.dtype)(0),
             "const_expr": lambda value: value,
-            "size": lambda of: torch.Size(getattr(of, "shape", of)).numel(),
+            "size": lambda of: math.prod(of.shape if hasattr(of, "shape") else of),
         }
         self._module = _Known("CuTe DSL or flash-attn-4", own)
         self._own = own

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
+from operator import mul
 from typing import Any
 
 import torch
@@ -165,7 +166,7 @@ def _power(trace: Trace, base: Any, exponent: Any) -> Value:
     if isinstance(exponent, float):
         base = base.float()
     if isinstance(exponent, (int, float)) and exponent in range(1, LARGEST_POWER + 1):
-        return reduce(Value.__mul__, [base] * int(exponent))  # type: ignore[attr-defined]
+        return reduce(mul, [base] * int(exponent))
     exponent = trace.value(exponent)
     if "float" not in (base.node.kind, exponent.node.kind):
         refuse("this power of an integer. Make one of the two a float")
@@ -232,7 +233,7 @@ def _index(trace: Trace, tensor: Any, index: Any) -> Any:
     return Rows(trace, tensor, [])[index]
 
 
-def _log_add_exp(a: Value, b: Value) -> Any:
+def _log_add_exp(a: Any, b: Any) -> Any:
     return a.maximum(b) + (-abs(a - b)).exp().log1p()
 
 

@@ -129,7 +129,7 @@ def _played(tapes: Any, forms: Any, of_blocks: Any) -> tuple[Any, str, tuple[int
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         tensors = [_stand_in(*form) for form in forms]
         blocks = of_blocks and Blocks(_meta((*of_blocks[0], 2, 2), torch.int8), of_blocks[1])
-        functions = (tape and _player(*tape, tensors) for tape in tapes)
+        functions = (tape and _player(tape[0], tape[1], tensors) for tape in tapes)
         try:
             name, captured = trace(next(functions), next(functions), torch.device("meta"), blocks)
         except (BadInput, TypeError):
@@ -154,7 +154,7 @@ def _player(result: Any, steps: Any, tensors: list[Tensor]) -> Function:
         def read(source: str, detail: Any) -> Any:
             if source == "tuple":
                 return tuple(read(*each) for each in detail)
-            return detail if source == "plain" else known.get(source, made)[detail]  # type: ignore[index]
+            return detail if source == "plain" else known.get(source, made)[detail]
 
         for what, *coded in steps:
             args, kwargs = read(*coded[0]), dict(read(*coded[1]))

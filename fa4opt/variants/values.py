@@ -58,9 +58,9 @@ class Trace:
         if isinstance(given, bool):
             return Value(self, node("ne", "bool", self.value(int(given)).node, constant(0)))
         if isinstance(given, (int, Integral)):
-            if not -(2**63) <= given < 2**63:
+            if not -(2**63) <= (whole := int(given)) < 2**63:
                 refuse(f"the integer {given}, which does not fit in 64 bits")
-            return self._number("number" if abs(given) <= LONGEST else "wide", "int", int(given))
+            return self._number("number" if abs(whole) <= LONGEST else "wide", "int", whole)
         if isinstance(given, (float, Real)):
             return self._number("number", "float", float(given))
         refuse(f"an operand of type {type(given).__name__}")

@@ -191,9 +191,10 @@ class Emitter:
                 return Ramp(made, None, index.offset)
         elif of.op == "mul" and of.kind == "float":
             for ramp, factor in (args, args[::-1]):
-                plain = isinstance(ramp, Ramp) and ramp.step is None
-                if plain and isinstance(factor, Atom) and not factor.varies:
-                    return Ramp(self._product(ramp[0], factor), factor, ramp[2])  # type: ignore[index,misc]
+                steady = isinstance(factor, Atom) and not factor.varies
+                if isinstance(ramp, Ramp) and ramp.step is None and steady:
+                    step = self._atom(factor)
+                    return Ramp(self._product(ramp.start, step), step, ramp.offset)
         return None
 
     def _product(self, a: Atom, b: Atom) -> Atom:

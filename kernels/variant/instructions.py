@@ -85,7 +85,7 @@ ON_INTEGERS = _COMMON | {
     "shl": lambda a, b: _shifted("shl.b", a, b),
     "shr": lambda a, b: _shifted("shr.s", a, b),
 }
-ON_FLOATS = _COMMON | {
+ON_FLOATS: dict[str, Callable[..., Any]] = _COMMON | {
     "div": operator.truediv,
     "abs": _of_floats("abs.f32"),
     "min": _of_floats("min.NaN.f32"),

@@ -40,7 +40,7 @@ class Variant(Serving):
         return (q, *usual), fake_values(self.plan.parameters), lists, Int32(0)
 
     @cute.jit
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, usual: tuple, values: tuple, lists: Any, query_gap: Int32, stream: Any
     ) -> None:
         self._launch(usual, values, lists, query_gap, stream)
@@ -63,7 +63,7 @@ class Variant(Serving):
         usual = super().key_loader(geometry, ring, source, tensors)
         return listed_loader(usual, tensors.added.lists) if self.plan.listed else usual
 
-    def consume(self, _: Any, *others: Any) -> None:  # type: ignore[override]
+    def consume(self, _: Any, *others: Any) -> None:
         """A score function gives log2 units, so the softmax has nothing left to multiply by."""
         *first, tensors, window, scores = others
         consumer = partial(Consumer, tensors=tensors, scale_log2=scores.scale_log2)

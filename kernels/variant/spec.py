@@ -125,7 +125,7 @@ class Variant(serving.Serving):
         from .call import bind_call
 
         plan, launch = self.plan(workload, config), self.launch(workload, config, sms)
-        of_survey = self.other_stages["survey"].plan(workload, config)  # type: ignore[attr-defined]
+        of_survey = self.other_stages["survey"].plan(workload, config)
         return bind_call(function, plan, workload, launch, survey, of_survey)
 
 

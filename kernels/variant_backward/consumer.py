@@ -57,7 +57,7 @@ class Scores(scores.Scores):
     def _exponentiate(
         self, scores: cute.Tensor, words: cute.Tensor, statistics: Statistics
     ) -> None:
-        if not self.plan.slope:
+        if not (self.plan.slope and self.plan.score):
             return super()._exponentiate(scores, words, statistics)
         write = partial(self._with_slopes, scores, words, statistics)
         first = self.block * self.plan.tile_m
@@ -73,6 +73,7 @@ class Scores(scores.Scores):
     ) -> None:
         """The masks have run already, and a hidden product is -inf. What the function makes of
         that, or of a query past the end, must not count."""
+        assert self.plan.score and self.plan.slope
         for part in range(self.plan.tile_m // 16):
             weights = []
             for i, offset in enumerate(statistics.of_part(part), start=8 * part):

@@ -34,7 +34,7 @@ class VariantBackward(Backward):
         return super().fake_arguments(), fake_values(self.plan.parameters), lists
 
     @cute.jit
-    def __call__(self, usual: tuple, values: tuple, lists: Any, stream: Any) -> None:  # type: ignore[override]
+    def __call__(self, usual: tuple, values: tuple, lists: Any, stream: Any) -> None:
         self._launch(usual, values, lists, stream)
 
     def _launch(self, usual: Any, values: Any, lists: Any, stream: Any) -> None:

@@ -27,8 +27,9 @@ def _prepare(workload: Attention, backend: str, problem: Any) -> Call:
     score_mod, mask_mod = files.functions_on(workload.variant, device)
     mask = masks.mask_of(workload, device)
     torch._dynamo.config.recompile_limit, config.donated_buffer = RECOMPILES, False
-    attend = partial(
-        torch.compile(flex_attention, dynamic=False),
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    attend: Any = partial(
+        compiled,
         score_mod=score_mod,
         block_mask=mask and masks.block_mask(workload, mask, mask_mod),
         enable_gqa=workload.group > 1,

@@ -20,7 +20,7 @@ AT_ONCE = 2**27  # scores
 
 
 class Mask(NamedTuple):
-    lists: tuple[Tensor, ...]  # as a `BlockMask` has them: the partial blocks, then the full ones
+    lists: Any  # as a `BlockMask` has them: the partial blocks, then the full ones
     # The same mask in a form that kernels have built in, if it has one.
     sides: tuple[int | None, int | None] | None  # of a window
     documents: Tensor | None  # the starts of those in one request, each of which is causal
