@@ -14,13 +14,16 @@ from fa4opt.workloads.attention import Attention
 
 from ..serving import call as serving
 from .lists import Lengths, Lister, Surveyed
-from .plan import Plan, SurveyPlan
+from .plan import ABSENT, Plan, SurveyPlan
 
 
 def _in_order(found: Surveyed, requests: int, kv_heads: int, sorted_tiles: int) -> Any:
     """Tiles go out head by head, so that L2 holds their keys. The last go by their work, longest
     first, so that the SMs end together. They have the work of `sorted_tiles` of the longest."""
-    entries, counts = found.listed()
+    entries, counts = (
+        found.entries.sort().values,
+        (found.entries < ABSENT).sum(-1, dtype=torch.int32),
+    )
     work = (counts + (found.owners[0, :, None] < requests)).expand(-1, kv_heads).T.flatten()
     most = work.max()
     rank = torch.where(work.cumsum(0) > sorted_tiles * most.long(), most + 1, work)

@@ -14,7 +14,7 @@ from ..serving.kernel import Serving, Tensors
 from ..serving.loaders import Loader
 from .functions import fake_values
 from .plan import Plan
-from .roles import Consumer, Lists, QueryLoader, Scheduler, listed_loader
+from .roles import ChainedConsumer, Consumer, Lists, QueryLoader, Scheduler, listed_loader
 
 
 class Added(NamedTuple):
@@ -66,7 +66,8 @@ class Variant(Serving):
     def consume(self, _: Any, *others: Any) -> None:
         """A score function gives log2 units, so the softmax has nothing left to multiply by."""
         *first, tensors, window, scores = others
-        consumer = partial(Consumer, tensors=tensors, scale_log2=scores.scale_log2)
+        kind = ChainedConsumer if self.plan.chain_tiles else Consumer
+        consumer = partial(kind, tensors=tensors, scale_log2=scores.scale_log2)
         if self.plan.score:
             scores = scores._replace(scale_log2=Float32(1))
         super().consume(consumer, *first, tensors, window, scores)  # type: ignore[call-arg]

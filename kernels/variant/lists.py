@@ -39,10 +39,6 @@ class Surveyed(NamedTuple):
     entries: Tensor  # by slot, head and block
     owners: Tensor
 
-    def listed(self) -> tuple[Tensor, Tensor]:
-        """Each list with its absent blocks last, and its length."""
-        return self.entries.sort().values, (self.entries < ABSENT).sum(-1, dtype=torch.int32)
-
 
 class Lister:
     """Keeps the lists that depend only on numbers, dense lengths and tensors that never change."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32
 
 from fa4opt.variants.program import TRUE
 
@@ -16,12 +16,12 @@ from ..lib.blocks import KeyBlocks
 from ..lib.hardware import WARP_ROWS
 from ..lib.integers import at_least, at_most, divide
 from ..lib.softmax import own_rows
-from ..serving import loaders, roles, schedule
+from ..serving import chain, loaders, roles, schedule
 from ..serving.geometry import Span
 from ..serving.items import Item, Piece
 from .emitter import Emitter, Sum
 from .functions import Functions, request_place, scale_place
-from .instructions import load, when
+from .instructions import listed, when
 from .plan import Plan
 
 
@@ -34,7 +34,7 @@ class Lists(NamedTuple):
     order: Any  # for each ticket: a KV head times the slots, plus a slot
 
     def entry(self, index: Int32) -> Int32:
-        return load(self.entries.iterator.toint() + 4 * Int64(index), "int32")
+        return listed(self.entries, index)
 
 
 def first_key(plan: Plan, item: Item, entry: Int32) -> Int32:
@@ -192,3 +192,9 @@ class Consumer(roles.Consumer):
         blocks.apply(scores, block)
         if first or not blocks.all_but_last_are_full:
             blocks.mask(scores, blocks.first_key(block), self.plan.tile_n)
+
+
+@dataclass(frozen=True)
+class ChainedConsumer(Consumer, chain.ChainedConsumer):
+    def crossing_step(self, blocks: Any, half: bool = False) -> None:
+        super().crossing_step(blocks.at(blocks.count - 1), half)

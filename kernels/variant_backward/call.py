@@ -18,9 +18,12 @@ from .plan import Plan
 
 
 def _with_visitors(found: Surveyed, requests: int, kv_heads: int) -> Any:
-    earlier = pad((found.entries < ABSENT).cumsum(0, dtype=torch.int32), (0, 0, 0, 0, 1, 0))
+    present = found.entries < ABSENT
+    entries = found.entries.where(present, -1).sort(descending=True).values
+    earlier = pad(present.cumsum(0, dtype=torch.int32), (0, 0, 0, 0, 1, 0))
     numbers = progression(earlier.device, 0, 1, requests + 1)
-    return *found.listed(), earlier, torch.searchsorted(found.owners[0], numbers, out_int32=True)
+    first_slots = torch.searchsorted(found.owners[0], numbers, out_int32=True)
+    return entries, present.sum(-1, dtype=torch.int32), earlier, first_slots
 
 
 def _lengths(q: Any, k: Any, query_starts: Any = None, key_starts: Any = None) -> Lengths:

@@ -4,21 +4,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int32
 
 from ..backward import geometry as backward
 from ..backward.geometry import Place, Visit
 from ..backward.plan import TILE_KEYS
-from ..lib import ptx
 from ..lib.integers import at_most, divide, divide_up
-from ..variant.instructions import load
+from ..variant.instructions import listed
 from .plan import Plan
 
 
 class Lists(NamedTuple):
     """What the host makes of a survey. Each has a slot for each tile of keys."""
 
-    entries: Any  # by slot and KV head, or by slot alone: the blocks of queries in rising order
+    entries: Any  # by slot and KV head, or by slot alone: the blocks of queries in falling order
     counts: Any
     earlier: Any  # for each block of queries, how many of the slots before this one list it
     first_slots: Any  # by request
@@ -33,7 +32,7 @@ class Geometry(backward.Geometry):
         return self.sizes.added.lists
 
     def steps(self, tile: Place) -> Int32:
-        return self._count(tile) * self.group
+        return cute.arch.make_warp_uniform(super().steps(tile))
 
     def visit(self, tile: Place, step: Int32) -> Visit:
         head, entry = self.entry(tile, step)
@@ -41,12 +40,12 @@ class Geometry(backward.Geometry):
 
     def entry(self, tile: Place, step: Int32) -> tuple[Int32, Int32]:
         """A step's query head, and its entry."""
-        done = step
-        if self.plan.grouped:
-            inverse = self.sizes.inverse_group
-            done = ptx.pure("mul.hi.u32 {$w0}, {$r0}, {$r1};", Int32, step, inverse)
-        place = self._slot(tile), tile.head, self._count(tile) - 1 - done
-        return (tile.head - done) * self.group + step, self._read(self.lists.entries, *place)
+        head, block = super().visit(tile, step)
+        return head, self._read(self.lists.entries, self._slot(tile), tile.head, -1 - block)
+
+    def _query_blocks(self, tile: Place) -> tuple[Int32, Int32]:
+        """A list stands for a range that ends at 0, so a step need not know its length."""
+        return -self._read(self.lists.counts, self._slot(tile), tile.head), Int32(0)
 
     def earlier_visitors(self, tile: Place, block: Int32) -> Int32:
         return self._between(
@@ -59,22 +58,17 @@ class Geometry(backward.Geometry):
 
     def _between(self, first: Int32, end: Int32, kv_head: Int32, block: Int32) -> Int32:
         before = (self._read(self.lists.earlier, slot, kv_head, block) for slot in (end, first))
-        return next(before) - next(before)
+        return cute.arch.make_warp_uniform(next(before) - next(before))
 
     def _first_slot(self, number: Int32) -> Int32:
         if self.plan.packed:
-            return cute.arch.make_warp_uniform(self.lists.first_slots[number])
+            return listed(self.lists.first_slots, number)
         return number * divide_up(self.sizes.key_rows, TILE_KEYS)
 
     def _slot(self, tile: Place) -> Int32:
         return self._first_slot(tile.request.number) + tile.block
 
-    def _count(self, tile: Place) -> Int32:
-        return self._read(self.lists.counts, self._slot(tile), tile.head)
-
     def _read(self, table: cute.Tensor, slot: Int32, kv_head: Int32, *block: Int32) -> Int32:
         """The tables are contiguous, and small enough to be indexed in 32 bits."""
         index = slot * table.shape[1] + at_most(kv_head, table.shape[1] - 1)
-        index = index * table.shape[2] + block[0] if block else index
-        found = load(table.iterator.toint() + 4 * Int64(index), "int32")
-        return cute.arch.make_warp_uniform(found)
+        return listed(table, index * table.shape[2] + block[0] if block else index)
