@@ -113,10 +113,7 @@ def load(address: Int64, stored: str, offset: int = 0) -> Any:
 def listed(table: cute.Tensor, index: Int32) -> Int32:
     """A word of a list. Those do not change during a launch, so the compiler may move the load."""
     address = table.iterator.toint() + 4 * Int64(Uint32(index))
-    code = "ld.global.nc.b32 $0, [$1];"
-    return Int32(
-        llvm.inline_asm(Int32.mlir_type, [address.ir_value()], code, "=r,l", has_side_effects=False)
-    )
+    return ptx.pure("ld.global.nc.b32 {$w0}, [{$r0}];", Int32, address)
 
 
 def hidden_unless(visible: Boolean, score: Float32) -> Float32:
