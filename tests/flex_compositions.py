@@ -56,9 +56,9 @@ def _mask(chance, table, depth):
         one, other = (_mask(chance, table, depth - 1) for _ in range(2))
         return chance.choice(
             [
-                lambda *place: one(*place) & other(*place),
-                lambda *place: one(*place) | other(*place),
-                lambda *place: one(*place) & ~other(*place),
+                lambda b, h, q, k: one(b, h, q, k) & other(b, h, q, k),
+                lambda b, h, q, k: one(b, h, q, k) | other(b, h, q, k),
+                lambda b, h, q, k: one(b, h, q, k) & ~other(b, h, q, k),
             ]
         )
     n, m = chance.randint(2, 300), chance.choice((32, 64, 128))

@@ -21,6 +21,7 @@ from fa4opt.trace.model import Call, Level, Trace
 from fa4opt.trace.physics import is_streaming
 from fa4opt.trace.plan import Plan, plans, weight
 from fa4opt.trace.probing import Probed, Probing, Subject, built_subject
+from fa4opt.trace.variant_lines import with_variant_lines
 from fa4opt.trace.whatif import Effort, measure
 from fa4opt.workloads import Workload
 
@@ -134,7 +135,7 @@ def _with_listing(trace: Trace, subject: Subject, counts: Counts) -> Trace:
     listing = list_code(subject.binary, subject.sources or {}, counts)
     program = as_run(subject.binary, listing) if counts else trace.header.program
     first, *later = (launch.with_header(program=program) for launch in trace.launches)
-    return replace(first, later=tuple(later), listing=listing)
+    return replace(first, later=tuple(later), listing=with_variant_lines(listing, subject.workload))
 
 
 def _timed_launches(
