@@ -4,6 +4,8 @@ import runpy
 from pathlib import Path
 
 import torch
+from torch._higher_order_ops.flex_attention import math_attention
+from torch.nn.attention.flex_attention import noop_mask
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "variants"
 
@@ -33,6 +35,12 @@ def reference(q, k, v, score_mod=None, mask_mod=None, first=(0, 0), dtype=torch.
     weights = _Rounding.apply(scores.softmax(-1).masked_fill(empty, 0), dtype, torch.float64)
     lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
     return (weights @ v.double()).to(dtype), lse
+
+
+def in_pytorch(score_mod, mask_mod, q, k, v):
+    """What FlexAttention runs when it is not compiled, without its seconds in TorchDynamo."""
+    given = score_mod or (lambda score, *_: score), [mask_mod or noop_mask], q.shape[-1] ** -0.5
+    return math_attention(q, k, v, *given, {})[0]
 
 
 class _Rounding(torch.autograd.Function):

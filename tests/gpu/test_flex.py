@@ -1,5 +1,6 @@
 """Masks and scores that are given as functions, against attention in float64."""
 
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -14,7 +15,7 @@ from fa4opt.flex import flex_attention, spans, tree
 from fa4opt.runtime import launchers
 from fa4opt.workloads.gate import RATIO_LIMIT
 from tests import flex_compositions as drawn
-from tests.flex_reference import error_ratios, reference
+from tests.flex_reference import error_ratios, in_pytorch, reference
 
 pytestmark = pytest.mark.gpu
 
@@ -80,8 +81,7 @@ def test_a_random_composition_matches_flex_attention_in_float64(seed):
         results = both_passes(lambda *qkv: flex_attention(*qkv, **options), *given)
         assert_right(results, given, score_mod, mask_mod)
     wide = [each.double() for each in given]
-    torch.compiler.reset()
-    expected = both_passes(lambda *qkv: theirs.flex_attention(*qkv, **options), *wide)
+    expected = both_passes(partial(in_pytorch, score_mod, mask_mod), *wide)
     found = both_passes(lambda *qkv: reference(*qkv, score_mod, mask_mod)[0], *wide)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
