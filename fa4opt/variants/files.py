@@ -8,8 +8,10 @@ import tokenize
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
+from itertools import count
 from pathlib import Path
 from traceback import extract_tb
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,8 @@ from fa4opt.variants.store import VariantFile, file_of, place_of, program_name, 
 from fa4opt.variants.tracing import Function, trace
 
 CPU = torch.device("cpu")
+
+_runs = count()
 
 
 class Loaded(NamedTuple):
@@ -76,7 +80,9 @@ def functions_on(name: str, device: Any) -> tuple[Function | None, Function | No
 
 
 def _run(path: Path, source: str, origins: dict[Node, Origin] | None = None) -> Loaded:
-    names: dict[str, Any] = {"__name__": "variant", "__file__": str(path)}
+    module = ModuleType(f"fa4opt_variant_{next(_runs)}")
+    module.__file__, names = str(path), vars(module)
+    sys.modules[module.__name__] = module  # dataclasses and TorchDynamo look for it there
     try:
         linecache.checkcache(str(path))
         with _repeatably(path.parent), _WithoutGpu():
