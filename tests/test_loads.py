@@ -87,6 +87,7 @@ def test_a_winner_is_saved_for_its_whole_class_and_for_no_other(tune, inline_cli
     assert (only["name"], only["kernel"]) == (f"decode b5-16 {HEADS}", "serving")
     assert (only["speedup"], only["worst"], only["saved"]) == (1.25, 1.25, True)
     assert found["load_speedup"] == 1.25
+    assert 1.5 < found["results"][0]["tb_per_s"] < 2.1  # it takes 1.6 times the floor
     inside = inline_cli.json("tuned", "--shape", f"13x1over77-{HEADS}")
     assert (inside["origin"], inside["config"]["early_launch"]) == ("yours", False)
     assert inside["entry"]["measured"]["batches"] >= 8

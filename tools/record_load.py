@@ -49,18 +49,21 @@ def record(runner: GpuRunner, tuned: LoadClass) -> ClassPool:
     runner.builder.prefetch(kernel, workload, [default | values for values in grid])
     variants = [runner.variant(workload, default | values) for values in grid]
     first = {each.library: each for each in reversed(variants)}  # of each binary
-    reports = [
-        runner.gate(workload, each.config, thorough=False)
-        if each is first[each.library]
-        else runner.check_target(workload, each.config)
-        for each in variants
-    ]
-    if failures := [report.failure for report in reports if report.failure]:
-        raise SystemExit(f"{tuned.name} fails the gate: {failures[0]}")
+    with runner.gpu.holding():
+        reports = [
+            runner.gate(workload, each.config, thorough=False)
+            if each is first[each.library]
+            else runner.check_target(workload, each.config)
+            for each in variants
+        ]
+        if failures := [report.failure for report in reports if report.failure]:
+            raise SystemExit(f"{tuned.name} fails the gate: {failures[0]}")
 
-    copy = runner.variant(workload, default).but(instance=1)
-    timed = runner.gpu.time_batches([*variants, copy], sample.batches, ROUNDS)
-    unseen = runner.gpu.time_batches(variants, [*map(parse_workload, tuned.unseen)], UNSEEN_ROUNDS)
+        copy = runner.variant(workload, default).but(instance=1)
+        timed = runner.gpu.time_batches([*variants, copy], sample.batches, ROUNDS)
+        unseen = runner.gpu.time_batches(
+            variants, [*map(parse_workload, tuned.unseen)], UNSEEN_ROUNDS
+        )
 
     def means(index: int) -> tuple[float, ...]:
         rounds = zip(*(each.ms[index] for each in timed), strict=True)

@@ -283,7 +283,10 @@ class Judge:
 
     def _write(self, proposal: Proposal, **fields: Any) -> Entry:
         lab, workload = self.lab, self.lab.workload
-        fields |= {"flops": workload.flops, "bytes": getattr(workload, "bytes", None)}
+        batches: Any = lab.sample.batches  # an entry's times are of their mean call
+        fields |= {"flops": lab.sample.mean(each.flops for each in batches), "bytes": None}
+        if hasattr(workload, "bytes"):
+            fields["bytes"] = round(lab.sample.mean(each.bytes for each in batches))
         fields |= {"source": lab.source, "environment": lab.environment, "card": lab.card}
         fields |= {"kernel": lab.kernel}
         entry = Entry(time=now(), shape=workload.key, **dict(proposal), **fields)
