@@ -189,7 +189,7 @@ class Gpu(Closing):
             raise GpuLost("the GPU worker is closed")
         self._started = True
         try:
-            self._worker.start()
+            self._worker.call("cards", START_TIMEOUT)  # its imports need not hold the card
             with self.lock():
                 request = {"seed": self._seed, "inputs": self._inputs}
                 found = self._worker.call("start", START_TIMEOUT, **request)
