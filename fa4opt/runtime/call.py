@@ -89,7 +89,8 @@ def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
 
 def given_tensors(call: Call) -> dict[str, Any]:
     pairs = zip(TENSOR_FIELDS, tensors_of(call), strict=True)
-    return {field: each for field, each in pairs if each is not None or field in ("q", "k", "v")}
+    given = {field: each for field, each in pairs if each is not None}
+    return {"q": call.q, "k": call.k, "v": call.v} | given
 
 
 def request_count(call: Call) -> int:

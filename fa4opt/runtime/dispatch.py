@@ -13,8 +13,8 @@ from fa4opt.workloads.quantizing import E4M3
 
 Tensor = torch.Tensor
 _TRAINING_CALLERS = ("attention", "fa2", "fa3", "fa4")
-_LAYOUT = ("query_starts", "key_starts", "key_lengths")
-_WITH_GRADIENTS = (*DIFFERENTIABLE, *_LAYOUT, "alibi_slopes")
+_WITH_GRADIENTS = (*DIFFERENTIABLE, "query_starts", "key_starts", "key_lengths", "alibi_slopes")
+_LSE = Options._fields.index("lse")
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -59,20 +59,23 @@ def _needs_gradients(call: Call) -> bool:
 
 def _attend_with_gradients(call: Call) -> tuple[Tensor, Tensor]:
     """The backward pass needs LSE, and takes tensors that are all dense or all packed."""
-    given, q, k = given_tensors(call), call.q, call.k
+    given, q, k, options = given_tensors(call), call.q, call.k, call.options
     _require_trainable(call, given)
-    options: dict[str, Any] = dict(zip(Options._fields, call.options, strict=True)) | {"lse": True}
-    if (q.ndim == 4 or k.ndim == 4) and any(name in _LAYOUT for name in given):
-        steps = torch.arange(Checker(call).check() + 1, dtype=torch.int32, device=q.device)
-        if q.ndim == 4:
-            given |= {"q": q.flatten(0, 1), "query_starts": steps * q.shape[1]}
-            options["max_queries"] = q.shape[1]
-        if k.ndim == 4:
-            given |= {"k": k.flatten(0, 1), "v": call.v.flatten(0, 1)}
-            given["key_starts"] = steps * k.shape[1]
-    ordered = Call(Options(**options), call.scale, **given, captured=call.captured)
-    out, lse = operators.apply(ordered, trains=True)
-    if out.ndim < q.ndim:
+    options = Options(*options[:_LSE], True, *options[_LSE + 1 :])  # type: ignore[call-arg]
+    is_dense = call.query_starts is call.key_starts is call.key_lengths is None
+    if is_dense or 4 not in (q.ndim, k.ndim):
+        return operators.apply(Call(options, *call[1:]), trains=True)
+    steps = torch.arange(Checker(call).check() + 1, dtype=torch.int32, device=q.device)
+    named: dict[str, Any] = dict(zip(Options._fields, options, strict=True))
+    if q.ndim == 4:
+        given |= {"q": q.flatten(0, 1), "query_starts": steps * q.shape[1]}
+        named["max_queries"] = q.shape[1]
+    if k.ndim == 4:
+        given |= {"k": k.flatten(0, 1), "v": call.v.flatten(0, 1)}
+        given["key_starts"] = steps * k.shape[1]
+    packed = Call(Options(**named), call.scale, **given, captured=call.captured)
+    out, lse = operators.apply(packed, trains=True)
+    if q.ndim == 4:
         out = out.unflatten(0, q.shape[:2])
         lse = lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
     return out, lse

@@ -6,6 +6,7 @@ Any that a variant reads come after them, with no names.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,15 +15,18 @@ from fa4opt.core.errors import BadInput
 from fa4opt.runtime.backward import backward_for
 from fa4opt.runtime.call import (
     DIFFERENTIABLE,
+    TENSOR_FIELDS,
     Call,
     Options,
     given_tensors,
     output_dtype,
     result_sizes,
+    tensors_of,
 )
 from fa4opt.runtime.forward import forward
 
 Tensor = torch.Tensor
+_differentiable = attrgetter(*DIFFERENTIABLE)
 _KINDS = {str: "str", bool: "bool", int: "SymInt", float: "float", int | None: "SymInt?"}
 _OPTIONS = ", ".join(f"{_KINDS[kind]} {name}" for name, kind in Options.__annotations__.items())
 _CALL = f"Tensor[] tensors, str fields, float? scale, bool trains, {_OPTIONS}"
@@ -88,19 +92,10 @@ def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> Non
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> list[Tensor | None]:
-    """One for each of the call's tensors."""
-    out, lse, *tensors = ctx.saved_tensors
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    # Only the operator can refuse a second derivative.
-    direct = _is_unwatched(d_out, out) and not torch.is_grad_enabled()
-    run: Any = _backward if direct else backward_operator
-    gradients = run(out, lse, d_out, d_lse, tensors, *ctx.others)
-    return [*gradients, *[None] * (len(tensors) - len(gradients))]
-
-
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    return _gradients(ctx, d_out, d_lse), *[None] * len(ctx.others)
+    out, lse, *tensors = ctx.saved_tensors
+    gradients = apply_backward(_call_of(tensors, *ctx.others), out, lse, d_out, d_lse)
+    return [*gradients, *[None] * (len(tensors) - len(gradients))], *[None] * len(ctx.others)
 
 
 def _refuse_second_derivatives(*_: Any) -> None:
@@ -115,44 +110,51 @@ class _Direct(torch.autograd.Function):
     """The two passes, with no dispatcher in between."""
 
     @staticmethod
-    def forward(ctx: Any, others: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        output = _forward(tensors, *others)
-        _save(ctx, (tensors, *others), output)
+    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> Any:
+        output = forward(call)
+        backward_for(call)  # what has no backward pass is refused here already
+        ctx.settings = call.options, call.scale
+        ctx.save_for_backward(*output, *tensors_of(call), *call.captured)
+        ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        return None, *_gradients(ctx, d_out, d_lse)
+        out, lse, *saved = ctx.saved_tensors
+        fields = len(TENSOR_FIELDS)
+        call = Call._make([*ctx.settings, *saved[:fields], tuple(saved[fields:])])
+        dq, dk, dv, *more = apply_backward(call, out, lse, d_out, d_lse)
+        return None, dq, dk, dv, *(more or [None])
 
 
 def apply(call: Call, trains: bool) -> tuple[Tensor, Tensor]:
     """Run a call that is being compiled, or that needs gradients."""
+    if _is_unwatched(call.q, call.k, call.v):
+        return _Direct.apply(call, *_differentiable(call))
     given = given_tensors(call)
     settings = call.scale, trains, *call.options
-    if call.out is not None or call.new_k is not None:
-        if call.out is None:
-            given["out"] = call.q.new_zeros(
-                result_sizes(call.q, call.v)[0], dtype=output_dtype(call.q)
-            )
-        # The compiler treats the cache as written only by a call that writes it.
-        names = ["out"] if call.new_k is None else ["out", "k", "v"]
-        written = [given.pop(name) for name in names]
-        fields = " ".join([*names, *given])
-        read = [*given.values(), *call.captured]
-        return written[0], _writing_form(written, read, fields, *settings)
-    fields, tensors = " ".join(list(given)), [*given.values(), *call.captured]
-    if _is_unwatched(call.q, call.k, call.v):
-        return _Direct.apply((fields, *settings), *tensors)
-    return forward_operator(tensors, fields, *settings)
+    if call.out is None and call.new_k is None:
+        return forward_operator([*given.values(), *call.captured], " ".join(list(given)), *settings)
+    if call.out is None:
+        given["out"] = call.q.new_zeros(result_sizes(call.q, call.v)[0], dtype=output_dtype(call.q))
+    # The compiler treats the cache as written only by a call that writes it.
+    names = ["out"] if call.new_k is None else ["out", "k", "v"]
+    written = [given.pop(name) for name in names]
+    read, fields = [*given.values(), *call.captured], " ".join([*names, *given])
+    return written[0], _writing_form(written, read, fields, *settings)
 
 
-def apply_backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
-    """Run the backward pass of a checked call by itself."""
+def apply_backward(
+    call: Call, out: Tensor, lse: Tensor, d_out: Tensor | None, d_lse: Tensor | None = None
+) -> list[Tensor]:
+    """Run the backward pass of a checked call. Only the operator can refuse a second derivative."""
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    if _is_unwatched(d_out, out, call.q, call.k, call.v) and not torch.is_grad_enabled():
+        return backward_for(call)(call, out, lse, d_out, d_lse)
     given = given_tensors(call)
-    tensors = [*given.values(), *call.captured]
-    arguments = tensors, " ".join(list(given)), call.scale, True, *call.options
-    run: Any = _backward if _is_unwatched(d_out, out, call.q, call.k, call.v) else backward_operator
-    return run(out, lse, d_out, None, *arguments)
+    tensors, fields = [*given.values(), *call.captured], " ".join(list(given))
+    settings = call.scale, True, *call.options
+    return backward_operator(out, lse, d_out, d_lse, tensors, fields, *settings)
 
 
 def _is_unwatched(*operands: Tensor) -> bool:
@@ -161,5 +163,5 @@ def _is_unwatched(*operands: Tensor) -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or any(type(each) is not Tensor for each in operands)
+        or set(map(type, operands)) != {Tensor}
     )

@@ -1,7 +1,7 @@
 """What every kernel asks of its tensors and its scale."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from math import gcd
 from typing import Any
 
@@ -24,8 +24,13 @@ def detached(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_tma_strides(tensor: torch.Tensor) -> bool:
-    *outer, column = tensor.stride()
-    return column == 1 and all(outer) and not gcd(*outer) * tensor.itemsize % 16
+    return _are_tma_strides(tensor.stride(), tensor.itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _are_tma_strides(strides: tuple[int, ...], itemsize: int) -> bool:
+    *outer, column = strides
+    return column == 1 and all(outer) and not gcd(*outer) * itemsize % 16
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
