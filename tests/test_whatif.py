@@ -101,14 +101,16 @@ def test_slope_and_slack_follow_from_the_delays_effects(slower, slope, slack):
     assert (site.slope_text, site.slack_text) == (slope, slack)
 
 
-def test_noise_alone_seldom_shows_at_any_site_and_a_small_effect_does():
-    chance, alarms = np.random.default_rng(0), 0
+@pytest.mark.parametrize("between_copies", [0, 0.002])
+def test_noise_alone_seldom_shows_at_any_site_and_a_small_effect_does(between_copies):
+    chance, alarms, found = np.random.default_rng(0), 0, []
     for _ in range(200):
-        ratios = chance.normal(0, 0.002, (20, 2, 7)) + np.array([[0], [0.01]])
-        slower, margins = map(np.array, effects(ratios))
+        logs = chance.normal(0, 0.0015, (20, 4, 7)) + chance.normal(0, between_copies, (20, 4, 1))
+        logs[:, 3] += 0.02
+        slower, margins = map(np.array, effects(logs[:, 2:] - logs[:, 1:2], logs[:, 0]))
         alarms += (abs(slower) > margins)[:, 0].any()
-        assert (slower > margins)[:, 1].mean() >= 0.9
-    assert alarms <= 10
+        found += (slower > margins)[:, 1].tolist()
+    assert alarms <= 15 and np.mean(found) > 0.95
 
 
 def test_a_finding_whose_phase_the_launch_does_not_wait_for_falls_in_rank():

@@ -41,6 +41,7 @@ class Phases:
     def __init__(self, binary: Binary, trace: Trace) -> None:
         self._binary, self._trace = binary, trace
         self._cycles = max(1, int(trace.ctas["cycles"][trace.sampled_ctas()].sum()))
+        self._sms = max(1, len(set(trace.ctas["sm"][trace.sampled_ctas()].tolist())))
         # A delay in a loop that has no wait would run more often than the trace can tell.
         between = nx.restricted_view(binary.graph, binary.heads, [])
         loops = (part for part in nx.strongly_connected_components(between) if len(part) > 1)
@@ -67,6 +68,8 @@ class Phases:
             visits = sum(uses[_key(each)].visits for each in passing)
             work = sum(uses[key].cycles for key in keys)
             wait = [WAIT + first.start] if place.follows_wait and first.start != ENTRY else []
+            # A phase that only some SMs run counts as it does on those, since they end the launch.
+            cycles = self._cycles * min(1, visits / self._sms)
             yield Phase(
                 role=role.name,
                 name=first.phase,
@@ -76,9 +79,9 @@ class Phases:
                 spans=(*keys, *wait),
                 in_loop=keys[0] in in_loop,
                 cycles=round(work / sum(uses[key].visits for key in keys), 1),
-                share=round(work / self._cycles, 5),
-                wait_share=round(sum(uses[key].cycles for key in wait) / self._cycles, 5),
-                period=round(self._cycles / visits, 1),
+                share=round(work / cycles, 5),
+                wait_share=round(sum(uses[key].cycles for key in wait) / cycles, 5),
+                period=round(cycles / visits, 1),
             )
 
     def _uses(self, role: Role, lanes: Sequence[Lane]) -> defaultdict[int, _Use]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from fa4opt.core.records import Record
 from fa4opt.trace.spans import WAIT
 
-USEFUL_MARGIN = 0.3  # of a slope; a delay that is too short to give one is passed over
+USEFUL_MARGIN = 0.4  # of a slope; a delay that is too short to give one is passed over
 
 
 class SourcePlace(Record):

@@ -21,12 +21,15 @@ from fa4opt.trace.sensitivity import Phase, Point, WhatIf, fit
 
 SHORTEST_CYCLES = 16
 SAMPLE_MS = 1
-FEWEST_ROUNDS, MOST_ROUNDS = 4, 15
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 9
+FEWEST_COPIES = 5  # whose spread is worth knowing
 # The pause before a sample of arithmetic, in samples. With none, an H100 at b8s8192 meets its power
 # cap, and two samples differ by 1.4% instead of 0.06%.
 REST = 2
 MAD_TO_SIGMA = 1.4826
 MEDIAN_SPREAD = 1.2533  # how much more a median varies than a mean
+
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Effort:
 
 
 FULL = Effort()
-BRIEF = Effort(shares=(0.04, 0.25), least_share=0.005, seconds=0.5)  # for an agent's loop
+BRIEF = Effort(shares=(0.012, 0.04, 0.25), least_share=0.005, seconds=0.5)  # for an agent's loop
 QUICK = Effort(shares=(0.04,), least_share=0.01, seconds=0.5)  # slopes, and little about slack
 
 
@@ -72,8 +75,8 @@ def measure(
         ms = gpu.time_groups(groups, workload, rounds, sample_ms, rest)
         same = gpu.same_outputs([group[-1] for group in groups], subject.plain, workload)
     logs = np.log(ms)  # by site, variant and round
-    slower, margins = effects(logs[:, 2:] - logs[:, 1:2])
-    splices, _ = effects(logs[:, 1:2] - logs[:, :1])
+    slower, margins = effects(logs[:, 2:] - logs[:, 1:2], logs[:, 0])
+    splices, _ = effects(logs[:, 1:2] - logs[:, :1], logs[:, 0])
     running = min(1, int(trace.ctas["end_ns"].max()) / 1e6 / whole_ms)
     sites = []
     for index, (phase, variants) in enumerate(zip(phases, made, strict=True)):
@@ -113,18 +116,22 @@ def _variants(
     return variants
 
 
-def effects(ratios: NDArray[np.float64]) -> tuple[Sequence[list[float]], Sequence[list[float]]]:
+def effects(ratios: Floats, copies: Floats) -> tuple[Sequence[list[float]], Sequence[list[float]]]:
     """Percentages and their margins, from log ratios by site, delay and round.
 
     A few rounds say little about their own spread, so each takes that of all the sites at its
-    length, unless its own is larger.
+    length, unless its own is larger. Copies of one binary also differ in a way that more rounds do
+    not remove: by 0.2% at decode-small on an H200. `copies` has the log times of one for each site.
     """
-    from scipy.special import ndtri
+    from scipy.special import ndtri, stdtrit
 
     sites, _, rounds = ratios.shape
-    middles = np.median(ratios, axis=2)
+    middles, level = np.median(ratios, axis=2), 1 - (1 - CONFIDENCE) / (2 * sites)
     apart = np.abs(ratios[..., :, None] - ratios[..., None, :])[..., *np.triu_indices(rounds, 1)]
     spread = np.maximum(np.median(apart, axis=2), np.median(apart, axis=(0, 2)))
-    error = MEDIAN_SPREAD * MAD_TO_SIGMA * spread / math.sqrt(2 * rounds)
-    margins = ndtri(1 - (1 - CONFIDENCE) / (2 * sites)) * error * np.exp(middles)
+    margins = ndtri(level) * MEDIAN_SPREAD * MAD_TO_SIGMA * spread / math.sqrt(2 * rounds)
+    if sites >= FEWEST_COPIES:
+        each = np.median(copies - np.median(copies, axis=0), axis=1)
+        margins = np.maximum(margins, stdtrit(sites - 1, level) * math.sqrt(2) * each.std(ddof=1))
+    margins *= np.exp(middles)
     return (100 * np.expm1(middles)).round(3).tolist(), (100 * margins).round(3).tolist()

@@ -25,7 +25,7 @@ def time_groups(
         run()  # the first launch loads the code
     (single_ms,) = _times([runs[0]], LEAD_IN_CYCLES * 10)
     launches = max(1, min(MAX_LAUNCHES, round(sample_ms / single_ms)))
-    replays = {run: as_graph(run, launches).replay for run in runs}
+    replays = {run: as_graph(run, launches, shared=True).replay for run in runs}
     pause = LEAD_IN_CYCLES + round(rest * launches * single_ms * CYCLES_PER_MS)
     for replay in replays.values():
         replay()  # the first replay uploads the graph

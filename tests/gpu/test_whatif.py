@@ -55,13 +55,12 @@ def test_the_launch_waits_for_the_consumers_and_not_for_the_producer(subject, tr
     assert sum(site.points[0].shows for site in found.sites) <= 1  # the delays of zero cycles
 
 
-def test_random_delays_pass_the_kernel_and_catch_a_slot_released_early(runner, kernel, tmp_path):
+def test_random_delays_pass_the_kernel_and_catch_a_wait_that_comes_late(runner, kernel, tmp_path):
     config = kernel.info.plain | FAST
     assert race_test(runner, WORKLOAD, config) == ("random delays showed no race", None)
-    wait, release = "self.products.wait(leave=1)", "self.k.release()"
-    early = patch_of(
-        ("../lib/steps.py", f"{wait}\n        {release}", f"{release}\n        {wait}")
-    )
+    wait = "self.k.wait()"
+    issue = "self.turn.take()\n        scores = self.products.issue_qk(self.k.slot, half)"
+    late = patch_of(("../lib/steps.py", f"{wait}\n        {issue}", f"{issue}\n        {wait}"))
     with Sources(tmp_path, kernel) as sources:
-        patched = runner.with_kernel(sources.kernel((sources.store(early),)))
+        patched = runner.with_kernel(sources.kernel((sources.store(late),)))
         assert race_test(patched, WORKLOAD, config).failure.reason == "incorrect"
