@@ -25,6 +25,7 @@ MAX_REPLIES = 16  # in one step
 MAX_MISTAKES = 3  # replies in a row that ask for nothing that can be done
 MAX_FILE = 40_000  # characters
 MAX_DIFF = 3000
+MAX_CHANGED_LINES = 8
 LEAST_REPLY_TOKENS = 256
 
 INSTRUCTIONS = """\
@@ -202,6 +203,7 @@ def _describe(built: Built, with_diff: bool) -> list[str]:
     elif change:
         moved = (each for each in change.figures if each.before != each.after)
         lines += (f"{each.name}: {each.before:g} -> {each.after:g}" for each in moved)
+        lines += (f"{e.file}:{e.line}, {e.describe()}" for e in change.lines[:MAX_CHANGED_LINES])
         if with_diff:
             lines.append(_cut(change.loop_diff, MAX_DIFF) or "The main loop is unchanged.")
     return lines
