@@ -204,7 +204,7 @@ class Gpu(Closing):
             with self.calling:
                 if not (self._started and self._worker.running):
                     self._start()
-                with self.lock():
+                with nullcontext() if method == "replaced" else self.lock():  # that uses no card
                     return self._worker.call(method, seconds, **arguments)
         except RemoteTimeout as error:
             raise KernelFailed("hung", f"the GPU worker was killed: {error}") from None
