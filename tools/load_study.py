@@ -76,17 +76,24 @@ def tune(options: argparse.Namespace, traffic: Path) -> dict[str, Any]:
         check=True,
     )
     found, fields = json.loads(done.stdout), ("name", "share", "speedup", "worst", "saved")
+    changes = {each["shape"]: each["changes"] for each in found["results"]}
     return {
         "seconds": round(time.monotonic() - start),
         "trials": sum(each["trials"] for each in found["results"]),
         "load_speedup": found["load_speedup"],
-        "classes": [{name: each[name] for name in fields} for each in found["classes"]],
+        "classes": [
+            {name: each[name] for name in fields} | {"changes": changes[each["shape"]]}
+            for each in found["classes"]
+            if each["shape"] in changes
+        ],
     }
 
 
 def time_sides(sides: dict[str, Side], held_out: Coverage) -> dict[str, Any]:
     with CardLock.of_card(0).alone():
-        loaded = {name: side.ask("capture") for name, side in sides.items()}
+        for side in sides.values():
+            side.send("capture")
+        loaded = {name: side.answer() for name, side in sides.items()}
         rounds: dict[str, list[list[float]]] = {name: [] for name in sides}
         for number in range(ROUNDS):
             for name in list(sides)[:: -1 if number % 2 else 1]:
@@ -143,19 +150,26 @@ def main() -> None:
     coverage, tuned = held_out.coverage(), options.out / "tuned.json"
     setups = {"old": (options.old, Path(os.devnull)), "default": (HERE, Path(os.devnull))}
     setups |= {"tuned": (HERE, tuned)} if options.time or tuned.exists() else {}
+    path = options.out / "load.json"
+    found = json.loads(path.read_text()) if path.exists() else {}
+
+    def keep(**more: Any) -> None:
+        found.update(more)
+        path.write_text(json.dumps(found, indent=1) + "\n")
+        print(json.dumps(more), flush=True)
+
+    keep(model=json.loads(options.config.read_text()), tp=options.tp, traffic=options.traffic.name)
     with ExitStack() as stack:
         sides = {name: Side(*setup) for name, setup in setups.items()}
         for side in sides.values():
             stack.enter_context(side.process)
-        found = {"search": tune(options, first)} if options.time else {}
-        print(json.dumps(found), flush=True)
+        if options.time:
+            keep(searches=[*found.get("searches", ()), tune(options, first)])
         for side in sides.values():
             side.send("build", [each.shape for each in coverage.covered])
         for side in sides.values():
             side.answer()
-        found["held_out"] = time_sides(sides, coverage)
-    print(json.dumps(found["held_out"]))
-    (options.out / "load.json").write_text(json.dumps(found, indent=1) + "\n")
+        keep(held_out=time_sides(sides, coverage))
 
 
 if __name__ == "__main__":
