@@ -17,6 +17,7 @@ import pytest
 from fa4opt.build.builder import Builder
 from fa4opt.commands.bundling import bundle
 from fa4opt.commands.caching import cache
+from fa4opt.commands.tuned import explain
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.runtime import bundle as bundles
 from fa4opt.runtime import launchers, tuned
@@ -60,6 +61,13 @@ def launch(*sizes, knobs="", **features):
 
 def never_compile(monkeypatch):
     monkeypatch.setattr(Builder, "__init__", lambda *_, **__: pytest.fail("it compiled"))
+
+
+def test_a_choice_is_explained_from_the_bundle_that_is_in_force(copied, monkeypatch):
+    assert explain("b8s8192").origin == "shipped"
+    monkeypatch.setenv("FA4OPT_BUNDLE", str(copied))
+    found = explain("b8s8192")
+    assert (found.origin, found.path) == ("bundle", copied / bundles.TUNED)
 
 
 def test_a_bundle_serves_any_sizes_from_its_own_files(copied, bound, monkeypatch):

@@ -22,6 +22,7 @@ from fa4opt.judge.session import Session
 from fa4opt.kernel import Kernel, default_kernels
 from fa4opt.knobs import Config, changes
 from fa4opt.runtime import tuned as stored
+from fa4opt.runtime.bundle import active_bundle
 from fa4opt.runtime.tuned import Tuned
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.classes import class_name, class_of
@@ -72,7 +73,7 @@ class Explained(Record):
     kernel: str
     config: Config
     changes: Config = Field(exclude=True)  # from the plain config
-    origin: Literal["yours", "shipped", "rule"]
+    origin: Literal["yours", "bundle", "shipped", "rule"]
     is_own: bool  # the entry is for this very class, and not for one near it
     entry: Tuned | None
     path: Path | None  # of the entry's file
@@ -84,8 +85,11 @@ def explain(shape: str, kernel: str | None = None) -> Explained:
     workload, device = parse_workload(shape), local_card()[0]
     source = Kernel.here(kernel, [workload])
     source.require_supported(workload)
-    config, entry = stored.choose(source, workload, device)
-    origin = next((name for name, held in stored.stores().items() if entry in held), "rule")
+    bundled = bundle.tuned_file if (bundle := active_bundle()) else None
+    config, entry = stored.choose(source, workload, device, bundled)
+    paths = {"bundle": bundled} if bundled else {"yours": tuned_file()}
+    paths["shipped"] = stored.shipped_file()
+    origin = next((name for name in paths if entry in stored.entries_in(paths[name])), "rule")
     return Explained(
         shape=workload.key,
         name=class_name(workload),
@@ -95,7 +99,7 @@ def explain(shape: str, kernel: str | None = None) -> Explained:
         origin=origin,
         is_own=bool(entry and class_of(parse_workload(entry.shape)) == class_of(workload)),
         entry=entry,
-        path={"yours": tuned_file(), "shipped": stored.shipped_file()}.get(origin),
+        path=paths.get(origin),
     )
 
 

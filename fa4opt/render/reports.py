@@ -124,7 +124,7 @@ def draw_explained(found: "Explained") -> Lines:
     if not entry:
         lines.append(text("It comes from the kernel's own rule: no tuned config serves this call."))
         return lines
-    store = f"your {found.path}" if found.origin == "yours" else "the shipped table"
+    store = "the shipped table" if found.origin == "shipped" else f"your {found.path}"
     tuned_for = "this very call" if found.is_own else f"{entry.title}, the nearest that suits it"
     tuned_for = "this class" if found.is_own and entry.for_class else tuned_for
     lines.append(text(f"It comes from {store}, and was tuned for {tuned_for}."))
