@@ -250,7 +250,8 @@ class Judge:
 
     def _measure_baseline(self, start: Start) -> Entry:
         config = self.lab.baseline(start)
-        baseline = Proposal(config=config, proposer="judge", why=f"the {start} config")
+        why = self.lab.baseline_name or f"the {start} config"
+        baseline = Proposal(config=config, proposer="judge", why=why)
         self.lab.check(config)
         trusted = self.hurried and start == "tuned" and not self._max_error
         outcome = self._require_sound(config, "target" if trusted else "all")

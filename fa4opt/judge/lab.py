@@ -39,6 +39,7 @@ class Lab:
 
     source: Source = "measured"
     regimes: Sequence[Regime] = ("burst", "sustained")
+    baseline_name: str | None = None  # if it is not the config that the run starts from
     card: str | None = None  # which of the run's GPUs
     times_batches = True  # whether `time_each` can answer
     lookahead = 1  # how many configs are worth preparing ahead

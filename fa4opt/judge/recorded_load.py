@@ -27,6 +27,7 @@ class ClassPool(Pool):
 class RecordedClassLab(RecordedLab):
     pool: ClassPool
     times_batches = True
+    baseline_name = "the default config"
 
     def __init__(self, pool: ClassPool, sources: Sources | None, card: str | None) -> None:
         super().__init__(pool, sources, card)

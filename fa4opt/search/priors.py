@@ -7,7 +7,8 @@ from fa4opt.judge.lab import Lab
 from fa4opt.knobs import Config, Knob, Value, changes, plain_config, spell_config, with_needs
 from fa4opt.ledger.entries import FINDINGS, LIKELY, SEED, Entry
 from fa4opt.trace.findings import Finding
-from fa4opt.workloads.classes import short_name
+from fa4opt.workloads import parse_workload
+from fa4opt.workloads.classes import class_name
 
 # All in percent of the speed.
 TURN_LOSS = 0.8  # most changes lose
@@ -109,4 +110,6 @@ def finding_hints(traced: int, findings: Iterable[Finding], listed: bool) -> Ite
 
 def seed_hint(baseline: Entry, winner: Entry) -> Hint:
     change = changes(baseline.config, winner.config)
-    return Hint(change, SEED_GAIN, SEED, f"the winner at {short_name(winner.shape)}")
+    return Hint(
+        change, SEED_GAIN, SEED, f"the winner at {class_name(parse_workload(winner.shape))}"
+    )

@@ -59,7 +59,8 @@ class Batch(Attention):
 
         queries, keys = map(span, zip(*self.lengths, strict=True))
         count = f"{len(self.requests)} request{'s' if len(self.requests) > 1 else ''}"
-        return f"{count}, {queries} queries, {keys} keys, {super().description}"
+        queries += " query" if queries == "1" else " queries"
+        return f"{count}, {queries}, {keys} keys, {super().description}"
 
     def as_batch(self) -> "Batch":
         return self
