@@ -128,6 +128,11 @@ def test_one_run_holds_both_passes_and_its_log_opens_with_the_load(tune, inline_
     assert f">decode b65-256 {HEADS}</a>" in (tmp_path / "report.html").read_text()
 
 
+def test_a_brief_names_a_class_whose_batch_would_not_fit(tune, inline_cli):
+    tune(lambda _: 1, ["+".join(f"1x1over{100 + n * n % 977}" for n in range(500)) + f"-{HEADS}"])
+    assert f"decode b257+ {HEADS}: incumbent #0" in inline_cli("brief", "run").stdout
+
+
 def test_a_run_is_not_continued_on_other_batches_of_a_class(tune, inline_cli, tmp_path):
     tune(lambda _: 0.8)
     (typical,) = StoredMix.of(tmp_path / "run").shapes

@@ -14,13 +14,16 @@ from fa4opt.agent.memory import Remembered, bearing_on, recall
 from fa4opt.core.errors import BadInput, KernelFailed
 from fa4opt.core.records import Record, Source
 from fa4opt.judge.patches.sources import Sources
+from fa4opt.judge.pool import Pool
+from fa4opt.judge.recorded_load import pools_of
 from fa4opt.judge.replay import recorded_pools
 from fa4opt.knobs import Knob, changes, plain_config, spell, spell_config
 from fa4opt.ledger.entries import SURROGATE, Entry
 from fa4opt.ledger.history import Result, ShapeHistory, current_patches, histories_by_shape
-from fa4opt.ledger.run import kernel_of, of_first_kernel, read_run, trace_path
+from fa4opt.ledger.run import StoredMix, kernel_of, of_first_kernel, read_run, trace_path
 from fa4opt.trace.file import load_header, load_trace
 from fa4opt.trace.summary import Summary, summarize
+from fa4opt.workloads.classes import short_name
 
 # Text this dense in numbers and identifiers runs at 2.7 characters a GPT-2 token.
 MAX_CHARACTERS = 5000
@@ -49,14 +52,17 @@ def make_brief(folder: Path, shapes: Sequence[str] = (), traced: bool = True) ->
     entries = of_first_kernel(settings, entries)
     by_shape = histories_by_shape(entries)
     if not by_shape or any(shape not in by_shape for shape in shapes):
-        wanted, have = " ".join(shapes) or "any shape", ", ".join(by_shape) or "none yet"
+        wanted, have = (
+            " ".join(shapes) or "any shape",
+            ", ".join(map(short_name, by_shape)) or "none yet",
+        )
         raise BadInput(f"{folder} has no entries for {wanted}; its shapes: {have}")
     ordered = [by_shape[shape] for shape in dict.fromkeys([*shapes, *by_shape])]
     stack, kernel = current_patches(entries), kernel_of(settings, entries)
     lines = [f"Kernel {settings.kernel} on {settings.device}."]
     if replay := settings.source == "recorded":
         lines.append("RECORDED data: only the knob values below can be judged, and no patch.")
-        pools = recorded_pools(settings.kernel, list(by_shape), entries)
+        pools = _pools(folder, settings.kernel, list(by_shape), entries)
         knobs = _in_common([pool.axes for pool in pools])
     else:
         with Sources(folder, kernel) as sources:
@@ -97,6 +103,14 @@ def make_brief(folder: Path, shapes: Sequence[str] = (), traced: bool = True) ->
         text="\n".join(lines),
         remembered=tuple(remembered),
     )
+
+
+def _pools(folder: Path, kernel: str, shapes: list[str], entries: list[Entry]) -> list[Pool]:
+    mix = StoredMix.of(folder)
+    classes = [each for each in mix.classes if each.shape in shapes] if mix else []
+    if len(classes) == len(shapes):
+        return pools_of(classes, entries)
+    return recorded_pools(kernel, shapes, entries)
 
 
 def _size(lines: Sequence[str]) -> int:
@@ -144,8 +158,9 @@ def _in_common(grids: Sequence[Sequence[Knob]]) -> Sequence[Knob]:
 
 def _headline(history: ShapeHistory) -> str:
     result = history.result()
+    name = short_name(result.shape)
     return (
-        f"{result.shape}: incumbent #{history.incumbent.id}, {result.ms:.4g} ms, {result.rate}, "
+        f"{name}: incumbent #{history.incumbent.id}, {result.ms:.4g} ms, {result.rate}, "
         f"{result.speedup:.3f}x the baseline; noise floor {result.noise_floor_pct:.2f}%."
     )
 

@@ -27,6 +27,7 @@ from fa4opt.render.text import (
     warning,
 )
 from fa4opt.workloads.attention import is_fp8
+from fa4opt.workloads.classes import short_name
 
 if TYPE_CHECKING:
     from fa4opt.agent.idea_judge import Answer
@@ -192,7 +193,7 @@ def draw_answer(answer: "Answer") -> Lines:
     for each in (answer, *answer.other_shapes):
         verdict = f"{each.verdict}: {each.reason}" if each.reason else "the new incumbent"
         style, notes = _STYLES[each.verdict].replace("dim", "bold"), []
-        lines.append(text(f"#{each.id} {each.shape} ") + text(verdict, style))
+        lines.append(text(f"#{each.id} {short_name(each.shape)} ") + text(verdict, style))
         if each.timing:
             predicted = _predicted("; predicted {}", each)
             notes.append(f"gain {gain(each.timing)} over #{each.parent}{predicted}")
