@@ -118,6 +118,7 @@ def test_the_commands_take_traffic_only_with_a_model(inline_cli, config, tmp_pat
     shown = inline_cli("shapes", "--model", config, "--traffic", "t.csv").stdout
     assert shown.startswith("decode b1-4 h32kv32d128p16")
     assert "--model" in inline_cli.error("shapes", "b1s64", "--traffic", "t.csv")
+    assert "Give it as --traffic" in inline_cli.error("search", "--shapes", "t.csv")
 
 
 def test_random_workloads_are_seeded_and_supported_and_keep_their_class_at_run_time():

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from fa4opt.core.errors import BadInput
 from fa4opt.workloads.batching import read_load
 from fa4opt.workloads.drawn import names_a_draw, read_draw
 from fa4opt.workloads.mix import Mix
@@ -12,6 +13,7 @@ from fa4opt.workloads.models import Model, Served, read_served
 from fa4opt.workloads.profiles import is_profile, read_profile
 from fa4opt.workloads.suites import SUITES, read_suite
 from fa4opt.workloads.table import read_table, read_word
+from fa4opt.workloads.traffic import is_traffic
 
 
 def names_a_file(word: str) -> bool:
@@ -33,10 +35,21 @@ def read_mix(texts: Iterable[str], files: Iterable[Path] = (), model: Model | No
         elif names_a_draw(str(path)) and not path.is_file():
             mix.extend(read_draw(str(path)))
         else:
-            mix.extend(read_profile(path) if is_profile(path) else read_table(path))
+            mix.extend(_read_file(path))
     if model:
         mix.extend(mix_of(read_served(model), model))
     return mix
+
+
+def _read_file(path: Path) -> Mix:
+    try:
+        return read_profile(path) if is_profile(path) else read_table(path)
+    except BadInput:
+        if is_traffic(path):
+            raise BadInput(
+                f"{path} holds requests, and not shapes. Give it as --traffic, with --model."
+            ) from None
+        raise
 
 
 def mix_of(served: Served, model: Model) -> Mix:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import math
+import os
 import re
 import zlib
 from array import array
@@ -134,7 +135,7 @@ class _Lines:
                 raise BadInput(f"the file is over the limit of {MAX_LINES:,} lines; give a part")
 
 
-def read_traffic(path: Path) -> Requests:
+def read_traffic(path: Path, most: int | None = None) -> Requests:
     requests = Requests()
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
@@ -142,7 +143,7 @@ def read_traffic(path: Path) -> Requests:
             filled = (line for line in lines if line.strip(' \t,;|"') and line[0] != "#")
             first = next(filled, "")
             rows = _json_rows if first.lstrip().startswith(("{", "[")) else _table_rows
-            for columns, row in rows(chain([first], filled)) if first else ():
+            for columns, row in islice(rows(chain([first], filled)), most) if first else ():
                 requests.add(columns, row)
                 if columns.others:
                     requests.ignored |= dict.fromkeys(columns.others[: 20 - len(requests.ignored)])
@@ -156,6 +157,13 @@ def read_traffic(path: Path) -> Requests:
     if not requests:
         raise BadInput(f"{path} holds no requests")
     return requests
+
+
+def is_traffic(path: Path) -> bool:
+    try:
+        return os.path.isfile(path) and bool(read_traffic(path, most=1))  # noqa: PTH113 (never raises)
+    except BadInput:
+        return False
 
 
 class _NoHeader(Exception):
@@ -272,5 +280,7 @@ def _tokens(value: Any, name: str) -> int:
         text = str(value)
         count = int(text) if text.isdecimal() and len(text) < 20 else whole(text.lower())
     if count is None or not 0 <= count <= MAX_LENGTH:
-        raise BadInput(f"{name} is {str(value)[:40]!r}, not a number of tokens")
+        raise BadInput(
+            f"{name} is {str(value)[:40]!r}, not a number of tokens up to {MAX_LENGTH:,}"
+        )
     return count
