@@ -156,6 +156,8 @@ def test_only_the_form_of_what_is_captured_names_a_program():
         (lambda s, b, h, q, k: s if q > k else 0, "`if`"),
         (lambda s, b, h, q, k: s + [1, 2][h], "a Python number"),
         (lambda s, b, h, q, k: s + torch.ones(4, 4)[h].sum(), "`sum` of a whole row"),
+        (lambda s, b, h, q, k: s + (torch.ones(4, 4)[q] - torch.ones(4, 4)[k]), "a whole tensor"),
+        (lambda s, b, h, q, k: s + torch.ones(4, 4)[q] @ torch.ones(4, 4)[k], "`@`"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused_with_its_line(score_mod, what):
@@ -163,6 +165,27 @@ def test_what_cannot_be_compiled_is_refused_with_its_line(score_mod, what):
         BadInput, match=f"{what}.*test_flex.py:{score_mod.__code__.co_firstlineno}: "
     ):
         traced(score_mod)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, score):
+        return score.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, partial(torch.compile, backend="eager")])
+def test_a_gradient_of_the_users_own_is_not_ignored(qkv, wrap):
+    def score_mod(score, b, h, q, k):
+        return Reversed.apply(score) / 2
+
+    with pytest.raises(BadInput, match=r"autograd\.Function.*score\.clone"):
+        wrap(fa4opt.attention)(*qkv, score_mod=score_mod)
+    with torch.no_grad():
+        assert_attends(fa4opt.attention(*qkv, score_mod=score_mod), qkv, lambda s, *_: s / 2)
 
 
 def test_windows_chunks_and_alibi_combine_with_functions(qkv):

@@ -6,7 +6,9 @@ to the real tracer while the graph is compiled.
 """
 
 import json
+import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -40,14 +42,23 @@ def trace_by_tape(
     return name, numbers, tuple(each.to(device) if each.ndim == 0 else each for each in read)
 
 
+@torch.compiler.assume_constant_result
+def _applying() -> int:
+    """How many of `autograd.Function` TorchDynamo is inside. With no tensor among the arguments, it
+    follows their `forward` as any other code, and leaves no other sign."""
+    return sum(frame.f_code.co_name == "call_apply" for frame, _ in walk_stack(sys._getframe()))
+
+
 class _Tape:
     def __init__(self, tensors: list[Tensor], device: Any) -> None:
         self.tensors, self.device = tensors, device
         self.steps: list[Any] = []
+        self._depth = _applying()
 
     def note(self, what: Any, args: Any, kwargs: Any) -> "_Noted":
         """`what` is one of PyTorch's functions, or the name of the first argument's attribute."""
-        self.steps.append((what, self.code(args), self.code(list(kwargs.items()))))
+        recorded = torch.is_grad_enabled() and _applying() == self._depth
+        self.steps.append((what, recorded, self.code(args), self.code(list(kwargs.items()))))
         return _Noted(self, "step", len(self.steps) - 1)
 
     def code(self, given: Any) -> Any:
@@ -156,13 +167,14 @@ def _player(result: Any, steps: Any, tensors: list[Tensor]) -> Function:
                 return tuple(read(*each) for each in detail)
             return detail if source == "plain" else known.get(source, made)[detail]
 
-        for what, *coded in steps:
+        for what, recorded, *coded in steps:
             args, kwargs = read(*coded[0]), dict(read(*coded[1]))
-            if isinstance(what, str):
-                found = getattr(args[0], what)
-                made.append(found if what == "dtype" else found(*args[1:], **kwargs))
-            else:
-                made.append(Value.__torch_function__(what, (), args, kwargs))
+            with torch.set_grad_enabled(recorded):
+                if isinstance(what, str):
+                    found = getattr(args[0], what)
+                    made.append(found if what == "dtype" else found(*args[1:], **kwargs))
+                else:
+                    made.append(Value.__torch_function__(what, (), args, kwargs))
         return read(*result)
 
     return play

@@ -49,6 +49,15 @@ class Trace:
         self.device, self.origins = device, origins
         self.numbers: list[int | float] = []
         self.tensors: list[torch.Tensor] = []
+        self._has_gradients = torch.is_grad_enabled()
+
+    def apply(self, operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The slope comes from the operations, so nothing else may have a say in it."""
+        made = operation(self, *args, **kwargs)
+        hidden = self._has_gradients and not torch.is_grad_enabled()
+        if hidden and type(made) is Value and "score" in made.node.inputs:
+            refuse("a score's use in an autograd.Function or under no_grad. Use `detach`")
+        return made
 
     def value(self, given: Any) -> "Value":
         if type(given) is Value:
@@ -110,7 +119,7 @@ def _apply(name: str, /, *args: Any, **kwargs: Any) -> Any:
     given = (*args, *kwargs.values(), *indices)
     trace = next(each.trace for each in given if type(each) in (Value, Rows))
     try:
-        return operation(trace, *args, **kwargs)
+        return trace.apply(operation, *args, **kwargs)
     except TypeError:
         refuse(f"`{name}` with these arguments")
 
@@ -135,6 +144,9 @@ class Rows:
         if name.startswith("__"):
             raise AttributeError(name)
         refuse(f"`{name}` of a whole row of a tensor")
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        refuse("`@`")
 
 
 class Value:
@@ -168,6 +180,12 @@ class Value:
     def __bool__(self) -> NoReturn:
         refuse("`if`, `and`, `or` or `not` on an index or a score. Use torch.where, &, | and ~")
 
+    def __matmul__(self, other: Any) -> NoReturn:
+        refuse("`@`")
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        refuse("an index into a single value")
+
     def __index__(self) -> NoReturn:
         refuse("an index or a score as a Python number. Use torch's functions, and index tensors")
 
@@ -178,8 +196,8 @@ class Value:
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
-    def method(own: Value, *other: Any) -> Any:
-        return OPERATIONS[name](own.trace, *((*other, own) if swapped else (own, *other)))
+    def method(own: Value | Rows, *other: Any) -> Any:
+        return own.trace.apply(OPERATIONS[name], *((*other, own) if swapped else (own, *other)))
 
     return method
 
@@ -187,8 +205,8 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
 BINARY: tuple[str, ...] = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 BINARY += ("and", "or", "xor", "lshift", "rshift")
 UNSWAPPED = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
-for _name in BINARY:
-    setattr(Value, f"__{_name}__", _operator(_name))
-    setattr(Value, f"__r{_name}__", _operator(_name, swapped=True))
-for _name in UNSWAPPED:
-    setattr(Value, f"__{_name}__", _operator(_name))
+for _class in (Value, Rows):
+    for _name in (*BINARY, *UNSWAPPED):
+        setattr(_class, f"__{_name}__", _operator(_name))
+    for _name in BINARY:
+        setattr(_class, f"__r{_name}__", _operator(_name, swapped=True))
