@@ -1,5 +1,6 @@
 """Masks and scores as functions: their tracing, the programs made from them, and their files."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -14,19 +15,20 @@ from fa4opt.core.folders import import_from
 from fa4opt.flash import fa2, fa3
 from fa4opt.flex import flex_attention, position, spans, tree
 from fa4opt.kernel import Kernel
-from fa4opt.runtime import launchers, tuned
-from fa4opt.runtime.choices import Card, choose_dense
+from fa4opt.runtime import launchers, reach, tuned
+from fa4opt.runtime.bundle import Bundle
+from fa4opt.runtime.choices import Card, choose_backward, choose_dense
 from fa4opt.variants import eager, files
 from fa4opt.variants.program import Captured
 from fa4opt.variants.slopes import slope
 from fa4opt.variants.store import program_named
-from fa4opt.variants.tracing import trace
+from fa4opt.variants.tracing import Blocks, trace
 from fa4opt.worker.gate import run_case
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.variants import with_variant
 from tests import flex_compositions as drawn
-from tests import ragged_stand_in
+from tests import pretend, ragged_stand_in
 from tests.flex_evaluation import evaluate
 from tests.flex_reference import EXAMPLES, reference
 from tests.test_docs import blocks as blocks_in
@@ -295,6 +297,25 @@ def test_the_guides_variant_builds_and_a_call_gets_its_tuned_config(
     stamp = {"kernel": "variant", "device": "H100", "identity": "", "toolchain": "", "time": ""}
     tuned.save(tuned.Tuned(shape=built["shape"], config={"code_shift": 5}, **stamp))
     functions = files.load(files.register(file))[:2]
-    for given, shift in ((functions, 5), ((None, functions[1]), 0)):
-        shape = Shape(4, 8192, 8192, variant=trace(*given, CPU)[0])
+    calls = (*functions, CPU), (*functions, CPU, Blocks.stand_in(1, (64, 128)))
+    for given, shift in zip((*calls, (None, functions[1], CPU)), (5, 5, 0), strict=True):
+        shape = Shape(4, 8192, 8192, variant=trace(*given)[0])
         assert choose_dense(shape, Card(kernel, "H100", 132)).config["code_shift"] == shift
+
+
+def test_a_bundle_has_both_passes_of_a_variant_with_or_without_a_block_mask(
+    tmp_path, monkeypatch, inline_cli, kernel
+):
+    pretend.install(monkeypatch)
+    monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(reach, "_dense_lengths", list)
+    monkeypatch.setattr(reach, "_classes", list)
+    file, folder = EXAMPLES / "alibi.py", tmp_path / "bundle"
+    inline_cli.json("bundle", "--shape", "b2s512-bwd", "--variant", str(file), "-o", str(folder))
+    bundle, card = Bundle(folder), Card(kernel, "H100", 132)
+    functions = files.load(files.register(file))[:2]
+    for blocks in (None, Blocks.stand_in(1, (128, 128)), Blocks.stand_in(16, (128, 128))):
+        shape = Shape(2, 512, 512, variant=trace(*functions, CPU, blocks)[0])
+        forward = choose_dense(replace(shape, lse=True), card)
+        for choice in (forward, choose_backward(replace(shape, backward=True), card)):
+            assert bundle.serving(choice, exactly=True)[0] == choice.config

@@ -18,6 +18,7 @@ from fa4opt.runtime.binaries import code_of
 from fa4opt.runtime.choices import Card, Choice, backward_kernel, ragged_kernel
 from fa4opt.runtime.reach import reachable
 from fa4opt.spec import DEFAULT_KERNEL
+from fa4opt.variants.store import has_file
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.lists import mix_of, read_mix
@@ -53,6 +54,8 @@ def bundle(
     usual = Kernel.named(DEFAULT_KERNEL)
 
     def check(workload: Workload) -> None:
+        if getattr(workload, "variant", ""):
+            return kernel_for([workload], usual.arch).require_supported(workload)
         if getattr(workload, "backward", False):
             return backward_kernel(usual.arch).require_supported(workload)
         kernel = kernel_for([workload], usual.arch)
@@ -82,6 +85,10 @@ def bundle(
         workloads += served.mix.workloads
     if model:
         workloads += served.with_images
+    for each in [each for each in workloads if isinstance(each, Shape) and has_file(each.variant)]:
+        from fa4opt.workloads.variants import under_block_masks
+
+        workloads += [] if each.runs_as_batch else under_block_masks(each)
     if invariant:
         attention = [each for each in workloads if isinstance(each, Shape | Batch)]
         workloads += [

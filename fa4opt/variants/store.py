@@ -37,6 +37,17 @@ def program_name(name: str) -> str:
     return name.partition(".")[0]
 
 
+def functions_name(name: str) -> str:
+    """The same for a call with a block mask as for one with only its functions."""
+    known = _traced.get(program_name(name))
+    return _without_blocks(known) if known else program_name(name)
+
+
+@cache
+def _without_blocks(program: Program) -> str:
+    return Program(program.score, program.mask).name
+
+
 def place_of(name: str) -> Path:
     return cache_folder() / "variants" / f"{name}.json"
 

@@ -32,8 +32,8 @@ def trace_by_tape(
     forms = [(each.dtype, each.ndim, bool(each.numel() == 1)) for each in tensors]
     of_blocks = None
     if blocks is not None:
-        sides = [2 if size > 1 else 1 for size in blocks.kinds.shape[:2]]
-        of_blocks = tuple(sides), (guard_scalar(blocks.size[0]), guard_scalar(blocks.size[1]))
+        heads = 2 if blocks.kinds.shape[1] > 1 else 1
+        of_blocks = heads, (guard_scalar(blocks.size[0]), guard_scalar(blocks.size[1]))
         tensors.append(blocks.kinds)
     name, numbers, order = _played(tapes, tuple(forms), of_blocks)
     if name is None:
@@ -139,7 +139,7 @@ def _played(tapes: Any, forms: Any, of_blocks: Any) -> tuple[Any, str, tuple[int
     """The name, the numbers, and which of the tensors the program reads."""
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         tensors = [_stand_in(*form) for form in forms]
-        blocks = of_blocks and Blocks(_meta((*of_blocks[0], 2, 2), torch.int8), of_blocks[1])
+        blocks = of_blocks and Blocks.stand_in(*of_blocks)
         functions = (tape and _player(tape[0], tape[1], tensors) for tape in tapes)
         try:
             name, captured = trace(next(functions), next(functions), torch.device("meta"), blocks)
@@ -149,12 +149,8 @@ def _played(tapes: Any, forms: Any, of_blocks: Any) -> tuple[Any, str, tuple[int
     return name, json.dumps(captured.numbers), tuple(places.index(id(t)) for t in captured.tensors)
 
 
-def _meta(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty(size, dtype=dtype, device="meta")
-
-
 def _stand_in(dtype: torch.dtype, axes: int, is_single: bool) -> Tensor:
-    return _meta((1 if is_single else 2 ** (56 // axes),) * axes, dtype)
+    return torch.empty((1 if is_single else 2 ** (56 // axes),) * axes, dtype=dtype, device="meta")
 
 
 def _player(result: Any, steps: Any, tensors: list[Tensor]) -> Function:

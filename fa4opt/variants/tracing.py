@@ -39,6 +39,11 @@ class Blocks(NamedTuple):
     kinds: torch.Tensor
     size: tuple[int, int]
 
+    @staticmethod
+    def stand_in(heads: int, size: tuple[int, int]) -> "Blocks":
+        """It gives the same program as any other of this size and with as many heads."""
+        return Blocks(torch.empty(1, heads, 1, 1, dtype=torch.int8, device="meta"), size)
+
 
 class TracedMask:
     """A `mask_mod` of one tensor, whose program is known. So a call need not trace it."""
@@ -106,8 +111,8 @@ def _result(tracer: Trace, name: str, function: Function, *arguments: Value) -> 
 
 
 def _block(tracer: Trace, blocks: Blocks) -> Node:
-    pairs = zip("bh", blocks.kinds.shape, strict=False)
-    indices = [_PLACES[name] if size > 1 else constant(0) for name, size in pairs]
+    """An index past an axis reads its last element, so one request's blocks serve them all."""
+    indices = [_PLACES["b"], _PLACES["h"] if blocks.kinds.shape[1] > 1 else constant(0)]
     for name, size in zip("qk", blocks.size, strict=True):
         op, by = ("floordiv", size) if size & (size - 1) else ("shr", size.bit_length() - 1)
         indices.append(node(op, "int", _PLACES[name], constant(by)))

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import NamedTuple
 
-from fa4opt.variants.store import program_name
+from fa4opt.variants.store import functions_name
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.families import parse_workload
 from fa4opt.workloads.features import Features
@@ -82,7 +82,7 @@ class CallClass(NamedTuple):
         sizes = SizeClass.of(batch.request_count, batch.total_queries, batch.max_queries)
         features = batch.features
         if features.variant:  # a call has its file's functions, and values of its own
-            features = replace(features, variant=program_name(features.variant))
+            features = replace(features, variant=functions_name(features.variant))
         return cls(features, sizes.step)
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 from fa4opt.knobs import Config, Knob, Value
 from fa4opt.spec import MAIN, Labels, Launch
 from fa4opt.variants.program import SCORE, TRUE
-from fa4opt.variants.store import program_name, program_named
+from fa4opt.variants.store import functions_name, program_named
 from fa4opt.workloads.attention import Attention
 
 from ..lib.hardware import WARP_THREADS, ceil_div
@@ -96,7 +96,7 @@ class Variant(serving.Serving):
         yield from super().problems(workload, config)
 
     def transfers(self, tuned_for: Attention, workload: Attention) -> bool:
-        same = program_name(tuned_for.variant) == program_name(workload.variant)
+        same = functions_name(tuned_for.variant) == functions_name(workload.variant)
         return same and super().transfers(tuned_for, workload)
 
     def is_default_for(self, workload: Attention) -> bool:

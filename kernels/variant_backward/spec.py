@@ -6,7 +6,7 @@ from typing import Any
 
 from fa4opt.knobs import Config, Value
 from fa4opt.spec import Labels
-from fa4opt.variants.store import program_name
+from fa4opt.variants.store import functions_name
 from fa4opt.workloads.attention import Attention
 
 from ..backward import spec as backward
@@ -66,7 +66,7 @@ class VariantBackward(WithFunctions, backward.Backward):
         yield from backward.SPEC.problems(_like_builtin(workload), config)
 
     def transfers(self, tuned_for: Attention, workload: Attention) -> bool:
-        same = program_name(tuned_for.variant) == program_name(workload.variant)
+        same = functions_name(tuned_for.variant) == functions_name(workload.variant)
         return same and super().transfers(tuned_for, workload)
 
     def is_default_for(self, workload: Attention) -> bool:
