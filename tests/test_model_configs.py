@@ -144,6 +144,13 @@ def test_a_chunk_is_a_request_of_its_own(model):
     assert call.requests == ((1, 100), (1, 1), (20, 100), (100, 100), (30, 30))
 
 
+def test_heads_of_512_are_a_call_for_each_half_of_v(model):
+    assert layers(model({"model_type": "gemma4_text", "num_hidden_layers": 6})) == {
+        "h8kv4d256w512p16-bf16-causal": 5,
+        "h8kv4d512dv256p16-bf16-causal": 2,
+    }
+
+
 def test_layers_that_share_a_cache_still_call(model):
     keys = {"model_type": "gemma3n_text", "num_hidden_layers": 10, "num_kv_shared_layers": 5}
     assert sum(layers(model(keys)).values()) == 10 and read_served(model(keys)).own_caches == 0.5

@@ -20,7 +20,7 @@ PREFILL = parse_workload("8x256..4096-h32kv8p16")
 
 @pytest.mark.parametrize("batch", [DECODE, PREFILL], ids=["decode", "prefill"])
 def test_every_head_size_and_group_has_a_fast_default(batch):
-    sizes = [(size, size) for size in range(32, 257, 8)] + [(192, 128), (64, 256)]
+    sizes = [(size, size) for size in range(32, 257, 8)] + [(192, 128), (64, 256), (512, 256)]
     for (size, size_v), group, invariant in product(sizes, (1, 7, 128), (False, True)):
         features = {"head_dim": size, "head_dim_v": size_v, "batch_invariant": invariant}
         workload = replace(batch, heads=group, kv_heads=1, **features)

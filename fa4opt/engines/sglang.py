@@ -39,8 +39,7 @@ class Backend(FlashAttentionBackend):
                 f"a model of {runner.dtype}": runner.dtype not in DTYPES,
                 f"a KV cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype
                 not in (runner.dtype, E4M3),
-                f"heads of size {model.head_dim}": model.head_dim > 256
-                or not takes_head_size(model.head_dim),
+                f"heads of size {model.head_dim}": not takes_head_size(model.head_dim),
             }
         )
         super().__init__(runner, **draft)

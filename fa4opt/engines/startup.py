@@ -12,6 +12,7 @@ from fa4opt.runtime.choices import AsRagged, ragged_kernel
 from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.wide_heads import launches_of
 
 _DECODE, _PREFILL = SizeClass.of(8, 8, 1), SizeClass.of(1, 2048, 2048)
 
@@ -24,11 +25,12 @@ def refuse(needs: dict[str, object]) -> None:
 
 def takes_head_size(size: int) -> bool:
     kernel = ragged_kernel(SM90.name)
-    return bool(kernel and kernel.takes(Batch(((1, 1),), head_dim=size)))
+    call, *_ = launches_of(Features(head_dim=size))
+    return bool(kernel and kernel.takes(Batch.of(call, [(1, 1)])))
 
 
 def load(calls: Iterable[Features], device: torch.device) -> None:
-    for call in dict.fromkeys(calls):
+    for call in dict.fromkeys(each for whole in calls for each in launches_of(whole)):
         for sizes in (_DECODE, _PREFILL):
             launchers.ragged_launcher(AsRagged(call, sizes), device)
 
@@ -38,6 +40,6 @@ def prepare(layers: Iterable[Features], device: torch.device) -> Steps | None:
 
     Returns where to record these layers' steps, if `FA4OPT_RECORD` is set.
     """
-    layers = list(layers)
+    layers = [each for layer in layers for each in launches_of(layer)]
     load(layers, device)
     return active.steps_of(layers) if (active := recorder()) else None

@@ -16,7 +16,9 @@ from fa4opt.huggingface.step import can_read
 from fa4opt.kernel import kernel_for
 from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.features import Features
 from fa4opt.workloads.model_calls import HARMLESS, HONOURED, NEEDS
+from fa4opt.workloads.wide_heads import launches_of
 
 Tensor = torch.Tensor
 _warned: list[str] = []
@@ -226,7 +228,8 @@ def refusal(
         return f"{dtype} tensors on {device}"
     arch = arch_of(*torch.cuda.get_device_capability(device))
     for backward in (False, True) if gradients else (False,):
-        shape = Shape(1, 1, 1, head_dim=size, dtype=DTYPES[dtype], backward=backward)
+        call, *_ = launches_of(Features(head_dim=size, dtype=DTYPES[dtype], backward=backward))
+        shape = Shape.of(call, 1, 1, 1)
         workload = shape.as_batch() if ragged else shape
         kernel = kernel_for([workload], arch)
         if arch not in kernel.info.archs or not kernel.takes(workload):

@@ -26,6 +26,7 @@ from fa4opt.runtime.tensors import addressable
 from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
+from fa4opt.workloads.wide_heads import HALF, launches_of
 
 Tensor = torch.Tensor
 Results = tuple[Tensor, Tensor | None]  # the output, and LSE if it is asked for
@@ -42,7 +43,8 @@ def forward(call: Call, max_keys: Any = None) -> Results:
 
 def _prepare(first: Call) -> Callable[[Call], Results]:
     """A function for all calls of this layout. It keeps none of this one's tensors."""
-    launch = _choose(first, checked_features(first))
+    features, *second = launches_of(checked_features(first))
+    launch = _by_halves(_choose(first, features)) if second else _choose(first, features)
     device, usual_scale = first.q.device, first.q.shape[-1] ** -0.5
     operands = [each for each in (first.q, first.k, first.v, first.out) if each is not None]
     in_place = all(map(tensors.has_tma_strides, operands))
@@ -98,6 +100,14 @@ def _choose(call: Call, features: Features) -> Launch:
     keys = capacity(call) if options.same_key_length is None else options.same_key_length
     bound = bound if q.ndim == 3 else packing.with_dense_queries(bound)
     return _ragged(bound, requests, keys, captured_reader(call) if features.variant else None)
+
+
+def _by_halves(launch: Launch) -> Launch:
+    def run(q: Any, k: Any, v: Any, out: Any, *rest: Any) -> None:
+        for columns in zip(v.split(HALF, -1), out.split(HALF, -1), strict=True):
+            launch(q, k, *columns, *rest)
+
+    return run
 
 
 def _fill_without_keys(

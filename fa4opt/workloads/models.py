@@ -19,6 +19,7 @@ from fa4opt.workloads.mix import Call, Foreign, Mix
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.requests import Request, parse_requests
 from fa4opt.workloads.traffic import Traffic
+from fa4opt.workloads.wide_heads import launches_of
 
 if TYPE_CHECKING:
     from fa4opt.workloads.model_calls import Seen
@@ -150,7 +151,8 @@ def _served(model: Model, whole: dict[str, Any], path: Path) -> Served:
     with_images = tuple(
         Batch.of(features, [(256, 256)])
         for layer in (layers if seen.joins_images else ())
-        for features in calls_for_images(layer.features)
+        for call in calls_for_images(layer.features)
+        for features in launches_of(call)
     )
     own_caches = 1 - sum(each.borrows for each in seen.text) / max(1, len(seen.text))
     return Served(mix, seen.hybrid, layers, longest, pools, own_caches, tower, with_images)
@@ -273,7 +275,7 @@ def _calls(layer: _Layer, requests: list[Request]) -> list[Call]:
         requests = [part for request in requests for part in _in_chunks(*request, layer.chunk)]
     calls: list[Call] = []
     if ordinary := [each for each in requests if each[0] > 1 or not layer.latent]:
-        calls.append(Batch.of(layer.features, ordinary))
+        calls += [Batch.of(each, ordinary) for each in launches_of(layer.features)]
     if layer.latent and (decoding := [each for each in requests if each[0] == 1]):
         reason = "it decodes from a latent cache (MLA)"
         calls.append(Foreign.like(Batch.of(layer.latent, decoding), reason))

@@ -5,6 +5,7 @@ from itertools import product
 
 from fa4opt.knobs import Config
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
+from fa4opt.workloads.wide_heads import WIDE_HEAD
 
 from ..lib.hardware import WARPGROUP_ROWS, round_up
 from .constraints import invariant_settings
@@ -43,9 +44,16 @@ def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     fixed = invariant_settings(workload.head_dim, workload.head_dim_v)
     decode = workload.max_queries <= MAX_DECODE_QUERIES
-    for config in _decode(workload) if decode else _prefill(workload):
+    choose = _wide if workload.head_dim == WIDE_HEAD else _decode if decode else _prefill
+    for config in choose(workload):
         exact = {"lazy_max": False, "early_exps": 0} | fixed if workload.batch_invariant else {}
         yield _ALWAYS | config | exact
+
+
+def _wide(workload: Attention) -> Iterator[Config]:
+    """Q takes over half of shared memory, which leaves two short blocks and no staging for O."""
+    sizes: Config = {"tile_m": 128, "tile_n": 32, "q_stages": 1, "kv_stages": 2, "store_columns": 0}
+    yield sizes | {"pingpong": True, "rescale_threshold": 8}
 
 
 def _decode(workload: Attention) -> Iterator[Config]:
