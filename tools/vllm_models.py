@@ -57,6 +57,24 @@ def gemma() -> Any:
     return Gemma3ForConditionalGeneration(config)
 
 
+def wide() -> Any:
+    from transformers import Gemma4ForCausalLM, Gemma4TextConfig
+
+    heads = {"num_key_value_heads": 2, "head_dim": 256, "global_head_dim": 512}
+    rest = {"sliding_window": WINDOW, "hidden_size_per_layer_input": 0}
+    model = Gemma4ForCausalLM(Gemma4TextConfig(**SIZES, **LAYERS, **heads, **rest))
+    for name, weight in model.named_parameters():
+        if "q_norm" in name:  # nothing else scales its scores
+            weight.data.fill_(1 / 8)
+    return model
+
+
+def llama() -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    return LlamaForCausalLM(LlamaConfig(**SIZES, num_key_value_heads=2))
+
+
 def encoder() -> Any:
     from transformers import ModernBertConfig, ModernBertModel
 
@@ -79,6 +97,8 @@ KINDS = {
     ),
     "encoder": Kind(encoder, _NO_TEXT | {"runner": "pooling", "enforce_eager": True}),
     "hybrid": Kind(hybrid, _NO_TEXT),
+    "gemma4": Kind(wide, _NO_TEXT),
+    "fp8-under-fp16": Kind(llama, _NO_TEXT | {"dtype": "float16", "kv_cache_dtype": "fp8"}),
 }
 
 
@@ -139,7 +159,7 @@ def requests_of(name: str) -> list[dict[str, Any]]:
 
 def reference(model: Any, tokens: list[int], pixels: Any, wrong: bool) -> Any:
     """Log-probabilities, or an encoder's unit vectors. The wrong mask is only causal where the
-    right one is more, and else shows each query one more key."""
+    right one shows more, and else shows every key."""
     import torch
 
     given = torch.tensor([tokens])
@@ -152,12 +172,29 @@ def reference(model: Any, tokens: list[int], pixels: Any, wrong: bool) -> Any:
         in_image = given == WORDS.index(IMAGE_WORDS["image_token"])
         more = {"pixel_values": pixels.to(model.dtype), "token_type_ids": in_image * int(not wrong)}
     elif wrong:
-        more = {"attention_mask": torch.ones_like(causal).tril(1)}
+        more = {"attention_mask": torch.ones_like(causal)}
     logits = model(given, use_cache=False, **more).logits[0, :-1]
     return logits.float().log_softmax(-1).gather(1, given[0, 1:, None])[:, 0]
 
 
-def errors_of(model: Any, answers: Any, images: list[Any]) -> dict[str, float]:
+def in_bf16(model: Any, fp8_cache: bool) -> Any:
+    """With an FP8 cache, Q, K and V are rounded to e4m3, as vLLM rounds them."""
+    import torch
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    def rounding(module: Any, q: Any, k: Any, v: Any, *more: Any, **named: Any) -> Any:
+        rounded = (each.to(torch.float8_e4m3fn).to(each.dtype) for each in (q, k, v))
+        return sdpa_attention_forward(module, *rounded, *more, **named)
+
+    model = copy.deepcopy(model).bfloat16()
+    if fp8_cache:
+        AttentionInterface.register("rounding", rounding)
+        model.set_attn_implementation("rounding")
+    return model
+
+
+def errors_of(model: Any, answers: Any, images: list[Any], fp8_cache: bool) -> dict[str, float]:
     """The mean distance from float32 of ours, of bf16's and of a wrong mask's."""
     import torch
 
@@ -166,12 +203,13 @@ def errors_of(model: Any, answers: Any, images: list[Any]) -> dict[str, float]:
         return torch.cat([reference(which, each[0], pixels, wrong) for each, pixels in pairs])
 
     truth, found = results(model), {"fa4opt": torch.cat([torch.tensor(a[1]) for a in answers])}
-    found |= {"wrong_mask": results(model, True), "bf16": results(copy.deepcopy(model).bfloat16())}
+    found |= {"wrong_mask": results(model, True), "bf16": results(in_bf16(model, fp8_cache))}
     return {name: (each - truth).abs().mean().item() for name, each in found.items()}
 
 
 def check(name: str, options: argparse.Namespace, work: Path) -> dict[str, Any]:
     folder, bundle = work / name, options.bundle or work / f"{name}-bundle"
+    cache = KINDS[name].settings.get("kv_cache_dtype", "auto")
     engine = Engine(options.out / f"{name}.log", {"FA4OPT_BUNDLE": str(bundle)})
     try:
         engine.send("load")
@@ -182,7 +220,7 @@ def check(name: str, options: argparse.Namespace, work: Path) -> dict[str, Any]:
             images = [x and to_pixels(x["image"], return_tensors="pt").pixel_values for x in images]
         if not options.bundle:
             command = ["fa4opt", "bundle", "--model", str(folder), "-o", str(bundle)]
-            subprocess.run([sys.executable, "-m", *command], check=True)
+            subprocess.run([sys.executable, "-m", *command, "--kv-cache-dtype", cache], check=True)
         found = {"model": name, "vllm": engine.answer()}
         settings = {"model": str(folder), "attention_backend": "CUSTOM", "max_model_len": 1024}
         settings |= {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.02}
@@ -192,7 +230,7 @@ def check(name: str, options: argparse.Namespace, work: Path) -> dict[str, Any]:
         answers = engine.ask(*(("scored", NEW) if model.can_generate() else ("encoded",)), requests)
     finally:
         engine.process.kill()
-    errors = errors_of(model, answers, images)
+    errors = errors_of(model, answers, images, cache == "fp8")
     passed = errors["fa4opt"] <= min(NEAR * errors["bf16"], errors["wrong_mask"] / FAR)
     return found | {"errors": errors, "passed": passed}
 
