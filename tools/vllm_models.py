@@ -95,7 +95,7 @@ KINDS = {
     "gemma3": Kind(
         gemma, {"limit_mm_per_prompt": {"image": 2}, "mm_encoder_attn_backend": "TORCH_SDPA"}
     ),
-    "encoder": Kind(encoder, _NO_TEXT | {"runner": "pooling", "enforce_eager": True}),
+    "encoder": Kind(encoder, {"runner": "pooling", "enforce_eager": True}),
     "hybrid": Kind(hybrid, _NO_TEXT),
     "gemma4": Kind(wide, _NO_TEXT),
     "fp8-under-fp16": Kind(llama, _NO_TEXT | {"dtype": "float16", "kv_cache_dtype": "fp8"}),
@@ -122,7 +122,7 @@ def write_model(name: str, folder: Path) -> Any:
     return model
 
 
-def write_processor(folder: Path) -> Any:
+def write_processor(folder: Path, with_images: bool) -> Any:
     from tokenizers import Tokenizer, models
     from transformers import Gemma3ImageProcessor, Gemma3Processor, PreTrainedTokenizerFast
 
@@ -133,6 +133,8 @@ def write_processor(folder: Path) -> Any:
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=table, extra_special_tokens=IMAGE_WORDS, **usual
     )
+    if not with_images:
+        return tokenizer.save_pretrained(folder)
     images = Gemma3ImageProcessor(size={"height": IMAGE_SIDE, "width": IMAGE_SIDE})
     processor = Gemma3Processor(images, tokenizer, image_seq_length=IMAGE_TOKENS)
     processor.save_pretrained(folder)
@@ -215,8 +217,9 @@ def check(name: str, options: argparse.Namespace, work: Path) -> dict[str, Any]:
         engine.send("load")
         model, requests = write_model(name, folder), requests_of(name)
         images: list[Any] = [each.get("multi_modal_data") for each in requests]
+        processor = write_processor(folder, any(images))
         if any(images):
-            to_pixels = write_processor(folder).image_processor
+            to_pixels = processor.image_processor
             images = [x and to_pixels(x["image"], return_tensors="pt").pixel_values for x in images]
         if not options.bundle:
             command = ["fa4opt", "bundle", "--model", str(folder), "-o", str(bundle)]
