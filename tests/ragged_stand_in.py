@@ -5,8 +5,10 @@ from functools import partial
 import torch
 
 from fa4opt.runtime import lasting, launchers, layouts
+from fa4opt.variants.store import program_named
 from fa4opt.workloads.ragged import Batch
 from tests import backward_stand_in, fp8_stand_in
+from tests.flex_evaluation import evaluate
 
 
 def install(monkeypatch, usual):
@@ -34,17 +36,19 @@ def install(monkeypatch, usual):
     return bindings
 
 
-def run_dense(shape, q, k, v, out, lse, scale):
+def run_dense(shape, q, k, v, out, lse, scale, sinks=None, captured=None):
     require_addressable(q, k, v, out)
     for row in range(shape.batch):
-        out[row], sums = attend(shape, q[row], k[row], v[row], scale, None)
+        out[row], sums = attend(shape, q[row], k[row], v[row], scale, sinks, row, captured)
         if shape.lse:
             lse[row] = sums
 
 
 def run_ragged(batch, q, k, v, out, lse, scale, starts, key_starts, lengths, table, sinks, *rest):
     require_addressable(q, k, v, out)
-    requests = len(lengths)
+    requests, captured = len(lengths), None
+    if batch.variant:
+        *rest, captured = rest
     for index in (starts, lengths, key_starts if table is None else table):
         assert index.dtype == torch.int32 and (index.stride(-1) == 1 or index.shape[-1] == 1)
     assert scale > 0 and requests and len(starts) == requests + 1
@@ -69,7 +73,9 @@ def run_ragged(batch, q, k, v, out, lse, scale, starts, key_starts, lengths, tab
             place = table[request, place // batch.page_size], place % batch.page_size
         else:
             place = place + key_starts[request]
-        out[rows], sums = attend(batch, q[rows], k[place], v[place], scale, sinks)
+        out[rows], sums = attend(
+            batch, q[rows], k[place], v[place], scale, sinks, request, captured
+        )
         if batch.lse:
             lse[:, rows] = sums
 
@@ -108,11 +114,18 @@ def require_addressable(*tensors):
         assert tensor.data_ptr() % 16 == 0 and not tensor.requires_grad
 
 
-def attend(features, q, k, v, scale, sinks):
+def attend(features, q, k, v, scale, sinks, request=0, captured=None):
     k, v = (each.double().repeat_interleave(features.group, 1) for each in (k, v))
     scores = scale * torch.einsum("qhd,khd->hqk", q.double(), k)
     if features.softcap:
         scores = features.softcap * (scores / features.softcap).tanh()
+    if features.variant:
+        program = program_named(features.variant)
+        places = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+        given = dict(zip("hqk", places, strict=True), score=scores, b=torch.tensor(request))
+        given |= {"queries": torch.tensor(len(q)), "keys": torch.tensor(len(k))}
+        changed, seen = (evaluate(x, captured, given) for x in (program.score, program.visible))
+        scores = changed.where(seen, -torch.inf)
     behind = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
     if features.causal:
         scores[:, (behind < 0) | (behind >= (features.window or len(k)))] = -torch.inf

@@ -15,7 +15,7 @@ from fa4opt.core.errors import BadInput
 from fa4opt.huggingface import attention as huggingface
 from fa4opt.huggingface.pattern import parts_of
 from fa4opt.huggingface.ragged import requests_of
-from tests import tiny_models
+from tests import ragged_stand_in, tiny_models
 from tests.tiny_models import CACHE
 
 PLACES = torch.arange(24)
@@ -89,8 +89,21 @@ def test_a_mask_gives_what_sdpa_s_does_in_both_passes(maker, padding, launched):
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize("maker", ["window", "two-sided window", "images in a window", "written"])
+def test_a_mask_that_is_no_set_of_requests_runs_as_a_function(maker, monkeypatch, kernel):
+    bindings = ragged_stand_in.install(monkeypatch, kernel)
+    monkeypatch.setattr(huggingface, "refusal", lambda *_: None)
+    real = torch.stack([(PLACES < 7) | (PLACES > 9), PLACES >= 0])
+    ours = theirs = ((torch.rand(24, 24) < 0.5) | (BEHIND == 0))[None, None]
+    if maker != "written":
+        ours, theirs = masks_by(MAKERS[maker], real)
+    qkv = [torch.randn(2, heads, 24, 32).bfloat16() for heads in (4, 2, 2)]
+    truth = torch.nn.functional.scaled_dot_product_attention(*qkv, theirs, enable_gqa=True)
+    torch.testing.assert_close(attend(*qkv, ours)[0], truth.transpose(1, 2), atol=0.02, rtol=0.01)
+    assert bindings[0][0].variant and getattr(ours, "written", None) is None
+
+
 def test_a_mask_that_a_model_writes_to_is_used_as_it_was_left(launched):
-    warnings.filterwarnings("ignore", "fa4opt leaves")
     ours, theirs = masks_by(MAKERS["causal"], PADDING.bool())
     ours[:, :, 8:, :8] = theirs[:, :, 8:, :8] = False
     q = torch.randn(2, 2, 24, 32)

@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import fa4opt.flash
 from fa4opt.huggingface import attention as huggingface
+from fa4opt.variants.tracing import TracedMask
 
 # Transformers renames this argument in the course of version 5.
 CACHE = (
@@ -214,7 +215,9 @@ def stand_in(monkeypatch):
     """Plain PyTorch takes the place of the public functions. Returns the shape of each call's q."""
     seen = []
 
-    def attend(q, k, v, causal, window, softmax_scale, softcap, sinks, deterministic):
+    def attend(
+        q, k, v, causal, window, softmax_scale, softcap, sinks, deterministic, mask_mod=None
+    ):
         k, v = (each.repeat_interleave(q.shape[-2] // each.shape[-2], -2) for each in (k, v))
         scores = torch.einsum("...qhd,...khd->...hqk", q, k) * (
             softmax_scale or q.shape[-1] ** -0.5
@@ -224,6 +227,11 @@ def stand_in(monkeypatch):
         behind = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
         if causal:
             scores = scores.masked_fill((behind < 0) | (behind >= (window or keys)), -1e30)
+        if mask_mod is not None:
+            b, h, *place = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
+            if isinstance(mask_mod, TracedMask):  # the kernels broadcast an axis of 1
+                mask_mod = mask_mod.make(mask_mod.tensor.expand(len(q), queries, keys))
+            scores = scores.masked_fill(~mask_mod(b, h, *place), -1e30)
         lse = scores.logsumexp(-1)
         lse = lse if sinks is None else lse.logaddexp(sinks[:, None])
         weights = (scores - lse[..., None].clamp(min=-1e20)).exp()

@@ -1,6 +1,7 @@
 """The function that Transformers calls for each layer's attention."""
 
 import warnings
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,10 +11,11 @@ import fa4opt
 from fa4opt import flash
 from fa4opt.core.environment import arch_of
 from fa4opt.core.errors import BadInput
-from fa4opt.huggingface import documents, ragged
+from fa4opt.huggingface import any_mask, documents, ragged
 from fa4opt.huggingface.pattern import Form, Parts, Pattern, parts_of
 from fa4opt.huggingface.step import can_read
 from fa4opt.kernel import kernel_for
+from fa4opt.runtime.bundle import active_bundle
 from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
@@ -151,12 +153,14 @@ def _on_kernel(
         return fa4opt.attention(q, k, v, sinks=sinks, **form, **settings)
     if requests is not None:
         return ragged.attend_requests(varlen, q, k, v, sinks, mask, requests)
-    if isinstance(mask, Parts) or gradients or q.shape[1] > 1:
+    if not (isinstance(mask, Parts) or gradients or q.shape[1] > 1):
+        fits = len(mask) in (1, len(q)) and mask.shape[1:] == (1, 1, k.shape[1])
+        if fits and mask.dtype == torch.bool and mask.device == q.device:
+            return ragged.decode(varlen, q, k, v, sinks, mask)
+    function = any_mask.function_of(mask, q, k.shape[1])
+    if function is None or _refusal(q.device, q.dtype, int(q.shape[3]), gradients, False, True):
         return None
-    fits = len(mask) in (1, len(q)) and mask.shape[1:] == (1, 1, k.shape[1])
-    if fits and mask.dtype == torch.bool and mask.device == q.device:
-        return ragged.decode(varlen, q, k, v, sinks, mask)
-    return None
+    return fa4opt.attention(q, k, v, causal=False, sinks=sinks, mask_mod=function, **settings)
 
 
 def written_out(
@@ -221,14 +225,24 @@ def _refusal(*call: Any) -> str | None:
 
 @cache
 def refusal(
-    device: torch.device, dtype: torch.dtype, size: int, gradients: bool, ragged: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    size: int,
+    gradients: bool,
+    ragged: bool,
+    function: bool = False,
 ) -> str | None:
     """Why no kernel takes such tensors, if none does."""
     if device.type != "cuda" or dtype not in DTYPES:
         return f"{dtype} tensors on {device}"
     arch = arch_of(*torch.cuda.get_device_capability(device))
+    if function and active_bundle():
+        return "a mask function, on a host that cannot compile it"
+    layer = Features(
+        head_dim=size, dtype=DTYPES[dtype], variant=any_mask.LOOKUP[0] if function else ""
+    )
     for backward in (False, True) if gradients else (False,):
-        call, *_ = launches_of(Features(head_dim=size, dtype=DTYPES[dtype], backward=backward))
+        call, *_ = launches_of(replace(layer, backward=backward))
         shape = Shape.of(call, 1, 1, 1)
         workload = shape.as_batch() if ragged else shape
         kernel = kernel_for([workload], arch)

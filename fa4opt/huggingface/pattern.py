@@ -1,5 +1,6 @@
 """A step's attention mask, kept in memory that is linear in the length."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -82,26 +83,30 @@ class Parts(NamedTuple):
     places: Tensor
     form: Form
 
+    def function(self) -> Callable[..., Tensor]:
+        """As a `mask_mod`."""
+        real, cuts, joins, places, form = self
+        runs, spans = (each.cumsum(1, dtype=torch.int32) for each in (cuts, ~joins))
+
+        def mask_mod(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Tensor:
+            own = places[q_idx]
+            seen = runs[b, own] == runs[b, kv_idx]
+            if form.causal:
+                seen = seen & (kv_idx <= own)
+            if form.window:
+                seen = seen & (kv_idx > own - form.window)
+            if form.reach:
+                later = (kv_idx > own) & (spans[b, own] == spans[b, kv_idx])
+                seen = seen | (later if form.reach < 0 else later & (kv_idx <= own + form.reach))
+            return seen & real[b, kv_idx]
+
+        return mask_mod
+
     def mask(self) -> Tensor:
         """As (batch, 1, queries, keys)."""
-        form, keys = self.form, torch.arange(self.real.shape[1], device=self.real.device)
-        places = self.places[:, None]
-
-        def together(starts: Tensor) -> Tensor:
-            numbers = starts.cumsum(1)
-            return numbers[:, self.places, None] == numbers[:, None]
-
-        seen = together(self.cuts)
-        if form.causal:
-            seen = seen & (keys <= places)
-        if form.window:
-            seen = seen & (keys > places - form.window)
-        if form.reach:
-            near = (
-                keys > places if form.reach < 0 else (keys > places) & (keys <= places + form.reach)
-            )
-            seen = seen | (together(~self.joins) & near)
-        return (seen & self.real[:, None])[:, None]
+        sizes = len(self.real), len(self.places), self.real.shape[1]
+        b, q_idx, kv_idx = (torch.arange(size, device=self.real.device) for size in sizes)
+        return self.function()(b[:, None, None], None, q_idx[:, None], kv_idx)[:, None]
 
     def pattern(self) -> Pattern:
         return Pattern(self.real, self.cuts, self.joins, self.places, tuple(self.form))

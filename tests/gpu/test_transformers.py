@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -186,19 +187,44 @@ def test_an_encoder_with_a_two_sided_window_matches_eager():
     assert_near(*(model(tokens, **padding)[0][real] for model in reversed(models)))
 
 
+@pytest.mark.parametrize("how", ["eager", "captured"])
 @torch.no_grad()
-def test_gemma_s_images_match_eager():
+def test_gemma_s_images_match_eager(how):
     settings = SIZES | {"sliding_window": WINDOW, "query_pre_attn_scalar": 64}
     settings["layer_types"] = ["sliding_attention", "full_attention"] * 2
     models, tokens = pair("gemma3_text", **settings), random_tokens(3, LENGTH)
     images = torch.arange(LENGTH, device="cuda").expand(3, -1) // 60
     images = images.where(images % 2 == 1, -1)
+
+    def run(model, images):
+        given = model.config, model.model.embed_tokens(tokens), None, None, None
+        return model(tokens, attention_mask=create_masks_for_vision_model(*given, images)).logits
+
+    ours = partial(run, models[1])
+    if how == "captured":
+        ours = in_a_graph(ours, {"images": images.flip(1)})
+    assert_near(ours(images=images), run(models[0], images))
+
+
+@pytest.mark.parametrize("kind", ["gaps", "written", "compiled"])
+def test_a_mask_that_is_no_set_of_requests_trains_on_the_kernels(kind):
+    models, tokens = pair("gemma2", num_hidden_layers=2), random_tokens(3, LENGTH)
+    places = torch.arange(LENGTH, device="cuda")
+    mask = rows = ((places % 70 < 60) | (places < 70)).expand(3, -1)
+    if kind != "gaps":
+        mask = (torch.rand(1, 1, LENGTH, LENGTH, device="cuda") < 0.3) | (places == 0)
     results = []
     for model in reversed(models):
-        given = model.config, model.model.embed_tokens(tokens), None, None, None
-        masks = create_masks_for_vision_model(*given, images)
-        results.append(model(tokens, attention_mask=masks).logits)
-    assert_near(*results)
+        run, given = model, mask
+        if kind == "compiled" and not results:
+            run = torch.compile(model, fullgraph=True, backend="aot_eager")
+        elif kind != "gaps" and results:  # eager attention adds its mask
+            given = torch.where(mask, 0.0, -torch.inf)
+        out = run(tokens, given, use_cache=False).logits[rows]
+        weight = model.model.layers[0].self_attn.k_proj.weight
+        results.append((out, *torch.autograd.grad(out.square().sum(), weight)))
+    for mine, truth in zip(*results, strict=True):
+        assert_near(mine, truth)
 
 
 def test_a_padded_batch_trains_in_memory_that_is_linear_in_its_length():
