@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from fa4opt.core.errors import BadInput
+from fa4opt.engines import variants
 from fa4opt.engines.recorder import KEPT_STEPS, Recorder, recorder
+from fa4opt.variants import files
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import read_mix
 
@@ -117,3 +119,15 @@ def test_a_forked_worker_writes_its_last_steps_as_it_ends(tmp_path, monkeypatch)
     worker.start()
     worker.join()
     assert "1x1over900-h32kv8" in (tmp_path / "batches.csv").read_text()
+
+
+def test_a_recorded_layer_with_a_variant_can_be_found_by_other_commands(tmp_path, monkeypatch):
+    def names():
+        return variants.causal_alibi([0.5, 0.25]), variants.window_around(7)
+
+    called = names()
+    monkeypatch.setenv("FA4OPT_RECORD", str(tmp_path / "batches.csv"))
+    monkeypatch.setenv("FA4OPT_CACHE", str(tmp_path))
+    alibi, around = map(files.load, names())
+    assert (alibi.program, around.program) == called
+    assert alibi.captured.tensors[0].tolist() == [0.5, 0.25] and around.captured.numbers == (-7, 7)

@@ -40,6 +40,7 @@ WORDS = [
 class Kind(NamedTuple):
     model: Callable[[], Any]
     settings: dict[str, Any]  # vLLM's
+    bundled: bool = True  # `--model` can read it
 
 
 def gemma() -> Any:
@@ -75,6 +76,12 @@ def llama() -> Any:
     return LlamaForCausalLM(LlamaConfig(**SIZES, num_key_value_heads=2))
 
 
+def alibi() -> Any:
+    from transformers import BloomConfig, BloomForCausalLM
+
+    return BloomForCausalLM(BloomConfig(vocab_size=VOCABULARY, hidden_size=256, n_head=4))
+
+
 def encoder() -> Any:
     from transformers import ModernBertConfig, ModernBertModel
 
@@ -97,6 +104,7 @@ KINDS = {
     ),
     "encoder": Kind(encoder, {"runner": "pooling", "enforce_eager": True}),
     "hybrid": Kind(hybrid, _NO_TEXT),
+    "alibi": Kind(alibi, _NO_TEXT, bundled=False),
     "gemma4": Kind(wide, _NO_TEXT),
     "fp8-under-fp16": Kind(llama, _NO_TEXT | {"dtype": "float16", "kv_cache_dtype": "fp8"}),
 }
@@ -161,7 +169,7 @@ def requests_of(name: str) -> list[dict[str, Any]]:
 
 def reference(model: Any, tokens: list[int], pixels: Any, wrong: bool) -> Any:
     """Log-probabilities, or an encoder's unit vectors. The wrong mask is only causal where the
-    right one shows more, and else shows every key."""
+    right one shows more, and else shows every key, or has no ALiBi."""
     import torch
 
     given = torch.tensor([tokens])
@@ -173,6 +181,10 @@ def reference(model: Any, tokens: list[int], pixels: Any, wrong: bool) -> Any:
     if pixels is not None:
         in_image = given == WORDS.index(IMAGE_WORDS["image_token"])
         more = {"pixel_values": pixels.to(model.dtype), "token_type_ids": in_image * int(not wrong)}
+    elif wrong and model.config.model_type == "bloom":
+        model = copy.deepcopy(model)
+        slopes = model.transformer.build_alibi_tensor
+        model.transformer.build_alibi_tensor = lambda *given, **named: 0 * slopes(*given, **named)
     elif wrong:
         more = {"attention_mask": torch.ones_like(causal)}
     logits = model(given, use_cache=False, **more).logits[0, :-1]
@@ -212,7 +224,8 @@ def errors_of(model: Any, answers: Any, images: list[Any], fp8_cache: bool) -> d
 def check(name: str, options: argparse.Namespace, work: Path) -> dict[str, Any]:
     folder, bundle = work / name, options.bundle or work / f"{name}-bundle"
     cache = KINDS[name].settings.get("kv_cache_dtype", "auto")
-    engine = Engine(options.out / f"{name}.log", {"FA4OPT_BUNDLE": str(bundle)})
+    bundled = KINDS[name].bundled
+    engine = Engine(options.out / f"{name}.log", {"FA4OPT_BUNDLE": str(bundle)} if bundled else {})
     try:
         engine.send("load")
         model, requests = write_model(name, folder), requests_of(name)
@@ -221,7 +234,7 @@ def check(name: str, options: argparse.Namespace, work: Path) -> dict[str, Any]:
         if any(images):
             to_pixels = processor.image_processor
             images = [x and to_pixels(x["image"], return_tensors="pt").pixel_values for x in images]
-        if not options.bundle:
+        if bundled and not options.bundle:
             command = ["fa4opt", "bundle", "--model", str(folder), "-o", str(bundle)]
             subprocess.run([sys.executable, "-m", *command, "--kv-cache-dtype", cache], check=True)
         found = {"model": name, "vllm": engine.answer()}

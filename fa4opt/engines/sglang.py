@@ -18,6 +18,7 @@ from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
 from fa4opt.engines.later_keys import Images, add_images, images_in
 from fa4opt.engines.startup import load, prepare, refuse, takes_head_size
+from fa4opt.engines.variants import window_around
 from fa4opt.flash import flash_attn_with_kvcache
 from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.features import Features
@@ -34,8 +35,6 @@ class Backend(FlashAttentionBackend):
             {
                 "latent attention (MLA)": model.attention_arch == AttentionArch.MLA,
                 "cross-attention": model.is_encoder_decoder,
-                "Gemma 4's masks for images": getattr(text, "use_bidirectional_attention", None)
-                == "vision",
                 f"a model of {runner.dtype}": runner.dtype not in DTYPES,
                 f"a KV cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype
                 not in (runner.dtype, E4M3),
@@ -60,13 +59,14 @@ class Backend(FlashAttentionBackend):
         self.needs_cpu_seq_lens |= self._steps is not None
         self._dtype = runner.dtype
         self._images: Images | None = None
-        # SGLang gives Gemma 3's masks for images to its Triton backend alone, so we find them.
-        self._sees_images = getattr(model.hf_config, "model_type", "") == "gemma3"
+        # SGLang writes masks for images only for Triton and FA4, so we find the images ourselves.
+        is_gemma4 = getattr(text, "use_bidirectional_attention", None) == "vision"
+        self._sees_images = is_gemma4 or getattr(model.hf_config, "model_type", "") == "gemma3"
+        self._only_in_windows = is_gemma4  # in its other layers, an image is causal
         if self._sees_images:
+            self.fa3_upgrades_to_fa4 = True  # this keeps a prefill with images out of whole graphs
             load([call for layer in layers for call in calls_for_images(layer)], device)
         if self.topk > 1:
-            # SGLang attends to a tree's prefix and to its branches apart, with the sinks in both.
-            refuse({"trees of drafts in a model with sinks": any(each.sinks for each in layers)})
             load([call for layer in layers for call in _calls_for_trees(layer)], device)
 
     def _layers(self, runner: Any) -> Iterator[Features]:
@@ -75,18 +75,21 @@ class Backend(FlashAttentionBackend):
                 if isinstance(layer, RadixAttention):
                     _require_supported(layer)
                     splits = self.num_splits if layer.num_splits is None else layer.num_splits
+                    causal = layer.attn_type == AttentionType.DECODER
+                    reach = layer.sliding_window_size  # it leaves the query's own key out
                     yield Features(
                         heads=layer.tp_q_head_num,
                         kv_heads=layer.tp_k_head_num,
                         head_dim=layer.head_dim,
                         head_dim_v=layer.v_head_dim,
-                        causal=layer.attn_type == AttentionType.DECODER,
-                        window=layer.sliding_window_size + 1,  # SGLang leaves the query's own out
+                        causal=causal,
+                        window=reach + 1 if causal else 0,
                         softcap=float(layer.logit_cap or 0),
                         sinks=getattr(parent, "sinks", None) is not None,
                         page_size=self.page_size,
                         dtype=DTYPES.get(self.kv_cache_dtype, "fp8"),
                         batch_invariant=splits == 1,
+                        variant="" if causal or reach < 0 else window_around(reach),
                     )
 
     def _init_flash_attention_functions(self, device_capability: Any) -> None:
@@ -109,6 +112,20 @@ class Backend(FlashAttentionBackend):
         if not in_capture:
             self._record(forward_batch)
 
+    def forward_extend(self, *given: Any, **named: Any) -> Any:
+        metadata = self.forward_metadata
+        if self._sees_images and metadata.image_token_ranges is not None:
+            metadata.image_token_ranges = None  # SGLang would make a mask for FA4 of them
+            self._only_in_windows = metadata.image_mask_sliding_layers_only
+        return super().forward_extend(*given, **named)
+
+    def _forward_suffix_attention(
+        self, q: Any, keys: Any, values: Any, layer: Any, window: Any, named: Any, version: int
+    ) -> Any:
+        """A tree's branches. The call for its prefix has counted the sinks already."""
+        named = {name: each for name, each in named.items() if name != "sinks"}
+        return super()._forward_suffix_attention(q, keys, values, layer, window, named, version)
+
     def _find_images(self, batch: Any) -> Images | None:
         if not (batch.forward_mode.is_extend() and batch.extend_seq_lens_cpu and batch.mm_inputs):
             return None
@@ -128,20 +145,20 @@ class Backend(FlashAttentionBackend):
     ) -> Any:
         """SGLang has written the new keys itself, so their starts mean nothing here."""
         narrows = arguments["k_cache"].dtype == E4M3 and self._dtype != torch.bfloat16
-        if self._images is None and not narrows:
+        is_global = arguments["window_size"][0] < 0
+        images = None if is_global and self._only_in_windows else self._images
+        if images is None and not narrows:
             return flash_attn_with_kvcache(**arguments)
         given, wants_lse = arguments.pop("out", None), arguments.get("return_softmax_lse")
-        arguments["return_softmax_lse"] = with_lse = wants_lse or self._images is not None
+        arguments["return_softmax_lse"] = with_lse = wants_lse or images is not None
         result = flash_attn_with_kvcache(**arguments)
         out, lse = result if with_lse else (result, None)
-        if self._images is not None and lse is not None:
+        if images is not None and lse is not None:
             names = "softmax_scale", "softcap", "num_splits"
             options = {name: arguments[name] for name in names}
             options |= {n: arguments[n][0] for n in ("k_descale", "v_descale") if n in arguments}
             cache = arguments["k_cache"], arguments["v_cache"]
-            add_images(
-                out, lse, arguments["q"], cache, arguments["page_table"], self._images, **options
-            )
+            add_images(out, lse, arguments["q"], cache, arguments["page_table"], images, **options)
         out = out.to(self._dtype) if given is None else given.copy_(out)
         return (out, lse) if wants_lse else out
 
@@ -174,14 +191,13 @@ class DraftBackend(FlashAttentionMultiStepBackend):
 def _calls_for_trees(layer: Features) -> list[Features]:
     if layer.window:
         return [replace(layer, lse=True)]
-    return [replace(layer, causal=False, lse=True, page_size=size) for size in (layer.page_size, 1)]
+    prefix = replace(layer, causal=False, lse=True)
+    return [prefix, replace(prefix, page_size=1, sinks=False)]
 
 
 def _require_supported(layer: Any) -> None:
     refuse(
         {
-            "a window with two sides": layer.attn_type != AttentionType.DECODER
-            and layer.sliding_window_size > -1,
             "cross-attention": layer.is_cross_attention,
             "block-anchored windows": layer.window_anchor_at_start,
             "a type of its own for the output": layer.out_dtype is not None,

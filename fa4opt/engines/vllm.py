@@ -17,6 +17,7 @@ from vllm.v1.attention.backend import (
 
 from fa4opt.engines.later_keys import Images, add_images, attend_around, images_in
 from fa4opt.engines.startup import load, prepare, refuse, takes_head_size
+from fa4opt.engines.variants import causal_alibi
 from fa4opt.engines.vllm_shards import Shards
 from fa4opt.flash.vllm import flash_attn_varlen_func
 from fa4opt.runtime.call import DTYPES
@@ -110,7 +111,7 @@ class Step:
     seq_lens: Tensor
     block_table: Tensor
     slot_mapping: Tensor
-    images: Images | None = None
+    mm_prefix_range: Images | None = None  # vLLM 0.26's Gemma 4 clears it for its global layers
     cached_here: Tensor | None = None  # of each request's earlier keys, if GPUs share them out
 
 
@@ -134,6 +135,9 @@ class StepBuilder(AttentionMetadataBuilder):
                 f"a KV cache of {stored} with a model of another type": not in_fp8
                 and (stored not in DTYPES or stored != model.dtype),
                 "a head size for V that differs from K's": size_of_v != kv_cache_spec.head_size,
+                "`doc_range_segments`": any(
+                    getattr(named[name], "doc_range_segments", False) for name in layer_names
+                ),
             }
         )
         dtype = "fp8" if in_fp8 else DTYPES[stored]
@@ -158,17 +162,24 @@ class StepBuilder(AttentionMetadataBuilder):
         step = self._step_of(common)
         ranges = {} if self._first.is_encoder else common.mm_req_doc_ranges or {}
         spans = [(request, *span) for request in ranges for span in ranges[request]]
-        if spans or (self._steps and common.seq_lens_cpu_upper_bound is not None):
-            keys = common.seq_lens_cpu_upper_bound.numpy()[: common.num_reqs]
+        # When vLLM 0.26 makes a request of each chunk, only this field has their lengths.
+        on_host = getattr(common, "_seq_lens_cpu", None)
+        on_host = common.seq_lens_cpu_upper_bound if on_host is None else on_host
+        if spans or (self._steps and on_host is not None):
+            keys = on_host.numpy()[: common.num_reqs]
             starts = common.query_start_loc_cpu.numpy()[: len(keys) + 1]
             queries = starts[1:] - starts[:-1]
             if self._steps:
                 self._steps.note(queries, keys)
-            step.images = images_in(spans, queries, keys, self.device) if spans else None
+            step.mm_prefix_range = images_in(spans, queries, keys, self.device) if spans else None
         return step
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
-        return self._step_of(common_attn_metadata)
+        """vLLM's wrappers change a step in `build`, so this goes through it, but unrecorded."""
+        steps, self._steps = self._steps, None
+        step = self.build(0, common_attn_metadata)
+        self._steps = steps
+        return step
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         """Between a draft's steps vLLM advances the lengths in place, which is all that we read."""
@@ -220,7 +231,8 @@ class Attention(AttentionImpl):
         images = getattr(model, "is_mm_prefix_lm", False)
         refuse(
             {
-                "ALiBi": alibi_slopes is not None,
+                "ALiBi with context parallelism, images or an encoder": alibi_slopes is not None
+                and (shared or images or self.is_encoder),
                 f"a KV cache of {kv_cache_dtype}": kv_cache_dtype
                 not in Backend.supported_kv_cache_dtypes,
                 "an encoder-decoder model": not Backend.supports_attn_type(attn_type),
@@ -234,7 +246,10 @@ class Attention(AttentionImpl):
         )
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale, self.sinks = head_size, float(scale), sinks
-        self.kv_cache_dtype, self.alibi_slopes = kv_cache_dtype, None
+        self.kv_cache_dtype = kv_cache_dtype
+        self.alibi_slopes = None
+        if alibi_slopes is not None:  # vLLM builds a model with its GPU as the default device
+            self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
         self.sliding_window = (sliding_window - 1, 0) if sliding_window else (-1, -1)
         self.logits_soft_cap = float(logits_soft_cap or 0)
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
@@ -249,6 +264,7 @@ class Attention(AttentionImpl):
             softcap=self.logits_soft_cap,
             sinks=sinks is not None,
             batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
+            variant="" if alibi_slopes is None else causal_alibi(alibi_slopes),
         )
 
     def calls(self, **cache: Any) -> list[Features]:
@@ -305,7 +321,7 @@ class Attention(AttentionImpl):
             if out.dtype != torch.bfloat16:  # the only type that the FP8 kernel writes
                 written = torch.zeros_like(out, dtype=torch.bfloat16)
         cache = self._keys_and_values(kv_cache)
-        images = step.images if step.images and layer.use_mm_prefix else None
+        images = step.mm_prefix_range if layer.use_mm_prefix else None
         result = flash_attn_varlen_func(
             q,
             *cache,
@@ -317,6 +333,7 @@ class Attention(AttentionImpl):
             causal=True,
             window_size=list(self.sliding_window),
             s_aux=self.sinks,
+            alibi_slopes=self.alibi_slopes,
             return_softmax_lse=images is not None,
             out=written,
             **options,

@@ -18,7 +18,7 @@ class Variant(NamedTuple):
     def within_window(self, left: int, right: int) -> "Variant":
         """A query sees `left` keys before its own, and `right` after it."""
         name = _within_window(self.name, len(self.numbers))
-        return Variant(name, (*self.numbers, min(left, LONGEST), min(right, LONGEST)))
+        return Variant(name, (*self.numbers, -min(left, LONGEST), min(right, LONGEST)))
 
     def within_chunks(self, size: int) -> "Variant":
         """The keys are cut into chunks, and a query sees only that of its own key."""
@@ -42,8 +42,8 @@ def _between(name: str, low: Node, value: Node, op: str, high: Node) -> str:
 
 @cache
 def _within_window(name: str, first: int) -> str:
-    left, right = (node("number", "int", detail=first + side) for side in range(2))
-    return _between(name, node("neg", "int", left), _AHEAD, "le", right)
+    least, most = (node("number", "int", detail=first + side) for side in range(2))
+    return _between(name, least, _AHEAD, "le", most)
 
 
 @cache

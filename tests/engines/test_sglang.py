@@ -3,8 +3,8 @@
 Where there is a GPU, they run on it with the real kernels, and with SGLang's CUDA graphs.
 """
 
-import os
 import unittest
+from functools import partialmethod
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -41,8 +41,6 @@ def bindings(monkeypatch, kernel):
 @pytest.fixture(scope="module")
 def kit(entry_points):
     """What SGLang ships for testing a backend."""
-    if DEVICE == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # it fills its page tables with Triton kernels
     do_without("compressed_tensors", "dill", "sgl_kernel", "torchvision")
     from sglang.srt.plugins import load_plugins
     from sglang.test.kits.attention_unittest.attention_methods import dense_attention
@@ -173,20 +171,37 @@ def test_chunked_local_attention(kit, mode):
     assert_masked(kit, fixture, lambda _, q, k: (k <= q) & (k // 16 == q // 16))
 
 
-def test_an_encoder_sees_both_ways(kit):
+@pytest.mark.parametrize("reach", [None, 6])
+def test_an_encoder_sees_both_ways(kit, bindings, reach):
     from sglang.srt.layers.radix_attention import AttentionType
 
-    fixture = fixture_of(kit, "EXTEND")
+    fixture = fixture_of(kit, "EXTEND", window=reach)
     fixture.actual_module.attn.attn_type = AttentionType.ENCODER_ONLY
-    assert_masked(kit, fixture, lambda _, q, k: q + k >= 0)
+    assert_masked(kit, fixture, lambda _, q, k: (q - k).abs() <= (reach or 99))
+    assert len({workload.features for workload, *_ in bindings}) == 1
 
 
-def test_gemma_3_s_image_tokens_see_each_other(kit):
-    fixture, spans = fixture_of(kit, "EXTEND"), [(3, 11), (2, 9), (30, 36)]
-    fixture.runner.model_config.hf_config.model_type = "gemma3"
+@pytest.mark.parametrize(("version", "window"), [(3, None), (4, None), (4, 6)])
+def test_gemma_s_image_tokens_see_each_other(kit, version, window):
+    """Gemma 4's do so only in its layers with a window."""
+    fixture, spans = fixture_of(kit, "EXTEND", window=window), [(3, 11), (2, 9), (30, 36)]
+    fixture.runner.model_config.hf_config.model_type = f"gemma{version}"
+    if version == 4:
+        fixture.runner.model_config.hf_text_config.use_bidirectional_attention = "vision"
+
+        def as_the_model_does(*_):
+            metadata = fixture.backend.forward_metadata
+            metadata.image_token_ranges, metadata.image_mask_sliding_layers_only = [], True
+
+        fixture.actual_module.register_forward_pre_hook(as_the_model_does)
     images = [SimpleNamespace(is_image=lambda: True, offsets=[span]) for span in spans]
     fixture.forward_batch.mm_inputs = [SimpleNamespace(mm_items=[image]) for image in images]
-    assert_masked(kit, fixture, lambda n, q, k: (k <= q) | (q >= spans[n][0]) & (k <= spans[n][1]))
+
+    def seen_by(n, q, k):
+        together = (q >= spans[n][0]) & (k <= spans[n][1]) & (version == 3 or bool(window))
+        return ((k <= q) | together) & (q - k <= (window or 99))
+
+    assert_masked(kit, fixture, seen_by)
 
 
 @pytest.fixture(params=[1, 2], ids=["chain", "tree"])
@@ -221,6 +236,19 @@ def test_drafts_are_verified(kit, topk, graph):
     case = case_of(kit, "TARGET_VERIFY", cached=(4, 17, 33), new=(3, 3, 3))
     run = runs.run_dense_spec_verify_cuda_graph_case if graph else runs.run_dense_spec_verify_case
     run(unittest.TestCase(), case, topk=topk, **SIZES)
+
+
+def test_a_tree_counts_the_sinks_once(kit, topk, monkeypatch):
+    from fa4opt.engines import sglang as ours
+
+    with_sinks, extend, attend = [], ours.Backend.forward_extend, ours.flash_attn_with_kvcache
+    faint = torch.full((8,), -30.0, device=DEVICE)  # the kit's reference has none
+    monkeypatch.setattr(ours.Backend, "forward_extend", partialmethod(extend, sinks=faint))
+    monkeypatch.setattr(
+        ours, "flash_attn_with_kvcache", lambda **a: with_sinks.append("sinks" in a) or attend(**a)
+    )
+    test_drafts_are_verified(kit, topk, graph=False)
+    assert with_sinks == [True, False][:topk]
 
 
 def test_a_draft_s_steps_each_get_our_backend(kit):

@@ -221,6 +221,46 @@ def test_an_encoder_sees_both_ways(backend, config, window):
     )
 
 
+def test_alibi_is_ready_at_start_up(backend, config, bindings):
+    slopes = 0.5 ** torch.arange(HEADS).double()
+    layer = layer_of(backend, config, alibi_slopes=slopes.tolist())
+    builder = builder_of(backend, config, layer)
+    assert_step(
+        layer, builder, lambda _, q, k: (slopes[:, None, None] * (k - q)).where(k <= q, -torch.inf)
+    )
+    assert len({workload.features for workload, *_ in bindings}) == 1
+
+
+def test_gemma_4_s_global_layers_keep_its_images_causal(backend, config, monkeypatch):
+    """vLLM 0.36 tells the layer. In vLLM 0.26 the model clears a field of each step."""
+    config.model_config.is_mm_prefix_lm = True
+    layer = layer_of(backend, config)
+    builder = builder_of(backend, config, layer)
+    build = builder.build
+
+    def cleared(*given):
+        step = build(*given)
+        assert step.mm_prefix_range is not None
+        step.mm_prefix_range = None
+        return step
+
+    monkeypatch.setattr(builder, "build", cleared)
+    assert_step(layer, builder, lambda _, q, k: k <= q, mm_req_doc_ranges={1: [(2, 12)]})
+
+
+def test_a_graph_s_step_goes_through_vllm_s_wrappers_unrecorded(backend, config, recorded):
+    from vllm.model_executor.layers.attention import chunked_local_attention as local
+
+    layer = layer_of(backend, config)
+    builder = builder_of(local.create_chunked_local_attention_backend(backend, 16), config, layer)
+    table = torch.zeros(1, 5).int()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm.utils.torch_utils.PIN_MEMORY", False)
+        assert builder.build_for_cudagraph_capture(metadata_of([(1, 40)], table)).seq_lens == 8
+        builder.build(0, metadata_of([(1, 37)], table))
+    assert recorded() == ["1x1over5-h8kv2d64p16-bf16-causal,1"]
+
+
 def test_chunked_local_attention_runs_as_vllm_s_virtual_requests(backend, config, monkeypatch):
     from vllm.model_executor.layers.attention import chunked_local_attention as local
 
@@ -309,8 +349,8 @@ def test_vllm_refuses_what_the_backend_does_not_declare(backend):
 
 
 def test_a_layers_other_features_are_refused_by_name(backend, config):
-    with pytest.raises(BadInput, match="does not support ALiBi, `dual_chunk_attention_config`"):
-        layer_of(backend, config, alibi_slopes=[1.0] * HEADS, dual_chunk_attention_config={})
+    with pytest.raises(BadInput, match="does not support `dual_chunk_attention_config`"):
+        layer_of(backend, config, dual_chunk_attention_config={})
     builder = builder_of(backend, config, layer_of(backend, config))
     with pytest.raises(BadInput, match="not causal"):
         builder.build(0, metadata_of(MIXED, torch.zeros(4, 5).int(), causal=False))
