@@ -100,8 +100,8 @@ def test_a_mask_with_gaps_runs_on_the_kernel_in_prefill_and_decoding(launches, l
 
 
 @torch.no_grad()
-def test_a_mask_of_the_caller_s_falls_back_with_one_warning(launches, llamas):
-    mask = torch.rand(2, 1, 20, 20) > 0.3
+def test_a_mask_for_each_head_falls_back_with_one_warning(launches, llamas):
+    mask = torch.rand(2, llamas[0].config.num_attention_heads, 20, 20) > 0.3
     with pytest.warns(UserWarning, match="attention mask") as caught:
         ours, theirs = (model(tokens(20), attention_mask=mask).logits for model in llamas)
     assert (len(caught), launches) == (1, [])
@@ -179,7 +179,8 @@ def test_a_compiled_model_takes_documents_by_their_starts_and_refuses_them_by_po
     [
         ((9, 0), 128, True, True, None),
         ((9, 0), 96, False, False, None),
-        ((9, 0), 512, False, True, "heads of size 512 on sm_90a"),
+        ((9, 0), 512, False, True, None),
+        ((9, 0), 512, True, True, "gradients for heads of size 512 on sm_90a"),
         ((8, 0), 128, False, False, "heads of size 128 on sm_80"),
     ],
 )
