@@ -208,7 +208,7 @@ def test_ragged_batches_compile_and_launch_the_grid_that_the_spec_states(tmp_pat
 
 def test_every_16_bit_row_of_the_suites_is_taken_on_hopper_and_gated_on_its_own_binary():
     spec = load_spec(UPSTREAM.folder)
-    for name, workload in named_rows().items():
+    for name, workload in ((n, w) for n, w in named_rows().items() if not w.backward):
         assert not B200.takes(workload)
         assert UPSTREAM.takes(workload) == (workload.dtype != "fp8"), name
         if workload.dtype != "fp8":

@@ -10,9 +10,10 @@ from pathlib import Path
 from fa4opt.core.errors import BadInput
 from fa4opt.core.paths import bundled
 from fa4opt.variants.store import NAME, file_of, has_file
+from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.dense import parse_shape
 from fa4opt.workloads.mix import Mix
-from fa4opt.workloads.ragged import Batch, parse_batch
+from fa4opt.workloads.ragged import parse_batch
 from fa4opt.workloads.requests import starts_with_requests
 
 CORE_SUITE = (
@@ -45,7 +46,7 @@ _LISTS = {
     "backward-untuned": BACKWARD_UNTUNED,
     "fp8-core": tuple(f"{shape}-fp8" for shape in CORE_SUITE),
 }
-_NAMED = ("serving", "model", "invariant", "fp8")
+_NAMED = ("serving", "model", "edge", "invariant", "fp8")
 # The shape for each file in examples/variants.
 VARIANTS = {
     "causal": "b2s8192",
@@ -64,9 +65,9 @@ SUITES = (*_LISTS, *_NAMED, *_VARIED)
 def read_suite(suite: str) -> Mix:
     mix = Mix()
     for text in _LISTS.get(suite, ()):
-        mix.add(parse_batch(text) if starts_with_requests(text) else parse_shape(text))
-    for name, batch in _rows(suite).items() if suite in _NAMED else ():
-        mix.add(batch, name=name)
+        mix.add(_parsed(text))
+    for name, row in _rows(suite).items() if suite in _NAMED else ():
+        mix.add(row, name=name)
     for name, shape in VARIANTS.items() if suite in _VARIED else ():
         from fa4opt.workloads.variants import with_variant
 
@@ -75,22 +76,26 @@ def read_suite(suite: str) -> Mix:
     return mix
 
 
-def _rows(suite: str) -> dict[str, Batch]:
+def _parsed(text: str) -> Attention:
+    return parse_batch(text) if starts_with_requests(text) else parse_shape(text)
+
+
+def _rows(suite: str) -> dict[str, Attention]:
     if suite == "fp8":
         return {name: row for name, row in _rows("model").items() if row.dtype == "fp8"}
     if suite == "invariant":
         rows = _rows("serving").items()
         return {f"{name}-invariant": replace(row, batch_invariant=True) for name, row in rows}
     table = Path(__file__).with_name(f"{suite}.csv").read_text("utf-8").splitlines()
-    return {row["name"]: parse_batch(row["shape"]) for row in csv.DictReader(table)}
+    return {row["name"]: _parsed(row["shape"]) for row in csv.DictReader(table)}
 
 
 @cache
-def named_rows() -> dict[str, Batch]:
+def named_rows() -> dict[str, Attention]:
     return {name: row for suite in _NAMED for name, row in _rows(suite).items()}
 
 
-def row_named(name: str) -> Batch | None:
+def row_named(name: str) -> Attention | None:
     """Raises `BadInput` for what looks like a mistake in a name."""
     if name in SUITES:
         raise BadInput(f"{name} is a whole suite, which --shapes takes")
@@ -103,8 +108,7 @@ def name_of(key: str) -> str | None:
     """The name of the suite's row that has this key, if there is one, or of its variant's file."""
     if (variant := re.search(f"-variant({NAME})$", key)) and has_file(variant[1]):
         return file_of(variant[1]).path.stem
-    rows = named_rows() if starts_with_requests(key) else {}
-    return next((name for name, each in rows.items() if each.key == key), None)
+    return next((name for name, each in named_rows().items() if each.key == key), None)
 
 
 def title_of(key: str) -> str:
