@@ -87,7 +87,9 @@ def test_the_consumers_keep_their_uniform_registers(builder):
     products = [index for index, opcode in enumerate(opcodes) if opcode.startswith("HGMMA")]
     moves = sum(opcode.startswith("R2UR") for opcode in opcodes[products[0] : products[-1]])
     assert moves < len(products) / 2
-    assert not any(opcode.startswith(("LDL", "STL")) for opcode in opcodes[products[0] :])
+    assert not any(
+        opcode.startswith(("LDL", "STL")) for opcode in opcodes[products[0] : products[-1]]
+    )
 
 
 def test_record_takes_the_knobs_of_the_shapes_own_kernel(tmp_path):

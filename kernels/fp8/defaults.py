@@ -16,6 +16,7 @@ _ALWAYS: Config = SPLITTING | {
     "evict_first": True,
     "head_team": 8,
     "short_boxes": True,
+    "copy_lanes": 4,
     "pingpong": True,
     "rescale_threshold": 12,
     "lazy_max": True,

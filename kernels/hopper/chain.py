@@ -16,7 +16,7 @@ from cutlass import Boolean, Int32, const_expr
 from ..lib import ptx
 from ..lib.blocks import KeyBlocks
 from ..lib.channel import Channel
-from ..lib.products import issue
+from ..lib.products import Overwriting
 from .geometry import Tile
 from .plan import Plan
 from .products import DenseProducts
@@ -26,9 +26,9 @@ DESCRIPTOR_UNIT = 16  # a WGMMA descriptor counts shared memory in these many by
 
 
 @dataclass(frozen=True)
-class ChainedProducts(DenseProducts):
+class ChainedProducts(Overwriting, DenseProducts):
     q_buffer: cute.Tensor  # which of Q's two buffers holds this tile's queries
-    filled: cute.Tensor  # whether a PV of this tile has written the output yet
+    filled: cute.Tensor
 
     @classmethod
     def create(cls, plan: Plan, shared: cute.Pointer, consumer: Int32, **more: Any) -> Self:
@@ -46,15 +46,6 @@ class ChainedProducts(DenseProducts):
     def load_queries(self, shared: cute.Pointer, warp: Int32) -> None:
         self.q_buffer[0] ^= 1
         super().load_queries(shared, warp)
-
-    def clear_output(self) -> None:
-        """The next PV overwrites the output, which spares an instruction for each register."""
-        self.filled[0] = Int32(0)
-
-    def issue_pv(self, slot: Int32) -> None:
-        values = self.values[None, None, None, slot]
-        issue(self.pv, self.output, self.probabilities, values, add=self.filled[0] != 0)
-        self.filled[0] = Int32(1)
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,20 @@ def issue(
     warpgroup.commit_group()
 
 
+class Overwriting:
+    """For products whose first PV overwrites the output, which spares clearing each register."""
+
+    filled: cute.Tensor  # whether a PV of this tile has written the output yet
+
+    def clear_output(self: Any) -> None:
+        self.filled[0] = Int32(0)
+
+    def issue_pv(self: Any, slot: Int32) -> None:
+        values = self.values[None, None, None, slot]
+        issue(self.pv, self.output, self.probabilities, values, add=self.filled[0] != 0)
+        self.filled[0] = Int32(1)
+
+
 @dataclass(frozen=True)
 class Products(ABC):
     """QK and PV. A kernel says where its operands lie, and so how QK is issued."""

@@ -11,8 +11,15 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, const_expr
 
 from ..lib.blocks import KeyBlocks
+from ..lib.products import Overwriting
 from .items import Item
+from .products import RaggedProducts
 from .roles import Consumer
+
+
+@dataclass(frozen=True)
+class ChainedProducts(Overwriting, RaggedProducts):
+    filled: cute.Tensor
 
 
 @dataclass(frozen=True)
@@ -25,10 +32,12 @@ class ChainedConsumer(Consumer):
         linked = Boolean(True)
         while linked:
             self._go_on(self.items.item())
-            linked = self._links()
+            linked, following = self.items.piece().pieces == 1, self.items.following()
             if linked:
-                self.cross(self.key_blocks(self.items.following().item()))
-                self.items.release()
+                linked = following.wait() & self.has_rows(following.item())
+                if linked:
+                    self.cross(self.key_blocks(following.item()))
+                    self.items.release()
         self.steps.turn.pass_on()
         self.last_step()
 
@@ -39,10 +48,6 @@ class ChainedConsumer(Consumer):
         blocks = self.key_blocks(item)
         self.zero_tail(item, blocks)
         self.later_steps(blocks)
-
-    def _links(self) -> Boolean:
-        following = self.items.following()
-        return following.wait() & self.has_rows(following.item()) & (self.items.piece().pieces == 1)
 
     @cute.jit
     def cross(self, blocks: KeyBlocks) -> None:

@@ -18,6 +18,7 @@ _ALWAYS: Config = SPLITTING | {
     "evict_first": True,
     "head_team": 4,
     "short_boxes": True,
+    "copy_lanes": 4,
 }
 _LAZY: Config = {"pingpong": True, "rescale_threshold": 12, "lazy_max": True, "adaptive_max": True}
 _PREFILL: Config = {"box_stores": True, "keep_addresses": True}

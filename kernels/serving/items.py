@@ -20,8 +20,8 @@ class Piece(NamedTuple):
     pieces: Int32  # 1 if the keys are not split
     piece: Int32
     first_row: Int32  # in the scratch memory, which holds row 0 of every piece, then row 1, ...
-    counter: Int32  # the first of `pieces`
-    fan: Int32  # pieces that are merged together first
+    counter: Int32
+    helps: Int32  # whether it waits for the other pieces, to take a part of the merge
 
     @staticmethod
     def whole() -> "Piece":
@@ -38,6 +38,7 @@ class Item(NamedTuple):
     query_start: Int32  # the tile's first query, as a row of Q
     queries: Int32  # in the tile
     key_start: Int32  # the request's first key, as a row of a packed K
+    sole: Int32  # whether no other tile of the request reads these keys
 
     @staticmethod
     def of(
@@ -54,6 +55,7 @@ class Item(NamedTuple):
             query_start=request.query_start + first,
             queries=at_most(request.queries - first, geometry.plan.tile_queries),
             key_start=request.key_start,
+            sole=Int32(request.queries <= geometry.plan.tile_queries),
         )
 
 

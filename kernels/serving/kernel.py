@@ -9,6 +9,7 @@ from cutlass import Float32, GridConstant, Int32, Int64, const_expr
 from cutlass.cute.runtime import make_fake_tensor
 from cutlass.experimental.cuda import TensorMap
 
+from ..lib import ptx
 from ..lib.channel import Channel, Mailbox, Turn
 from ..lib.entry import Entry, fake_operand, fake_words, launch, own_warp, shared_memory
 from ..lib.hardware import PANEL_COLUMNS, ROW_BYTES, WARP_ROWS
@@ -16,7 +17,7 @@ from ..lib.memory import zero_shared
 from ..lib.products import element_type
 from ..lib.steps import Steps
 from ..lib.tma import prefetch_map, tensor_map
-from .chain import ChainedConsumer
+from .chain import ChainedConsumer, ChainedProducts
 from .epilogue import Epilogue, Outputs
 from .geometry import Geometry, Indices, Sizes
 from .items import ItemRing
@@ -219,7 +220,10 @@ class Serving(Entry[Plan]):
     ) -> None:
         """What the warps after the producers do. `warp` counts from the first of them."""
         products = RaggedProducts.create(self.plan, rings[0], warp >> 2)
-        consumer = ChainedConsumer if self.plan.chain_tiles else Consumer
+        consumer: Any = Consumer
+        if self.plan.chain_tiles:
+            consumer = ChainedConsumer
+            products = ChainedProducts(**vars(products), filled=ptx.variable(Int32(0)))
         self.consume(consumer, Epilogue, products, warp, items, rings, tensors, *others)
 
     def consume(

@@ -30,18 +30,19 @@ OF_SHARES = (
     ),
     Knob(
         name="merge_rows",
-        values=(0, 128, 256, 512, 1024),
+        values=(0, 64, 128, 256, 512, 1024),
         plain=0,
-        doc="Merge a tile's pieces in two rounds if a warpgroup has more rows of them than this; "
+        doc="Let several SMs merge a tile's pieces if a warpgroup has more rows of them than this; "
         "0 never does.",
     ),
 )
 OF_MIXED = (
     Knob(
         name="share_keys",
-        values=(512, 1024, 2048, 4096, 8192),
+        values=(0, 512, 1024, 2048, 4096, 8192),
         plain=2048,
-        doc="In a mixed batch, the keys in one share of the decode work.",
+        doc="In a mixed batch, the keys in one share of the decode work. With 0, each CTA that "
+        "starts on that work has one share, and no more are left.",
     ),
     Knob(
         name="share_cost",
@@ -118,7 +119,7 @@ KNOBS = (
         name="evict_first",
         values=lib.OFF_ON,
         plain=False,
-        doc="Tell L2 that the keys of a request with few queries are read only once.",
+        doc="Tell L2 that the keys of a request with one tile for each KV head are read only once.",
     ),
     Knob(
         name="l2_fetch_bytes",
@@ -131,6 +132,12 @@ KNOBS = (
         values=lib.OFF_ON,
         plain=False,
         doc="Copy at most 32 rows at a time, so that less is read past the end of a request.",
+    ),
+    Knob(
+        name="copy_lanes",
+        values=(2, 4, 8),
+        plain=8,
+        doc="Lanes that copy a key together, where pages are too small for TMA.",
     ),
     *lib.shared(
         "pingpong", "rescale_threshold", "lazy_max", "adaptive_max", "early_exps", "half_diagonal"
@@ -163,7 +170,11 @@ KNOBS = (
 )
 
 SPLITTING: Config = {
-    "merge_rows": 256,
+    "item_keys": 128,
+    "merge_rows": 128,
+    "share_keys": 0,
+    "share_cost": 100,
+    "share_sms": 100,
     "split_waves": 64,
     "split_prefix": 4,
     "split_keys": 1024,

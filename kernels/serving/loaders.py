@@ -9,8 +9,6 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from fa4opt.workloads.attention import MAX_DECODE_QUERIES
-
 from ..lib import ptx
 from ..lib.channel import Channel
 from ..lib.hardware import ROW_BYTES, ceil_div
@@ -19,6 +17,8 @@ from ..lib.tma import EVICT_FIRST, EVICT_NORMAL, OUTSIDE, copy_box
 from .geometry import Geometry
 from .items import Item
 from .plan import Plan
+
+AT_ONCE = 4  # addresses
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,7 @@ class Loader(ABC):
         """Start one TMA copy a panel. `place` is the box's coordinates after the column."""
         plan, policy = self.plan, Int64(EVICT_NORMAL)
         if plan.evict_first and self.name != "Q":
-            read_once = (item.queries <= MAX_DECODE_QUERIES) & (item.queries < plan.tile_queries)
-            policy = ptx.select(read_once, Int64(EVICT_FIRST), policy)
+            policy = ptx.select(item.sole != 0, Int64(EVICT_FIRST), policy)
         start, full = self.channel.data + slot_row * ROW_BYTES, self.channel.full.toint()
         with cute.arch.elect_one():
             for panel in range(plan.panels(self.name)):
@@ -155,9 +154,9 @@ class PageLoader(Loader):
 class CopyLoader(Loader):
     """cp.async, for pages that are too small for TMA.
 
-    Each lane looks up one key in 32, a block ahead. Eight lanes then copy 128 bytes of a key, and
-    go through the eight keys that they found. One warp must keep up with the tensor core, so all
-    that can be is done before the slot is free.
+    Each lane looks up one key in 32, a block ahead. `copy_lanes` lanes then copy a key together,
+    and go through the keys that they found. One warp must keep up with the tensor core, so all that
+    can be is done before the slot is free.
     """
 
     places: cute.Tensor  # a page for each of this lane's keys
@@ -178,8 +177,8 @@ class CopyLoader(Loader):
         self.channel.advance()
 
     def _key(self, item: Item, step: Int32, index: int) -> Int32:
-        lane = cute.arch.lane_idx()
-        return self._first_key(item, step) + 32 * index + 4 * (lane & 7) + (lane >> 3)
+        row, turn = divide(cute.arch.lane_idx(), self.plan.copy_lanes)
+        return self._first_key(item, step) + 32 * index + 32 // self.plan.copy_lanes * turn + row
 
     def _address(self, item: Item, step: Int32, index: int) -> Int64:
         """Of one of this lane's keys. It is negative if the key is not to be read."""
@@ -189,19 +188,25 @@ class CopyLoader(Loader):
         return ptx.select(present, address_of(tensor, page, row, item.kv_head), Int64(-(2**32)))
 
     def _copy_keys(self, first: int, found: Int64) -> None:
-        """Copy the 32 keys from the block's row `first` on."""
-        plan, lane, width = self.plan, cute.arch.lane_idx(), self.plan.panel_columns(self.name)
-        for key in range(0, min(32, plan.tile_n - first), 4):
-            source, present = _from_neighbour(found, key // 4, 16 * (lane & 7))
-            place_in_eight = ptx.swizzled(key % 8 + (lane >> 3), lane & 7)
-            target = self.channel.data + place_in_eight + (first + key // 8 * 8) * ROW_BYTES
-            for panel in range(plan.panels(self.name)):
-                wanted, left = present, plan.columns(self.name) - panel * width
-                if left < width:
-                    wanted &= width // 8 * (lane & 7) < left
-                _copy_or_zero(
-                    target + panel * plan.tile_n * ROW_BYTES, source + panel * ROW_BYTES, wanted
-                )
+        """Copy the 32 keys from the block's row `first` on. A copy holds on to its address for a
+        while, so several are worked out at once."""
+        plan, lanes, lane = self.plan, self.plan.copy_lanes, cute.arch.lane_idx()
+        keys, chunk = range(0, min(32, plan.tile_n - first), 32 // lanes), lane & (lanes - 1)
+        for some in (keys[i : i + AT_ONCE] for i in range(0, len(keys), AT_ONCE)):
+            sources = [_from_neighbour(found, key * lanes // 32, lanes, 16 * chunk) for key in some]
+            ptx.fence_after([source for source, _ in sources])
+            for key, source in zip(some, sources, strict=True):
+                self._copy_key(first + key, *source)
+
+    def _copy_key(self, row: int, source: Int64, present: Boolean) -> None:
+        plan, lanes, lane = self.plan, self.plan.copy_lanes, cute.arch.lane_idx()
+        own_row, own = divide(lane, lanes)
+        chunks = plan.columns(self.name) * plan.element_bytes(self.name) // 16
+        for first in range(0, 8 * plan.panels(self.name), lanes):
+            place = ptx.swizzled(row % 8 + own_row, first % 8 + own)
+            panel = self.channel.data + first // 8 * plan.panel_bytes(self.name)
+            wanted = present if first + lanes <= chunks else present & (own < chunks - first)
+            _copy_or_zero(panel + place + row // 8 * 8 * ROW_BYTES, source + 16 * first, wanted)
 
     def _fetch(self, item: Item, step: Int32) -> None:
         for index in range(cute.size(self.places)):
@@ -209,10 +214,10 @@ class CopyLoader(Loader):
             self.places[index] = self._page(item, key, 1)[0]
 
 
-def _from_neighbour(address: Int64, lane: int, offset: Int32) -> tuple[Int64, Boolean]:
-    """The address that one of each eight lanes has, plus `offset`, and whether it is one."""
+def _from_neighbour(address: Int64, lane: int, lanes: int, offset: Int32) -> tuple[Int64, Boolean]:
+    """The address that one of each `lanes` lanes has, plus `offset`, and whether it is one."""
     shuffles = "".join(
-        f" shfl.sync.idx.b32 {half}, {half}, {lane}, 0x181f, 0xffffffff;"
+        f" shfl.sync.idx.b32 {half}, {half}, {lane}, {(32 - lanes) << 8 | 31}, 0xffffffff;"
         for half in ("low", "high")
     )
     code = (

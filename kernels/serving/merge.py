@@ -1,8 +1,11 @@
 """Joins the pieces of a tile whose keys were split, in the same launch.
 
 Each piece writes its O and LSE to scratch memory and counts itself in. The last to arrive merges
-them all, in the order of their keys. So nobody waits, and the bits do not depend on who is last.
-Many pieces are merged in two rounds, so that no SM has to read them all.
+them all, in the order of their keys, so the bits do not depend on who is last.
+
+One SM takes a microsecond to read a tall piece. So where there are many, the first few are helpers:
+they wait for the rest, and then share out the rows. A helper that has waited too long withdraws,
+so the kernel ends however few of its CTAs run at once.
 """
 
 import math
@@ -15,27 +18,35 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
 from ..lib import ptx
-from ..lib.hardware import ELEMENT_BYTES, LOG2_E, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS
-from ..lib.integers import at_most, divide, divide_up
+from ..lib.hardware import (
+    ELEMENT_BYTES,
+    LOG2_E,
+    WARP_ROWS,
+    WARP_THREADS,
+    WARPGROUP_ROWS,
+    WARPGROUP_THREADS,
+)
+from ..lib.integers import at_least, at_most, divide, divide_up
 from ..lib.memory import FOUR_RESULTS, FOUR_ZEROS, atomic, store_global
 from ..lib.softmax import LOWEST, own_rows
 from .epilogue import Outputs
 from .items import Item, Piece
-from .plan import ARRIVALS, MAX_CONSUMERS, QUEUES, Plan
+from .plan import ARRIVALS, MAX_CONSUMERS, MAX_SHARES, QUEUES, Plan
 
 # Pieces that a thread reads at once. Each round is a trip to L2, at the very end of the launch.
 AT_ONCE = (4, 12, 20)
 # With many rows and few pieces, it reads several rows at once: pieces, and then rows.
 ROWS_AT_ONCE = ((3, 6), (6, 3))
+# A counter's low bits count the pieces that are done. Each helper has one of the bits above those.
+COUNT_BITS = MAX_SHARES.bit_length()
+PATIENCE = 32  # looks at the counter, of over half a microsecond each
 
 
-class Round(NamedTuple):
-    """Pieces that are merged together. The results of a first round count as further pieces."""
+class Quads(NamedTuple):
+    """A run of a warpgroup's quads. A quad is four columns of a row."""
 
     first: Int32
-    count: Int32
-    result: Int32  # the piece that it makes, unless it is the last round
-    is_last: Boolean
+    end: Int32
 
 
 def warpgroup_barrier(consumer: Int32) -> None:
@@ -60,6 +71,22 @@ def _load_piece(values: Int64, lse: Int64, offset: int, when: Boolean) -> Any:
         f" @go ld.volatile.global.f32 {{$w4}}, [{{$r1}}+{offset}];"
     )
     return ptx.guarded(code, when, values, lse, results=[Float32] * 5)
+
+
+def _wait_or_withdraw(counter: Int64, state: Int32, pieces: Int32, own: Int32) -> Int32:
+    """The counter once all pieces are in, or 0 if the helper has taken its bit back before that."""
+    code = (
+        "{ .reg .pred p; .reg .b32 seen, count, tries, without, found;"
+        " mov.b32 seen, {$r1}; mov.b32 tries, 0;"
+        f" LOOK: and.b32 count, seen, {2**COUNT_BITS - 1}; setp.eq.b32 p, count, {{$r2}};"
+        " @p bra DONE; ld.acquire.gpu.global.b32 found, [{$r0}];"
+        f" add.u32 tries, tries, 1; setp.gt.u32 p, tries, {PATIENCE};"
+        " sub.u32 without, seen, {$r3};"
+        " @p atom.acq_rel.gpu.global.cas.b32 found, [{$r0}], seen, without;"
+        " setp.eq.and.b32 p, found, seen, p; mov.b32 seen, found; @!p bra LOOK;"
+        " mov.b32 seen, 0; DONE: mov.b32 {$w0}, seen; }"
+    )
+    return ptx.run(code, counter, state, pieces, own, results=[Int32])
 
 
 def _empty_state() -> cute.Tensor:
@@ -103,47 +130,65 @@ class Merge:
             store_global(start + 4 * self.plan.head_dim_v, [lse[index]], present & (quarter == 0))
 
     @cute.jit
-    def finish_if_last(self, item: Item, piece: Piece) -> None:
-        group, member = divide(piece.piece, piece.fan)
-        first, is_last = piece.piece - member, piece.fan == piece.pieces
-        count, counter = at_most(piece.fan, piece.pieces - first), piece.counter + first
-        while count > 0:
-            warpgroup_barrier(self.warp >> 2)
-            complete = self._report(counter, count) == count
-            if complete:
-                self._merge(item, piece, Round(first, count, piece.pieces + group, is_last))
-            count = ptx.select(complete & ~is_last, divide_up(piece.pieces, piece.fan), Int32(0))
-            first, counter, is_last = piece.pieces, piece.counter + 1, Boolean(True)
+    def finish(self, item: Item, piece: Piece) -> None:
+        """Count this piece in, and merge whatever falls to it."""
+        counter = self.counters.iterator.toint() + 4 * Int64(self._counter(piece))
+        own = ptx.select(piece.helps != 0, Int32(1) << (COUNT_BITS + piece.piece), Int32(0))
+        warpgroup_barrier(self.warp >> 2)
+        state = self._report(counter, piece.pieces, own)
+        if state != 0:
+            helpers = state >> COUNT_BITS
+            count = at_least(cute.arch.popc(helpers), 1)
+            rank = cute.arch.popc(helpers & ((own >> COUNT_BITS) - 1))
+            quads = self._quads(item)
+            size = divide_up(quads, count * WARP_THREADS) * WARP_THREADS
+            self._leave(counter, count)
+            self._merge(item, piece, Quads(rank * size, at_most((rank + 1) * size, quads)))
+
+    def _counter(self, piece: Piece) -> Int32:
+        """Its place among the words. The next word counts the helpers that have left."""
+        return QUEUES + 2 * (piece.counter * MAX_CONSUMERS + (self.warp >> 2))
 
     @cute.jit
-    def _report(self, number: Int32, count: Int32) -> Int32:
-        """Count this piece in, and return how many are done. The last clears the counter."""
+    def _report(self, counter: Int64, pieces: Int32, own: Int32) -> Int32:
+        """Returns the counter's last value if this piece is to merge, and else 0."""
         consumer = self.warp >> 2
-        done = ptx.shared_words(self.shared + ARRIVALS + 4 * consumer, 1)
+        told = ptx.shared_words(self.shared + ARRIVALS + 4 * consumer, 1)
         if warpgroup_thread() == 0:
-            counter = self.counters.iterator + (QUEUES + number * MAX_CONSUMERS + consumer)
-            total = atomic("add", counter.toint(), Int32(1), "acq_rel") + 1
-            store_global(counter.toint(), [Int32(0)], total == count)
-            done[0] = total
+            state = atomic("add", counter, own + 1, "acq_rel") + own + 1
+            if own != 0:
+                state = _wait_or_withdraw(counter, state, pieces, own)
+            # With no helpers, the last to arrive merges all.
+            merges = (state == pieces) | ((state & own) != 0)
+            told[0] = ptx.select(merges, state, Int32(0))
         warpgroup_barrier(consumer)
-        return done[0]
+        return told[0]
 
     @cute.jit
-    def _merge(self, item: Item, piece: Piece, round: Round) -> None:
-        many = self._quads(item) > WARPGROUP_THREADS
-        if many & (round.count <= ROWS_AT_ONCE[0][0]):
-            self._merge_rows(item, piece, round, *ROWS_AT_ONCE[0])
-        elif many & (round.count <= ROWS_AT_ONCE[1][0]):
-            self._merge_rows(item, piece, round, *ROWS_AT_ONCE[1])
-        elif round.count <= AT_ONCE[0]:
-            self._merge_rows(item, piece, round, AT_ONCE[0], 1)
-        elif round.count <= AT_ONCE[1]:
-            self._merge_rows(item, piece, round, AT_ONCE[1], 1)
+    def _leave(self, counter: Int64, helpers: Int32) -> None:
+        """The last helper to have seen the counter clears it."""
+        if warpgroup_thread() == WARPGROUP_THREADS - 1:
+            is_last = helpers == 1
+            if ~is_last:
+                is_last = atomic("inc", counter + 4, helpers - 1) == helpers - 1
+            store_global(counter, [Int32(0)], is_last)
+
+    @cute.jit
+    def _merge(self, item: Item, piece: Piece, quads: Quads) -> None:
+        """Every way gives the same bits, so it does not matter who helps."""
+        many = quads.end - quads.first > WARPGROUP_THREADS
+        if many & (piece.pieces <= ROWS_AT_ONCE[0][0]):
+            self._merge_rows(item, piece, quads, *ROWS_AT_ONCE[0])
+        elif many & (piece.pieces <= ROWS_AT_ONCE[1][0]):
+            self._merge_rows(item, piece, quads, *ROWS_AT_ONCE[1])
+        elif piece.pieces <= AT_ONCE[0]:
+            self._merge_rows(item, piece, quads, AT_ONCE[0], 1)
+        elif piece.pieces <= AT_ONCE[1]:
+            self._merge_rows(item, piece, quads, AT_ONCE[1], 1)
         else:
-            self._merge_rows(item, piece, round, AT_ONCE[2], 1)
+            self._merge_rows(item, piece, quads, AT_ONCE[2], 1)
 
     def _quads(self, item: Item) -> Int32:
-        """In this warpgroup's rows. A quad is four columns of a row."""
         rows = item.queries * self.plan.group - (self.warp >> 2) * WARPGROUP_ROWS
         return at_most(rows, WARPGROUP_ROWS) * (self.plan.head_dim_v // 4)
 
@@ -152,65 +197,53 @@ class Merge:
         self,
         item: Item,
         piece: Piece,
-        round: Round,
+        quads: Quads,
         pieces: cutlass.Constexpr,
-        quads: cutlass.Constexpr,
+        each: cutlass.Constexpr,
     ) -> None:
-        """A thread reads `quads` quads of `pieces` pieces at a time."""
-        end, step = self._quads(item), WARPGROUP_THREADS
-        for index in cutlass.range(warpgroup_thread(), end, quads * step, unroll=1):
+        """A thread reads `each` quads of `pieces` pieces at a time."""
+        first = quads.first + warpgroup_thread()
+        for index in cutlass.range(first, quads.end, each * WARPGROUP_THREADS, unroll=1):
             if const_expr(pieces == AT_ONCE[-1]):
                 state = _empty_state()
-                for done in cutlass.range(0, round.count, pieces, unroll=1):
-                    _add(state, self._load(piece, round, index, done, pieces, round.count - done))
-                self._store(state, item, piece, round, index, Boolean(True))
+                for done in cutlass.range(0, piece.pieces, pieces, unroll=1):
+                    _add(state, self._load(piece, index, done, pieces, piece.pieces - done))
+                self._store(state, item, index, Boolean(True))
             else:
-                self._merge_at_once(item, piece, round, index, pieces, quads)
+                self._merge_at_once(item, piece, Quads(index, quads.end), pieces, each)
 
     def _merge_at_once(
-        self, item: Item, piece: Piece, round: Round, index: Int32, pieces: int, quads: int
+        self, item: Item, piece: Piece, quads: Quads, pieces: int, count: int
     ) -> None:
-        indices = [index + each * WARPGROUP_THREADS for each in range(quads)]
-        present = [Boolean(True), *(each < self._quads(item) for each in indices[1:])]
+        indices = [quads.first + each * WARPGROUP_THREADS for each in range(count)]
+        present = [Boolean(True), *(each < quads.end for each in indices[1:])]
         loaded = [
-            self._load(piece, round, each, 0, pieces, ptx.select(there, round.count, Int32(0)))
+            self._load(piece, each, 0, pieces, ptx.select(there, piece.pieces, Int32(0)))
             for each, there in zip(indices, present, strict=True)
         ]
         for each, there, values in zip(indices, present, loaded, strict=True):
             _add(state := _empty_state(), values)
-            self._store(state, item, piece, round, each, there)
+            self._store(state, item, each, there)
 
     def _place(self, index: Int32) -> tuple[Int32, Int32]:
         """A quad's row in the tile, and its number in the row."""
         row, part = divide(index, self.plan.head_dim_v // 4)
         return (self.warp >> 2) * WARPGROUP_ROWS + row, part
 
-    def _load(
-        self, piece: Piece, round: Round, index: Int32, done: Any, count: int, left: Int32
-    ) -> list[Any]:
+    def _load(self, piece: Piece, index: Int32, done: Any, count: int, left: Int32) -> list[Any]:
         plan, (row, part) = self.plan, self._place(index)
-        start, stride = self._address(piece, round.first + done, row), 4 * plan.partial_floats
+        start, stride = self._address(piece, done, row), 4 * plan.partial_floats
         places = start + 16 * part, start + 4 * plan.head_dim_v
         return [_load_piece(*places, step * stride, step < left) for step in range(count)]
 
-    @cute.jit
-    def _store(
-        self, state: Any, item: Item, piece: Piece, round: Round, index: Int32, when: Boolean
-    ) -> None:
+    def _store(self, state: Any, item: Item, index: Int32, when: Boolean) -> None:
         total, (row, part) = state[5], self._place(index)
         normalizer = ptx.select(total == 0.0, Float32(0), cute.arch.rcp_approx(total))
-        values = [state[i] * normalizer for i in range(4)]
+        words = ptx.pack_all([state[i] * normalizer for i in range(4)], self.plan.output_dtype)
+        store_global(self.outputs.address(item, row) + 4 * ELEMENT_BYTES * part, words, when)
         lse = ptx.fma(ptx.log2(total), Float32(math.log(2)), state[4])
-        if round.is_last:
-            words = ptx.pack_all(values, self.plan.output_dtype)
-            store_global(self.outputs.address(item, row) + 4 * ELEMENT_BYTES * part, words, when)
-            self.outputs.store_lse(item, row, lse, when & (part == 0))
-        else:
-            start = self._address(piece, round.result, row)
-            store_global(start + 16 * part, values, when)
-            store_global(start + 4 * self.plan.head_dim_v, [lse], when & (part == 0))
+        self.outputs.store_lse(item, row, lse, when & (part == 0))
 
-    def _address(self, piece: Piece, number: Int32, row: Int32) -> Int64:
-        slots = ptx.select(piece.fan == piece.pieces, piece.pieces, 2 * piece.pieces - 2)
-        index = piece.first_row + row * slots + number
+    def _address(self, piece: Piece, number: Any, row: Int32) -> Int64:
+        index = piece.first_row + row * piece.pieces + number
         return self.scratch.iterator.toint() + Int64(index) * (4 * self.plan.partial_floats)

@@ -17,10 +17,12 @@ MAX_STAGES = 8
 ARRIVALS = 0x280  # a word for each consumer: how many pieces of its rows are done
 ITEMS, ITEM_STAGES, ITEM_BYTES = 0x300, 4, 64
 
-# The counters in global memory: one for each of the two queues, then those that count pieces.
+# The counters in global memory: one for each of the two queues, then two for each consumer's rows
+# of each tile that is split.
 QUEUES = 2
 MAX_SHARES = 1024
 MAX_CONSUMERS = 3
+MAX_HELPERS = 16  # of a merge
 COUNTER_WORDS = QUEUES + 2 * MAX_SHARES * MAX_CONSUMERS
 
 
@@ -44,6 +46,7 @@ class Plan(Pipeline):
 
     q_stages: int
     short_boxes: bool
+    copy_lanes: int
     l2_fetch_bytes: int
     evict_first: bool
     early_launch: bool

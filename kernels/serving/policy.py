@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+NEVER = 2**30
+
 
 class Policy(NamedTuple):
     """Each field is an `int` on the host, and an `Int32` on the device."""
@@ -10,9 +12,9 @@ class Policy(NamedTuple):
     team: Any  # KV heads whose decode shares neighbouring CTAs read side by side; a power of two
     item_blocks: Any  # what starting a tile counts for in a share
     least_blocks: Any  # in a decode share
-    merge_rows: Any  # the most rows of pieces that a warpgroup merges in one round
+    merge_rows: Any  # the most rows of pieces that one warpgroup merges alone
     # The rest is for batches that have tiles.
-    most_blocks: Any  # in a decode share
+    most_blocks: Any  # in a decode share; 0 gives each CTA that starts on them just one
     share_ctas: Any  # the most CTAs that start on decode shares
     share_percent: Any  # the time of a decode block, over that of a tile's
     l2_keys: Any  # in the heads whose tiles run together
@@ -33,9 +35,9 @@ class Policy(NamedTuple):
             team=math.gcd(knobs["head_team"], kv_heads) if sms >= 8 else 1,
             item_blocks=blocks("item_keys", least=0),
             least_blocks=blocks("least_share_keys"),
-            merge_rows=knobs["merge_rows"] or 2**30,
-            most_blocks=blocks("share_keys"),
-            share_ctas=sms * knobs["share_sms"] // 100,
+            merge_rows=knobs["merge_rows"] or NEVER,
+            most_blocks=knobs["share_keys"] and blocks("share_keys"),
+            share_ctas=min(sms - 1, sms * knobs["share_sms"] // 100),
             share_percent=knobs["share_cost"],
             l2_keys=knobs["l2_group_mb"] * 2**20 // key_bytes,
             lead_blocks=blocks("lead_keys"),

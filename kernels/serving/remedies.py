@@ -81,7 +81,7 @@ REMEDIES = (
         kind="merge",
         causes=("split keys",),
         options=({"share_keys": 4096},),
-        unless={"share_keys": (8192,)},
+        unless={"share_keys": (0, 8192)},
         why="longer shares leave fewer pieces to merge",
     ),
     Remedy(

@@ -151,4 +151,4 @@ class Consumer(MainLoop):
             self.epilogue.store(item, values, lse)
         else:
             self.merge.deposit(item, piece, values, lse)
-            self.merge.finish_if_last(item, piece)
+            self.merge.finish(item, piece)

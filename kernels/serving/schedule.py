@@ -31,7 +31,7 @@ from ..lib.memory import atomic
 from .geometry import Geometry, Request, Span
 from .items import Item, ItemRing, Piece
 from .plan import MAX_SHARES, Plan
-from .policy import Policy
+from .policy import NEVER, Policy
 from .shares import Cut, Shares, cut_into, in_teams, pick, share_blocks
 
 NO_LEVEL = 2**30
@@ -118,7 +118,13 @@ class Scheduler:
         splitting, tiles = None, census.tiles
         if const_expr(self.plan.splits_tiles):
             splitting = self._splitting(census, ctas - starters)
-            if Float32(census.longest) * Float32(splitting.wave) > splitting.saving:
+            # In a single wave, the other tiles fill some of the time that the longest leave.
+            filled = ptx.select(tiles <= splitting.wave, census.tile_blocks, Float32(0))
+            pays = Float32(census.longest) * Float32(splitting.wave) - filled > splitting.saving
+            splitting = Splitting(
+                splitting.wave, ptx.select(pays, splitting.saving, Float32(Float32.inf))
+            )
+            if pays:
                 tiles -= self._work_on_split(splitting, ctas - 1 - cta)
         share_queue = Queue(self.counters.iterator, shares.cut.tickets, starters)
         tile_queue = Queue(self.counters.iterator + 1, tiles, ctas - starters)
@@ -138,8 +144,10 @@ class Scheduler:
         """CTAs that start on shares: in proportion to the work, but no more than fill memory."""
         policy, ctas = self.policy, cute.arch.grid_dim()[0]
         cost = Float32(census.share_blocks) * Float32(policy.team * policy.share_percent) * 0.01
-        fair = Int32(Float32(ctas) * cost * cute.arch.rcp_approx(cost + census.tile_blocks + 1.0))
-        return ptx.select(census.tiles == 0, ctas, at_most(fair, policy.share_ctas))
+        others = census.tile_blocks + Float32(census.tiles)  # a tile's ends take about a block
+        fair = Int32(Float32(ctas) * cost * cute.arch.rcp_approx(cost + others + 1.0))
+        teams = at_most(fair + policy.team, policy.share_ctas) & -policy.team
+        return ptx.select(census.tiles == 0, ctas, at_least(teams, policy.team))
 
     def _splitting(self, census: Census, ctas: Int32) -> Splitting:
         policy = self.policy
@@ -169,8 +177,8 @@ class Scheduler:
             too_idle = used > Float32(warp_sum(needed))
         size = divide_up(blocks, in_teams(splitting.wave, team)[0])
         size = at_least(size, policy.least_split_blocks)
-        scratch = Int32(self.plan.tile_m), self._decode_rows, 2 * (MAX_SHARES - ctas)
-        shares = Shares(geometry, policy, cut_into(size, blocks, team, *scratch))
+        scratch = Int32(self.plan.tile_m), self._decode_rows, MAX_SHARES - ctas
+        shares = Shares(geometry, policy, cut_into(size, blocks, team, *scratch, policy.merge_rows))
         tiles = warp_sum(tiles)
         shares.work(ticket, lambda: Int32(MAX_SHARES), tiles_of, self._post)
         return tiles
@@ -238,16 +246,24 @@ class Scheduler:
         return Census(warp_sum(blocks), rows, tiles, tile_blocks, longest)
 
     def _cut_decodes(self, census: Census) -> Cut:
-        """One share a CTA; in a mixed batch shorter ones, which can fill the gaps between tiles."""
+        """One share for each CTA that starts on them. In a mixed batch they may be shorter, so
+        that the rest can fill the gaps between tiles."""
         policy, blocks, ctas = self.policy, census.share_blocks, cute.arch.grid_dim()[0]
-        size = divide_up(blocks, in_teams(ctas, policy.team)[0])
+        merge_rows, takers = policy.merge_rows, ctas
+        if self.plan.tiled:
+            takers = ptx.select(policy.most_blocks == 0, self._share_starters(census), ctas)
+        size = divide_up(blocks, at_least(in_teams(takers, policy.team)[0], 1))
         if self.plan.tiled:
             most = at_most(divide(self._decode_rows, 2 * census.share_rows)[0], MAX_SHARES - ctas)
             shortest = divide_up(blocks, in_teams(most, policy.team)[0])
             wanted = at_least(at_most(size, policy.most_blocks), shortest)
-            size = ptx.select(census.tiles > 0, wanted, size)
+            drawn = (census.tiles > 0) & (policy.most_blocks > 0)
+            size = ptx.select(drawn, wanted, size)
+            merge_rows = ptx.select(drawn, Int32(NEVER), merge_rows)  # they end at all times
         size = at_least(size, policy.least_blocks)
-        return cut_into(size, blocks, policy.team, census.share_rows, Int32(0), Int32(0))
+        return cut_into(
+            size, blocks, policy.team, census.share_rows, Int32(0), Int32(0), merge_rows
+        )
 
     @cute.jit
     def _work_on_tiles(self, ticket: Int32, queue: Queue, splitting: Splitting | None) -> None:

@@ -9,16 +9,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Int32
 
-from ..lib import ptx
 from ..lib.hardware import WARP_THREADS, WARPGROUP_ROWS
 from ..lib.integers import at_least, at_most, divide, divide_up, warp_running_sum, warp_sum
 from .geometry import Geometry, Request, Span
 from .items import Item, Piece
+from .plan import MAX_HELPERS
 from .policy import Policy
-
-FEWEST_FOR_TWO_ROUNDS = 7  # pieces
 
 
 def pick(requests: Request, weights: Int32, place: Int32) -> tuple[Request, Int32]:
@@ -50,6 +48,7 @@ class Cut(NamedTuple):
     rows: Int32  # of scratch memory, for each piece
     first_row: Int32  # of scratch memory
     first_counter: Int32
+    merge_rows: Int32  # with more rows of pieces than this for a warpgroup, a merge has helpers
 
     @property
     def tickets(self) -> Int32:
@@ -117,16 +116,14 @@ class Shares:
         first_share = divide(start, cut.size)[0]
         pieces = divide(start + span.blocks - 1, cut.size)[0] - first_share + 1
         # Tiles that are split start in different shares, so twice that leaves each its room.
-        slot = 2 * (member * cut.shares + first_share)
-        places = cut.first_row + slot * cut.rows, cut.first_counter + slot
-        return item, Piece(pieces, share - first_share, *places, self._fan(item, pieces))
-
-    def _fan(self, item: Item, pieces: Int32) -> Int32:
-        rows = at_most(item.queries * self.geometry.plan.group, WARPGROUP_ROWS)
-        many = (rows * pieces > self.policy.merge_rows) & (pieces >= FEWEST_FOR_TWO_ROUNDS)
-        root = ptx.pure("sqrt.approx.ftz.f32 {$w0}, {$r0};", Float32, Float32(pieces))
-        return ptx.select(many, Int32(root + 0.95), pieces)
+        slot, number = member * cut.shares + first_share, share - first_share
+        places = cut.first_row + 2 * slot * cut.rows, cut.first_counter + slot
+        # Only the pieces that end their shares are done at about the same time.
+        ends_share = start + span.blocks >= at_most((share + 1) * cut.size, cut.blocks)
+        rows = at_most(item.queries * plan.group, WARPGROUP_ROWS)
+        helps = ends_share & (number < MAX_HELPERS) & (rows * pieces > cut.merge_rows)
+        return item, Piece(pieces, number, *places, Int32(helps))
 
 
-def cut_into(size: Int32, blocks: Int32, team: Int32, *scratch: Int32) -> Cut:
-    return Cut(team, blocks, size, divide_up(blocks, size), *scratch)
+def cut_into(size: Int32, blocks: Int32, team: Int32, *rest: Int32) -> Cut:
+    return Cut(team, blocks, size, divide_up(blocks, size), *rest)

@@ -56,11 +56,12 @@ class Serving(PlannedKernel[Plan]):
         longest_box = SHORT_BOX_ROWS if given["short_boxes"] else 0
         box_rows = math.gcd(workload.page_size, given["tile_n"], longest_box)
         group = max(1, workload.group)
+        chains = given.get("chain_tiles", False) and given["overlap"]
         boxed = given["store_columns"] != 0 and 0 in (WARP_ROWS % group, group % WARP_ROWS)
         return given | {
             "group": group,
             "box_stores": given["box_stores"] and boxed,
-            "chain_tiles": given.get("chain_tiles", False) and given["overlap"],
+            "chain_tiles": chains and not workload.batch_invariant,
             "box_rows": box_rows if box_rows >= LEAST_BOX_ROWS else 0,
             "tiled": workload.max_queries > MAX_DECODE_QUERIES or workload.batch_invariant,
             "pingpong": given["pingpong"] and given["tile_m"] > 64,
@@ -86,6 +87,7 @@ class Serving(PlannedKernel[Plan]):
             "pingpong": plan.consumers == 1,
             "box_stores": not plan.box_stores,
             "chain_tiles": not plan.chain_tiles,
+            "copy_lanes": plan.box_rows,
             "evict_first": not plan.box_rows,
             **dict.fromkeys(("l2_group_mb", "lead_keys"), not plan.tiled),
             **{knob.name: not plan.splits for knob in OF_SHARES},

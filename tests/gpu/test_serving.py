@@ -37,12 +37,13 @@ CASES = {
     "invariant decode": (f"{DRAFT}-h8kv2w900p16-sinks-lse-invariant", ""),
     "invariant mixed": (f"{MIXED}-h8kv2w900p16-sinks-lse-invariant", ""),
     "short turns": ("6x40over8000..40000-h32kv8p16", ""),
-    "a turn whose pieces take two rounds": ("1x64over100000-h8kv1p16", ""),
+    "a turn whose pieces share their merge": ("1x64over100000-h8kv1p16", ""),
     "whole waves, split tiles and decodes": (
         "1x700+1x1100over13000+90x1over200..7000-h28kv4p16",
         "item_keys=256 split_prefix=2 split_keys=256 split_percent=0 split_team=8 "
         "least_piece_keys=128 merge_rows=128",
     ),
+    "chained tiles": (f"{MIXED}-h32kv8p16", "chain_tiles=on share_keys=1024"),
     "plain": (f"{MIXED}-h8kv2p16-lse", None),
     "one consumer for prefill": (
         f"{MIXED}-h8kv2-lse",
