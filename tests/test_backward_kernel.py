@@ -1,6 +1,7 @@
 """What the backward kernel takes and refuses, and what it compiles to. tests/gpu runs it."""
 
 from dataclasses import replace
+from importlib import import_module
 from itertools import product
 
 import pytest
@@ -45,6 +46,15 @@ def test_a_refusal_names_the_limit(shape, settings, message):
 def test_it_takes_no_forward_pass_and_no_pages(shape):
     with pytest.raises(BadInput):
         BACKWARD.check(parse_workload(shape), BACKWARD.info.plain)
+
+
+def test_a_long_call_with_one_kv_head_has_tiles_for_several_waves():
+    workload = parse_workload("long-sharded-backward")
+    knobs = BACKWARD.launch(workload, BACKWARD.default(workload), 132).arguments
+    split_of = import_module("fa4opt_kernels.backward.parts").split_of
+    split = split_of(knobs, 132, 0, False, 1, 24576, 8, 24576, 1)
+    assert split.tiles * split.parts >= 4 * 132 and split.relayed == 24576 // 128
+    assert split_of(knobs, 132, 0, False, 64, 1024, 4, 1024, 8).relayed == 0
 
 
 def test_lengths_and_counts_are_not_compiled_in():

@@ -21,14 +21,16 @@ def measure(
     window: Int32,
     query_starts: Any,
     key_starts: Any,
+    subgroups: Int32 | int = 1,
 ) -> Sizes:
     requests = mQ.shape[0] if query_starts is None else query_starts.shape[0] - 1
     heads, head_chunks, _ = statistics.shape
-    kv_heads = mK.shape[-2]
+    kv_heads = mK.shape[-2] * subgroups
     group = divide(heads, kv_heads)[0]
     grouping = (kv_heads, group, Uint32(2**32 - 1) // Uint32(group) + Uint32(1))
     rows = (mQ.shape[-3], mK.shape[-3])
-    return Sizes(requests, heads, *grouping, *rows, head_chunks, window, query_starts, key_starts)
+    starts = query_starts, key_starts
+    return Sizes(requests, heads, *grouping, Int32(subgroups), *rows, head_chunks, window, *starts)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fa4opt.spec import Launch
 from fa4opt.workloads.attention import Attention
 
 from ..lib.hardware import FLOAT_BYTES, LOG2_E
-from .parts import Split
+from .parts import split_of
 from .plan import (
     CONSUMER_WARPS,
     FIRST_CHUNK,
@@ -22,7 +22,6 @@ from .plan import (
     TILE_KEYS,
     Plan,
 )
-from .policy import policy_of
 
 COUNTED = 8  # a chunk has two tickets, which are signed and need room to step past the end
 
@@ -35,16 +34,7 @@ def bind_call(
     cap, group = float(workload.softcap), workload.group
     knobs, ctas = launch.arguments, launch.grid[0]
     constants = (workload.window, ctas, *(knobs[name] for name in TEAM_KNOBS))
-    policy_for = lru_cache(64)(partial(policy_of, plan, knobs, ctas, workload.window))
-
-    def for_parts(split: Split, lse: Any) -> tuple[Any, Any]:
-        """The parts' sums, and each pass's counters."""
-        if not plan.in_parts:
-            return None, [None] * len(passes)
-        if split.parts == 1:
-            return lse.new_empty(1), [lse.new_empty(1, dtype=torch.int32)] * len(passes)
-        counters = lse.new_zeros((len(passes), split.tiles * CONSUMER_WARPS), dtype=torch.int32)
-        return lse.new_empty(split.tiles * TILE_KEYS * plan.gradient_columns), counters
+    split_for = lru_cache(64)(partial(split_of, knobs, ctas, workload.window, plan.packed))
 
     def run(
         q: Any,
@@ -71,8 +61,10 @@ def bind_call(
         if head_chunks * max(heads * COUNTED, group**2) >= 2**32:
             raise BadInput(f"the backward kernel cannot count {rows} queries of {heads} heads")
         maps = requests * len(OPERANDS) * MAP_BYTES // 4 if plan.packed else 0
-        words = FIRST_CHUNK + heads * (head_chunks + (requests if plan.prepares else 0))
-        counters = lse.new_empty(maps + words, dtype=torch.int32)
+        split = split_for(requests, rows, group, *k.shape[-3:-1])
+        words = FIRST_CHUNK + heads * head_chunks
+        of_pass = split.relayed * CONSUMER_WARPS  # each has its own counters for the relay
+        counters = lse.new_empty(maps + words + len(passes) * of_pass, dtype=torch.int32)
         if plan.packed:
             counters = counters[maps:]
             stages["maps"](q, k, v, d_out, query_starts, key_starts, counters)
@@ -81,16 +73,16 @@ def bind_call(
             lse.new_empty((heads, head_chunks, plan.sums_bytes // FLOAT_BYTES)),
             counters,
         )
-        split, lead, prepared = policy_for(requests, rows, heads, *k.shape[-3:-1])
-        part_sums, part_counters = for_parts(split, lse)
+        floats = split.relayed * TILE_KEYS * plan.gradient_columns
+        part_sums = lse.new_empty(max(1, floats)) if plan.in_parts else None
         terms = None if sinks is None else lse.new_empty(heads * head_chunks * PREPARE_WARPS)
         lses, has_dlse = (lse, lse if d_lse is None else d_lse), int(d_lse is not None)
-        prepare(out, d_out, *lses, sinks, terms, query_starts, *scratch, has_dlse, *prepared)
-        ahead = (out, *lses, has_dlse, lead) if plan.prepares else None
+        prepare(out, d_out, *lses, sinks, terms, query_starts, *scratch, has_dlse)
         scales = (scale, cap * LOG2_E, scale / cap) if cap else (scale, scale * LOG2_E, 0.0)
         tensors = (q, k, v, d_out, dq, dk, dv, query_starts, key_starts)
-        for function, own in zip(passes, part_counters, strict=True):
-            function(*tensors, *scratch, part_sums, own, ahead, *scales, *split, *constants)
+        for index, function in enumerate(passes):
+            relay = (part_sums, words + index * of_pass, *split) if plan.in_parts else None
+            function(*tensors, *scratch, relay, *scales, *constants)
         if terms is not None:
             torch.sum(terms.view(heads, -1), dim=1, out=d_sinks)
 

@@ -9,7 +9,6 @@ from cutlass.cute.nvgpu import warpgroup
 
 from ..lib import ptx
 from ..lib.channel import Channel, Turn
-from .ahead import Ahead
 from .epilogue import Epilogue
 from .geometry import Geometry, Place
 from .loader import Operands
@@ -34,15 +33,12 @@ class Consumer:
     handoff: Handoff
     epilogue: Epilogue
     relay: Relay
-    ahead: Ahead | None
 
     @cute.jit
     def run(self) -> None:
         self.turn.start()
         more = self.tiles.wait()
         while more:
-            if const_expr(self.plan.prepares):
-                self.ahead.prepare(self.tiles.read(), self.products.consumer)
             self.products.clear()
             self.attend(self.tiles.read())
             self.store(self.tiles.read())
@@ -162,7 +158,7 @@ class Consumer:
         self.publish()
         if const_expr(not self.plan.in_parts):  # noqa: SIM114 (only this is known early)
             self.write(tile)
-        elif self.relay.add_up(self.products.gradients, tile.part):
+        elif self.relay.add_up(self.products.gradients, tile):
             self.write(tile)
         self.ds.wait()
         self.ds.release()

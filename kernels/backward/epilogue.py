@@ -22,7 +22,7 @@ class Epilogue:
     scale: Float32
 
     def store(self, name: str, gradient: cute.Tensor, tile: Place, room: cute.Pointer) -> None:
-        plan, request, lane = self.plan, tile.request, cute.arch.lane_idx()
+        plan, request, lane = self.plan, tile.request, tile.lane
         tensor = self.mDK if name == "K" else self.mDV
         values = [gradient[i] for i in range(cute.size(gradient))]
         if name == "K":
@@ -30,8 +30,9 @@ class Epilogue:
         words = ptx.pack_all(values, plan.dtype)
         start = room.toint() + self.warp * WARP_PANEL_BYTES
         keys = tile.block * TILE_KEYS + self.warp * WARP_ROWS, request.keys
+        head = self.geometry.kv_head(tile)[0]
 
         def address(key: Int32) -> Int64:
-            return self.geometry.row_address(tensor, request, request.key_start + key, tile.head)
+            return self.geometry.row_address(tensor, request, request.key_start + key, head)
 
-        store_rows(start, 1, words, plan.columns(name), *keys, address, lane)
+        store_rows(start, 1, words, plan.columns(name), *keys, address, lane, plan.evict_first)

@@ -13,12 +13,12 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
 from ..lib import ptx
-from ..lib.hardware import ELEMENT_BYTES, PANEL_COLUMNS
+from ..lib.hardware import ELEMENT_BYTES, PANEL_COLUMNS, WARP_THREADS
 from ..lib.integers import divide, divide_up
 from ..lib.memory import load_or_zero, load_shared, store_global
 from ..lib.tma import copy_bulk
 from .geometry import Geometry, Place, Scratch
-from .instructions import draw_ticket, order_proxies, transpose, wait_for_count
+from .instructions import discard_line, draw_ticket, order_proxies, transpose, wait_for_count
 from .plan import CONSUMERS, FINISH_TICKETS, STRIP_BYTES, STRIP_QUERIES, Plan
 from .schedule import Order
 
@@ -69,6 +69,11 @@ class Finisher:
             self._stage(source)
         for done in cutlass.range(0, plan.dq_panels * strips, at_once, unroll=1):
             self._convert(place, part, source, done, at_once, visitors > 0)
+        if const_expr(plan.discard_sums and not self.roomy):
+            cute.arch.sync_warp()
+            own, step = LINE_BYTES * cute.arch.lane_idx(), LINE_BYTES * WARP_THREADS
+            for at in cutlass.range(own, plan.part_bytes, step, unroll=1):
+                discard_line(source + Int64(at))
 
     def _stage(self, source: Int64) -> None:
         """The warp has used all that it read from the slot, so it needs no release."""
@@ -111,7 +116,7 @@ class Finisher:
                 when, first = query < request.queries, column + 8 * half
                 if plan.head_dim % PANEL_COLUMNS:
                     when &= first < plan.head_dim
-                store_global(target + Int64(first * ELEMENT_BYTES), words, when)
+                store_global(target + Int64(first * ELEMENT_BYTES), words, when, plan.evict_first)
 
     def _turn(self, pair: Any) -> Int32:
         low, high = (word.bitcast(Float32) * self.scale for word in pair)

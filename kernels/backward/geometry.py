@@ -17,10 +17,11 @@ from .plan import FIRST_CHUNK, TILE_KEYS, Chunks, Plan
 class Splits(NamedTuple):
     """The last tiles, which have a ticket for each of their parts."""
 
+    sums: Int64  # the addresses through which subgroups and parts add up dK and dV
+    counters: Int64
+    subgroups: Int32
     tiles: Int32
     parts: Int32
-    sums: Int64  # the addresses through which the parts add up dK and dV
-    counters: Int64
 
     def part(self, ticket: Int32) -> "Part":
         """`ticket` counts from the first split tile's, and is negative for a whole tile."""
@@ -41,9 +42,10 @@ class Sizes(NamedTuple):
 
     requests: Int32
     heads: Int32
-    kv_heads: Int32
+    kv_heads: Int32  # each subgroup counts as one
     group: Int32  # query heads to a KV head
     inverse_group: Uint32  # 2^32 / group, rounded up
+    subgroups: Int32  # that share a head of K and V
     query_rows: Int32  # of the tensors: one request's if dense, and all requests' if packed
     key_rows: Int32
     head_chunks: Int32  # that the scratch memory holds for each head
@@ -88,6 +90,12 @@ class Place(NamedTuple):
     head: Int32
     block: Int32
     part: Any = None  # a tile's `Part`, if the plan has them
+
+    @property
+    def lane(self) -> Int32:
+        """For work at a tile's end. A block has no sign bit, but the compiler cannot tell. It would
+        otherwise hold the lane's addresses through the main loop, which has no spare register."""
+        return cute.arch.lane_idx() ^ (self.block >> 31)
 
 
 @dataclass(frozen=True)
@@ -156,6 +164,12 @@ class Geometry(Layout):
     def group(self) -> Int32 | int:
         return self.sizes.group if self.plan.grouped else 1
 
+    def kv_head(self, tile: Place) -> tuple[Int32, Int32]:
+        """A tile's head in K and V, and its subgroup."""
+        if not self.plan.has_subgroups:
+            return tile.head, Int32(0)
+        return divide(tile.head, self.sizes.subgroups)
+
     def steps(self, tile: Place) -> Int32:
         first, end = self._query_blocks(tile)
         steps = cute.max(end - first, Int32(0)) * self.group
@@ -170,6 +184,8 @@ class Geometry(Layout):
             done = ptx.pure(
                 "mul.hi.u32 {$w0}, {$r0}, {$r1};", Int32, step, self.sizes.inverse_group
             )
+        if self.plan.has_subgroups:
+            done = ptx.select(self.group == 1, step, done)  # its inverse has 33 bits
         head = (tile.head - done) * self.group + step
         return Visit(head, self._query_blocks(tile)[1] - 1 - done)
 

@@ -29,6 +29,11 @@ def add_bulk(target: Int64, source: Int32, size: int, first: Boolean) -> None:
     ptx.guarded(code, first, target, source)
 
 
+def discard_line(address: Int64) -> None:
+    """Let L2 drop 128 bytes that nobody will read, and not write them to memory."""
+    ptx.run("discard.global.L2 [{$r0}], 128;", address)
+
+
 def order_proxies() -> None:
     """Order this thread's own accesses to global memory with those of the TMA copies it starts."""
     ptx.run("fence.proxy.async.global;")

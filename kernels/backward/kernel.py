@@ -10,7 +10,6 @@ from ..lib import ptx
 from ..lib.channel import Channel, Mailbox, Turn
 from ..lib.entry import Entry, fake_words, launch, own_warp, shared_memory
 from ..lib.tma import prefetch_map
-from .ahead import Ahead
 from .arguments import Fakes, measure
 from .consumer import Consumer
 from .epilogue import Epilogue
@@ -23,7 +22,6 @@ from .products import Products
 from .relay import Relay
 from .schedule import Order, Teams, TileRing
 from .scores import Scales, Scores
-from .statistics import Sources, Statistician
 from .sums import ADDERS, Adder, Handoff, initialize_handoff
 
 
@@ -38,11 +36,10 @@ class Backward(Entry[Plan]):
     def fake_arguments(self) -> tuple[Any, ...]:
         fakes = Fakes.create(self.plan)
         tensors = *map(fakes.operand, (*OPERANDS, "Q", "K", "V")), fakes.starts(), fakes.starts()
-        kinds = (Float32, Int32)
-        of_parts = (fake_words(x, cute.sym_int()) if self.plan.in_parts else None for x in kinds)
-        ahead = fakes.operand("dO"), fakes.lse(), fakes.lse(), Int32(1), Int32(1)
-        optional = *of_parts, ahead if self.plan.prepares else None
-        return *tensors, *fakes.scratch(), *optional, *[Float32(1)] * 3, *[Int32(1)] * 6
+        relay = (
+            (fake_words(Float32, cute.sym_int()), *[Int32(1)] * 4) if self.plan.in_parts else None
+        )
+        return *tensors, *fakes.scratch(), relay, *[Float32(1)] * 3, *[Int32(1)] * 4
 
     @cute.jit
     def __call__(
@@ -59,40 +56,32 @@ class Backward(Entry[Plan]):
         statistics: cute.Tensor,
         sums: cute.Tensor,
         counters: cute.Tensor,
-        part_sums: cute.Tensor | None,
-        part_counters: cute.Tensor | None,
-        ahead: Any,
+        relay: Any,
         scale: Float32,
         exponent_scale: Float32,
         cap_scale: Float32,
-        split_tiles: Int32,
-        parts: Int32,
         window: Int32,
         ctas: Int32,
         team_tiles: Int32,
         last_tiles: Int32,
         stream: Any,
     ) -> None:
-        splits, sources, lead = None, None, None
-        if const_expr(self.plan.prepares):
-            sources, lead = Sources(ahead[0], mDO, *ahead[1:4]), ahead[4]
+        scratch = Scratch(*(each.iterator.toint() for each in (statistics, sums, counters)))
+        splits, subgroups = None, 1
         if const_expr(self.plan.in_parts):
-            addresses = part_sums.iterator.toint(), part_counters.iterator.toint()
-            splits = Splits(split_tiles, parts, *addresses)
+            splits = Splits(relay[0].iterator.toint(), scratch.counter(relay[1]), *relay[2:])
+            subgroups = splits.subgroups
+        sizes = measure(mQ, mK, statistics, window, query_starts, key_starts, subgroups)
         kernel = self.attention(
             *operand_maps(self.plan, mQ, mK, mV, mDO),
             mDQ,
             mDK,
             mDV,
-            measure(mQ, mK, statistics, window, query_starts, key_starts)._replace(
-                added=self.added()
-            ),
-            Scratch(*(each.iterator.toint() for each in (statistics, sums, counters))),
+            sizes._replace(added=self.added()),
+            scratch,
             Scales(scale, exponent_scale, cap_scale),
             Teams(team_tiles, last_tiles),
             splits,
-            sources,
-            lead,
         )
         launch(kernel, self.plan, ctas, stream, use_pdl=self.plan.early_launch)
 
@@ -111,8 +100,6 @@ class Backward(Entry[Plan]):
         scales: Scales,
         teams: Teams,
         splits: Any,
-        sources: Any,
-        lead: Any,
     ) -> None:
         plan, geometry = self.plan, self.geometry_class(self.plan, sizes)
         shared, warp = shared_memory(), own_warp()
@@ -123,9 +110,6 @@ class Backward(Entry[Plan]):
         sums = (plan, geometry, scratch, shared, ptx.variable(Int32(0)))
         chunks = Order(geometry, teams, of_keys=False)
         finisher = (plan, geometry, scratch, chunks, mDQ, scales.softmax)
-        ahead = None
-        if const_expr(plan.prepares):
-            ahead = Ahead(plan, geometry, Statistician(plan, geometry, sources, scratch), lead)
 
         if warp == 0:
             self._initialize(shared, maps)
@@ -137,10 +121,10 @@ class Backward(Entry[Plan]):
             cute.arch.setmaxregister_decrease(plan.producer_registers)
             if warp == 0:
                 order = Order(geometry, teams, of_keys=True)
-                Loader(plan, geometry, scratch, order, tiles, channels, maps, ahead).run()
+                Loader(plan, geometry, scratch, order, tiles, channels, maps).run()
             elif const_expr(plan.makes_dk):
                 if warp <= ADDERS:
-                    Adder(*sums, warp - 1, tiles, ahead).run()
+                    Adder(*sums, warp - 1, tiles).run()
                 elif const_expr(plan.finish_early):
                     staging = (
                         Channel.open(plan, shared, "sums") if const_expr(plan.stage_sums) else None
@@ -159,8 +143,7 @@ class Backward(Entry[Plan]):
                 Scores(plan, shared, warp - 4, sizes.window, scales),
                 Handoff(*sums, warp - 4),
                 Epilogue(plan, geometry, warp - 4, mDK, mDV, scales.softmax),
-                Relay(plan, splits, warp - 4),
-                ahead,
+                Relay(plan, geometry, splits, warp - 4),
             ).run()
             if const_expr(plan.makes_dk):
                 Finisher(*finisher, roomy=True).run()

@@ -63,6 +63,19 @@ KNOBS = (
         needs={"finish_early": (True,)},
     ),
     Knob(
+        name="discard_sums",
+        values=OFF_ON,
+        plain=False,
+        doc="Let that warp tell L2 that the sums it has read need not be written to memory.",
+        needs={"finish_early": (True,)},
+    ),
+    Knob(
+        name="evict_first",
+        values=OFF_ON,
+        plain=False,
+        doc="Tell L2 that the gradients need not stay.",
+    ),
+    Knob(
         name="team_tiles",
         values=(16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024),
         plain=128,
@@ -81,17 +94,17 @@ KNOBS = (
         doc="In a call with fewer tiles than this, share out each tile's heads and queries.",
     ),
     Knob(
+        name="subgroup_queries",
+        values=(0, 4096, 8192, 16384, 32768, 65536),
+        plain=0,
+        doc="Divide a KV head's query heads until they have at most this many queries, so that "
+        "those and their sums stay in L2; 0 does not.",
+    ),
+    Knob(
         name="split_last_wave",
         values=OFF_ON,
         plain=False,
         doc="In a dense call with no mask, share out only the tiles of the last wave instead.",
-    ),
-    Knob(
-        name="ahead_tiles",
-        values=(0, 64, 128, 256),
-        plain=0,
-        doc="In a dense call, let tiles work out the statistics of those this many later. With 0, "
-        "a launch works out all of them first.",
     ),
     Knob(
         name="dp_first",
@@ -140,7 +153,7 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"early_statistics": 32},),
     ({"early_launch": True},),
     ({"split_last_wave": True},),
-    ({"ahead_tiles": 128},),
+    ({"discard_sums": True, "evict_first": True},),
 )
 
 _LATE_QUERIES = ("wait Q", "wait dO")

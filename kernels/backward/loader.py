@@ -11,7 +11,6 @@ from cutlass import Int32, Int64, const_expr
 from ..lib.channel import Channel
 from ..lib.hardware import PANEL_COLUMNS
 from ..lib.tma import EVICT_FIRST, EVICT_NORMAL, copy_box, copy_bulk, prefetch_box
-from .ahead import Ahead
 from .geometry import Geometry, Place, Scratch
 from .instructions import draw_ticket
 from .maps import acquire_map, request_maps
@@ -37,7 +36,6 @@ class Loader:
     tiles: TileRing
     channels: Operands
     maps: Operands
-    ahead: Ahead | None
 
     @cute.jit
     def run(self) -> None:
@@ -82,9 +80,6 @@ class Loader:
         steps = self.geometry.steps(tile)
         if steps > 0:
             self._prefetch(self.plan.residents, tile)
-            if const_expr(self.plan.prepares):
-                self.ahead.prefetch(tile)
-                self.ahead.wait(tile)
             self._load_queries(tile, Int32(0))
             self._load_keys(tile)
             for step in cutlass.range(1, steps, unroll=1):
@@ -134,7 +129,8 @@ class Loader:
 
     def _coordinates(self, name: str, place: Place, panel: int) -> tuple[Int32 | int, ...]:
         request, row = place.request, place.block * self.plan.rows(name)
+        head = self.geometry.kv_head(place)[0] if name in ("K", "V") else place.head
         if not self.plan.packed:
-            return panel * PANEL_COLUMNS, row, place.head, request.number
+            return panel * PANEL_COLUMNS, row, head, request.number
         start = request.key_start if name in ("K", "V") else request.query_start
-        return panel * PANEL_COLUMNS, start + row, place.head
+        return panel * PANEL_COLUMNS, start + row, head

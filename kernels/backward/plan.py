@@ -90,7 +90,6 @@ class Plan(Chunks, CtaPlan):
 
     grouped: bool
     in_parts: bool  # whether tiles may be split
-    prepares: bool  # whether tiles work out the statistics of later heads
     causal: bool
     windowed: bool
     capped: bool
@@ -109,10 +108,16 @@ class Plan(Chunks, CtaPlan):
     stage_dq: bool
     finish_early: bool
     stage_sums: bool
+    discard_sums: bool
+    evict_first: bool
 
     @property
     def makes_dv(self) -> bool:
         return not (self.makes_dk and self.dv_apart)
+
+    @property
+    def has_subgroups(self) -> bool:
+        return self.in_parts and self.grouped
 
     @property
     def consumers(self) -> int:

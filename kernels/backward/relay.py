@@ -1,4 +1,4 @@
-"""Adds up dK and dV over the parts of a split tile.
+"""Adds up dK and dV over the subgroups and parts of a split tile.
 
 A part waits for the one before it, which has an earlier ticket, and adds that one's float32 sums to
 its own. The last part writes the result. So the order of the sum is fixed. Each warp has its own
@@ -10,15 +10,17 @@ from dataclasses import dataclass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
+from ..lib import ptx
 from ..lib.hardware import FLOAT_BYTES, WARP_ROWS, WARP_THREADS
+from ..lib.integers import divide, divide_up
 from ..lib.memory import load_or_zero, store_global
-from .geometry import Part, Splits
+from .geometry import Geometry, Place, Splits
 from .instructions import count_up, wait_for_count
-from .plan import CONSUMER_WARPS, Plan
+from .plan import CONSUMER_WARPS, TILE_KEYS, Plan
 
 NAP = 100  # nanoseconds between looks at a counter
 QUAD_BYTES = 4 * FLOAT_BYTES
-AT_ONCE = 8  # quads that a thread has on their way
+AT_ONCE = 16  # quads that a thread has on their way
 
 Quads = list[tuple[int, cute.Tensor, int]]  # an offset in the sums, a gradient, and a place in that
 
@@ -26,26 +28,41 @@ Quads = list[tuple[int, cute.Tensor, int]]  # an offset in the sums, a gradient,
 @dataclass(frozen=True)
 class Relay:
     plan: Plan
+    geometry: Geometry
     splits: Splits
     warp: Int32  # among the consumers' warps
 
     @cute.jit
-    def add_up(self, gradients: dict[str, cute.Tensor], part: Part) -> Boolean:
+    def add_up(self, gradients: dict[str, cute.Tensor], tile: Place) -> Boolean:
         """Returns whether the gradients are now those of the whole tile."""
-        slot = Int64(part.tile * CONSUMER_WARPS + self.warp)
+        number, count, index = self._turn(tile)
+        slot = Int64(index * CONSUMER_WARPS + self.warp)
         counter = self.splits.counters + 4 * slot
         sums = self.splits.sums + slot * (WARP_ROWS * self.plan.gradient_columns * FLOAT_BYTES)
-        sums += Int64(QUAD_BYTES * cute.arch.lane_idx())
-        if part.number > 0:
-            wait_for_count(counter, part.number, NAP, self.plan.bounded_waits)
+        sums += Int64(QUAD_BYTES * tile.lane)
+        if number > 0:
+            wait_for_count(counter, number, NAP, self.plan.bounded_waits)
             _take(_quads(gradients), sums)
-        is_last = part.number == part.count - 1
+        is_last = number == count - 1
         if ~is_last:
             _leave(_quads(gradients), sums)
             cute.arch.sync_warp()
             with cute.arch.elect_one():
                 count_up(counter)
         return is_last
+
+    def _turn(self, tile: Place) -> tuple[Int32, Int32, Int32]:
+        """Which of how many terms this is, and where the tile's sums lie."""
+        part, request, subgroups = tile.part, tile.request, self.splits.subgroups
+        if not self.plan.has_subgroups:
+            return part.number, part.count, part.tile
+        first = request.number * divide_up(request.keys, TILE_KEYS)
+        if self.plan.packed:
+            first = divide(request.key_start, TILE_KEYS)[0] + request.number
+        head, subgroup = self.geometry.kv_head(tile)
+        index = (first + tile.block) * divide(self.geometry.sizes.kv_heads, subgroups)[0] + head
+        index = ptx.select(subgroups > 1, index, part.tile)
+        return subgroup * part.count + part.number, subgroups * part.count, index
 
 
 def _quads(gradients: dict[str, cute.Tensor]) -> Quads:

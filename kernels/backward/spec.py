@@ -14,10 +14,10 @@ from ..lib.limits import fits_shared
 from ..lib.planned import ADVICE, HELPERS, PlannedKernel, PlannedStage, launch_of, plan_of
 from . import constraints, defaults
 from .knobs import KNOBS, LIKELY, REMEDIES
-from .plan import FEATURES, PREPARE_THREADS, Chunks, Plan, Preparation
-from .policy import ARGUMENTS, policy_of
+from .plan import FEATURES, PREPARE_THREADS, TEAM_KNOBS, Chunks, Plan, Preparation
 
 PLAIN = plain_config(KNOBS)
+ARGUMENTS = (*TEAM_KNOBS, "least_tiles", "subgroup_queries", "split_last_wave")
 VALUES: dict[str, tuple[Value, ...]] = {"dtype": ("bf16", "fp16"), "backward": (True,)}
 
 LABELS = Labels(
@@ -38,17 +38,13 @@ def _settings(workload: Attention, config: Config) -> Config:
     staged = given["stage_sums"] and given["finish_early"]
     packed = isinstance(workload, Batch)
     last_wave = given["split_last_wave"] and not (packed or workload.causal)
-    # Every tile must have a step, and `dv` and the sinks' terms need all statistics at once.
-    all_first = packed or workload.window or workload.sinks or given["dv_apart"]
-    ahead = 0 if all_first else given["ahead_tiles"]
     return given | {
-        "ahead_tiles": ahead,
-        "prepares": ahead != 0,
         "packed": packed,
         "split_last_wave": last_wave,
         "makes_dk": True,
         "stage_sums": staged,
-        "in_parts": last_wave or given["least_tiles"] != 0,
+        "discard_sums": given["discard_sums"] and given["finish_early"],
+        "in_parts": bool(last_wave or given["least_tiles"] or given["subgroup_queries"]),
     }
 
 
@@ -114,9 +110,8 @@ class Prepare(PlannedStage[Preparation]):
     def launch(self, workload: Attention, config: Config, sms: int) -> Launch:
         plan = self.plan(workload, config)
         rows = workload.total_queries if plan.packed else workload.max_queries
-        sizes = workload.request_count, rows, workload.heads, workload.max_keys, workload.kv_heads
-        heads, slots = policy_of(plan, _arguments(workload, config), sms, 0, *sizes).prepared
-        return Launch(grid=(heads * slots, 1, 1), block=(PREPARE_THREADS, 1, 1), shared_bytes=0)
+        chunks = workload.heads * plan.head_chunks(workload.request_count, rows)
+        return Launch(grid=(chunks, 1, 1), block=(PREPARE_THREADS, 1, 1), shared_bytes=0)
 
 
 class Backward(Tiles, PlannedKernel[Plan]):
@@ -146,8 +141,9 @@ class Backward(Tiles, PlannedKernel[Plan]):
     def idle_knobs(self, plan: Plan) -> dict[str, object]:
         return {
             "stage_sums": not plan.stage_sums,
+            "discard_sums": not plan.discard_sums,
+            "subgroup_queries": not plan.grouped,
             "split_last_wave": plan.packed or plan.causal,
-            "ahead_tiles": not plan.prepares,
         }
 
     def transfers(self, tuned_for: Attention, workload: Attention) -> bool:

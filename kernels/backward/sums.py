@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, const_expr
+from cutlass import Int32, Int64
 
 from ..lib import ptx
 from ..lib.memory import store_shared
-from .ahead import Ahead
 from .geometry import Geometry, Place, Scratch
 from .instructions import add_bulk, add_floats, count_up, order_proxies, wait_for_count
 from .plan import CONSUMERS, STRIP_BYTES, Plan
@@ -96,7 +95,6 @@ class Handoff(Sums):
 class Adder(Sums):
     number: Int32
     tiles: TileRing
-    ahead: Ahead | None
 
     @cute.jit
     def run(self) -> None:
@@ -110,9 +108,6 @@ class Adder(Sums):
             steps = self.geometry.steps(tile)
             for step in cutlass.range((self.passed[0] ^ self.number) & 1, steps, ADDERS, unroll=1):
                 self._add(tile, step, self.passed[0] + step)
-                if const_expr(self.plan.prepares):  # noqa: SIM102
-                    if step == 0:
-                        self.ahead.announce(tile)
             self._advance(steps)
             more = self.tiles.wait()
 

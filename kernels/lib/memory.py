@@ -18,10 +18,11 @@ def _type(words: Words) -> str:
     return base if len(words) == 1 else f"v{len(words)}.{base}"
 
 
-def store_global(address: Int64, values: Words, when: Boolean) -> None:
+def store_global(address: Int64, values: Words, when: Boolean, evict_first: bool = False) -> None:
     """Write one, two or four words."""
     words = [value.bitcast(Int32) if isinstance(value, Float32) else value for value in values]
-    code = f"@go st.global.{_type(words)} [{{$r0}}], {vector('r', 1, len(words))};"
+    store = "st.global.cs" if evict_first else "st.global"
+    code = f"@go {store}.{_type(words)} [{{$r0}}], {vector('r', 1, len(words))};"
     ptx.guarded(code, when, address, *words)
 
 

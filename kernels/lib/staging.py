@@ -30,6 +30,7 @@ def store_rows(
     end: Int32,
     address: Callable[[Int32], Int64],
     lane: Int32,
+    evict_first: bool = False,
 ) -> None:
     """Store the rows from `top` that lie before `end`, where TMA could not be told to stop.
 
@@ -51,4 +52,4 @@ def store_rows(
                 when = row < end
                 if (left := columns - panel * PANEL_COLUMNS) < PANEL_COLUMNS:
                     when &= 8 * (lane & 7) < left
-                store_global(target + panel * ROW_BYTES, chunk, when)
+                store_global(target + panel * ROW_BYTES, chunk, when, evict_first)

@@ -68,7 +68,9 @@ class Geometry(backward.Geometry):
     def _slot(self, tile: Place) -> Int32:
         return self._first_slot(tile.request.number) + tile.block
 
-    def _read(self, table: cute.Tensor, slot: Int32, kv_head: Int32, *block: Int32) -> Int32:
-        """The tables are contiguous, and small enough to be indexed in 32 bits."""
+    def _read(self, table: cute.Tensor, slot: Int32, head: Int32, *block: Int32) -> Int32:
+        """The tables are contiguous, and small enough to be indexed in 32 bits. The subgroups of
+        a KV head share its lists."""
+        kv_head = divide(head, self.sizes.subgroups)[0] if self.plan.has_subgroups else head
         index = slot * table.shape[1] + at_most(kv_head, table.shape[1] - 1)
         return listed(table, index * table.shape[2] + block[0] if block else index)

@@ -56,13 +56,10 @@ class VariantBackward(WithFunctions, backward.Backward):
     other_stages = backward.Backward.other_stages | {"dv": OnlyDv(), "survey": Survey(_blocks)}
 
     def candidates(self, workload: Attention) -> Iterator[Config]:
-        own: Config = {"ahead_tiles": 0} if is_masked(workload) else {}
-        return (each | own for each in super().candidates(_like_builtin(workload)))
+        return super().candidates(_like_builtin(workload))
 
     def problems(self, workload: Attention, config: Config) -> Iterator[str]:
         yield from variant_problems(workload)
-        if is_masked(workload) and self.plan(workload, config).prepares:
-            yield "ahead_tiles needs a step in every tile, and a mask may leave none. Try 0."
         yield from backward.SPEC.problems(_like_builtin(workload), config)
 
     def transfers(self, tuned_for: Attention, workload: Attention) -> bool:

@@ -25,8 +25,8 @@ SHAPES = (
     f"{DENSE}h4kv1d72-bwd",
     f"{PACKED}-h4d32dv40-bwd",
     f"{DENSE}h4d200-causal-bwd-deterministic",
-    "b9s1100h8-bwd",  # the last wave is split, and tiles prepare later heads
-    "b8s1024h16kv4-causal-bwd",
+    "b9s1100h8-bwd",  # the last wave is split
+    "b8s1024h16kv4-causal-bwd",  # in subgroups
 )
 
 
@@ -37,7 +37,10 @@ def variant(kernel, shape):
 
 @pytest.fixture(scope="module")
 def ours(runner):
-    return runner.with_kernel(Kernel.named("backward"))
+    kernel = Kernel.named("backward")
+    for shape in SHAPES:
+        runner.builder.submit(kernel, *variant(kernel, shape))
+    return runner.with_kernel(kernel)
 
 
 @pytest.fixture(scope="module")
