@@ -176,8 +176,16 @@ class CopyLoader(Loader):
         )
         self.channel.advance()
 
+    def _own(self) -> tuple[Int32, Int32]:
+        """This lane's row in a copy, and its chunk. Under the swizzle, eight neighbouring lanes
+        write to different banks if their rows are `copy_lanes` apart."""
+        lanes = self.plan.copy_lanes
+        row, chunk = divide(cute.arch.lane_idx(), lanes)
+        eighth, member = divide(row & 7, 8 // lanes)
+        return (row & ~7) + member * lanes + eighth, chunk
+
     def _key(self, item: Item, step: Int32, index: int) -> Int32:
-        row, turn = divide(cute.arch.lane_idx(), self.plan.copy_lanes)
+        row, turn = self._own()
         return self._first_key(item, step) + 32 * index + 32 // self.plan.copy_lanes * turn + row
 
     def _address(self, item: Item, step: Int32, index: int) -> Int64:
@@ -199,8 +207,7 @@ class CopyLoader(Loader):
                 self._copy_key(first + key, *source)
 
     def _copy_key(self, row: int, source: Int64, present: Boolean) -> None:
-        plan, lanes, lane = self.plan, self.plan.copy_lanes, cute.arch.lane_idx()
-        own_row, own = divide(lane, lanes)
+        plan, lanes, (own_row, own) = self.plan, self.plan.copy_lanes, self._own()
         chunks = plan.columns(self.name) * plan.element_bytes(self.name) // 16
         for first in range(0, 8 * plan.panels(self.name), lanes):
             place = ptx.swizzled(row % 8 + own_row, first % 8 + own)
