@@ -7,11 +7,13 @@ from fa4opt.knobs import Config
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.wide_heads import WIDE_HEAD
 
-from ..lib.hardware import WARPGROUP_ROWS, round_up
+from ..lib.hardware import WARPGROUP_ROWS, ceil_div, round_up
 from .constraints import invariant_settings
 from .knobs import SPLITTING
 
 SHORT_WINDOW = 256  # keys; a tile then has only a block or two
+LONG_PREFIX = 2048  # keys
+FEW_TILES = 66  # half of the SMs
 _ALWAYS: Config = SPLITTING | {
     "overlap": True,
     "early_launch": True,
@@ -35,6 +37,16 @@ def kind_of(workload: Attention) -> tuple[int, ...]:
         0 < workload.window <= SHORT_WINDOW and not decode,
         workload.batch_invariant,
     )
+
+
+def beats_dense(workload: Attention) -> bool:
+    """Whether a dense call is better run here. The dense kernel gives each head tiles of its own,
+    and never splits their keys."""
+    queries, keys = workload.max_queries, workload.max_keys
+    tiles = workload.request_count * workload.heads * ceil_div(queries, 2 * WARPGROUP_ROWS)
+    packs = workload.group > 1 and queries <= WARPGROUP_ROWS and keys >= LONG_PREFIX
+    splits = tiles <= FEW_TILES and keys >= max(LONG_PREFIX, 4 * queries)
+    return queries <= MAX_DECODE_QUERIES or packs or splits
 
 
 def _fits_one_consumer(workload: Attention) -> bool:

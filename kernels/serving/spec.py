@@ -80,7 +80,7 @@ class Serving(PlannedKernel[Plan]):
         return defaults.kind_of(tuned_for) == defaults.kind_of(workload)
 
     def is_default_for(self, workload: Attention) -> bool:
-        return workload.max_queries <= MAX_DECODE_QUERIES
+        return defaults.beats_dense(workload)
 
     def idle_knobs(self, plan: Plan) -> dict[str, object]:
         return idle_in_main_loop(plan) | {
