@@ -26,6 +26,7 @@ STORED = {
     "float64": cutlass.Float64,
 }
 TURN_HIGH, TURN_LOW = 6.2831854820251465, -1.7484555314695172e-07  # 2 pi, as two floats
+_READ_WORD = "ld.global.nc.b32 {$w0}, [{$r0}];"
 
 
 def _of_floats(instruction: str) -> Callable[..., Float32]:
@@ -110,10 +111,24 @@ def load(address: Int64, stored: str, offset: int = 0) -> Any:
     return dtype(cute.make_tensor(start, cute.make_layout(1))[0])
 
 
+def _address(table: cute.Tensor, index: Int32) -> Int64:
+    return table.iterator.toint() + 4 * Int64(Uint32(index))
+
+
 def listed(table: cute.Tensor, index: Int32) -> Int32:
     """A word of a list. Those do not change during a launch, so the compiler may move the load."""
-    address = table.iterator.toint() + 4 * Int64(Uint32(index))
-    return ptx.pure("ld.global.nc.b32 {$w0}, [{$r0}];", Int32, address)
+    return ptx.pure(_READ_WORD, Int32, _address(table, index))
+
+
+def started(table: cute.Tensor, index: Int32) -> Callable[[], Int32]:
+    """Starts to read a word of a list, and returns what waits for it.
+
+    ptxas moves a uniform word to a uniform register at once, and so waits there. An index has no
+    sign bit, but ptxas cannot tell, so it takes this one to differ from lane to lane.
+    """
+    address = _address(table, index + (cute.arch.lane_idx() & (index >> 31)))
+    word = ptx.run(_READ_WORD, address, results=[Int32])
+    return lambda: cute.arch.make_warp_uniform(word)
 
 
 def hidden_unless(visible: Boolean, score: Float32) -> Float32:

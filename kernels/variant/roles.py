@@ -3,6 +3,7 @@
 With lists, an item's `origin` is where its list starts.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from ..serving.geometry import Span
 from ..serving.items import Item, Piece
 from .emitter import Emitter, Sum
 from .functions import Functions, request_place, scale_place
-from .instructions import listed, when
+from .instructions import listed, started, when
 from .plan import Plan
 
 
@@ -103,7 +104,7 @@ class VariantBlocks(KeyBlocks):
     lists: Lists | None
     functions: Functions
     corners: dict[str, Int32]  # the tile's first and last head and query
-    entry: Int32 | None = None  # of the block in hand
+    entry: Callable[[], Int32] | None = None  # of the block in hand
 
     @property
     def all_but_last_are_full(self) -> bool:
@@ -113,12 +114,12 @@ class VariantBlocks(KeyBlocks):
         """Starts to read the block's entry."""
         if self.lists is None:
             return self
-        return replace(self, entry=self.lists.entry(self.item.origin + block))
+        return replace(self, entry=started(self.lists.entries, self.item.origin + block))
 
     def first_key(self, block: Int32) -> Int32:
         if self.lists is None:
             return self.ranged.first_key(block)
-        entry = self.at(block).entry if self.entry is None else self.entry
+        entry = self.entry() if self.entry else self.lists.entry(self.item.origin + block)
         return first_key(self.plan, self.item, entry)
 
     def is_partial(self, first_key: Int32, keys: int) -> Boolean:
@@ -139,7 +140,7 @@ class VariantBlocks(KeyBlocks):
 
     def _needs_mask(self, key: Int32) -> Boolean:
         if self.entry is not None:
-            return self.entry & 1 == 1
+            return self.entry() & 1 == 1
         keys = {"k": key, "k_last": key + (self.plan.tile_n - 1)}
         return ~self.functions.surely_holds(self.plan.mask, **self.corners, **keys)
 

@@ -91,6 +91,15 @@ class Variant(serving.Serving):
             Plan, workload, given | {"program": program_text(workload), "listed": listed}
         )
 
+    def candidates(self, workload: Attention) -> Iterator[Config]:
+        """A tile of 192 rows straddles the blocks of a block mask, and would look each score up."""
+        has_blocks = workload.variant and program_named(workload.variant).block
+        chains = is_masked(workload) and workload.head_dim_v <= 128
+        for each in super().candidates(workload):
+            if each["tile_m"] != 192 or not has_blocks:
+                is_lazy_pair = each["tile_m"] == 128 and each.get("lazy_max") and each["overlap"]
+                yield each | {"chain_tiles": True} if chains and is_lazy_pair else each
+
     def problems(self, workload: Attention, config: Config) -> Iterator[str]:
         yield from variant_problems(workload)
         yield from super().problems(workload, config)

@@ -56,7 +56,9 @@ class VariantBackward(WithFunctions, backward.Backward):
     other_stages = backward.Backward.other_stages | {"dv": OnlyDv(), "survey": Survey(_blocks)}
 
     def candidates(self, workload: Attention) -> Iterator[Config]:
-        return super().candidates(_like_builtin(workload))
+        """Chunks of 80 queries would straddle the edges of most masks."""
+        usual = super().candidates(_like_builtin(workload))
+        return (each for each in usual if each["tile_m"] != 80 or not is_masked(workload))
 
     def problems(self, workload: Attention, config: Config) -> Iterator[str]:
         yield from variant_problems(workload)
