@@ -34,7 +34,7 @@ class Functions(NamedTuple):
         return _translated(self, call)
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def _translated(given: Functions, call: Call) -> Call:
     Checker(call).check_types()
     score_mod, mask_mod, options = given.score_mod, given.mask_mod, call.options

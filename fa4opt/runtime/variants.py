@@ -7,8 +7,7 @@ import torch
 
 from fa4opt.core.errors import BadInput
 from fa4opt.runtime.call import Call, Options
-from fa4opt.variants.tape import Traced, trace_by_tape
-from fa4opt.variants.tracing import Blocks, Function, TracedMask, trace
+from fa4opt.variants.tracing import Blocks, Function, Traced, TracedMask, trace
 
 
 def with_functions(
@@ -19,11 +18,15 @@ def with_functions(
     if isinstance(mask_mod, TracedMask) and score_mod is None and blocks is None:
         return _carrying(call, mask_mod.name, mask_mod.numbers, (mask_mod.tensor,))
     given = score_mod, mask_mod, call.q.device, blocks
-    taped = trace_by_tape(*given) if torch.compiler.is_compiling() else None
-    return _carrying(call, *(taped or _traced(*given)))
+    if torch.compiler.is_compiling():
+        from fa4opt.variants.tape import trace_by_tape  # it imports TorchDynamo, and so Triton
+
+        if taped := trace_by_tape(*given):
+            return _carrying(call, *taped)
+    return _carrying(call, *_traced(*given))
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def _traced(*arguments: Any) -> Traced:
     name, captured = trace(*arguments)
     return name, json.dumps(captured.numbers), captured.tensors

@@ -16,11 +16,10 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
 from fa4opt.core.errors import BadInput
-from fa4opt.variants.tracing import Blocks, Function, lengths, trace
+from fa4opt.variants.tracing import Blocks, Function, Traced, lengths, trace
 from fa4opt.variants.values import BINARY, UNSWAPPED, Value
 
 Tensor = torch.Tensor
-Traced = tuple[str, str, tuple[Tensor, ...]]  # a program's name, its numbers in JSON, its tensors
 
 
 def trace_by_tape(

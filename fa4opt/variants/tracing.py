@@ -28,6 +28,7 @@ from fa4opt.variants.store import name_of
 from fa4opt.variants.values import Trace, Value
 
 Function = Callable[..., Any]
+Traced = tuple[str, str, tuple[torch.Tensor, ...]]  # a program's name, numbers in JSON, and tensors
 _PLACES = {name: node(name, "int") for name in PLACES}
 _program = cache(Program)
 
