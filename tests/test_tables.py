@@ -79,7 +79,7 @@ def test_a_column_that_changes_the_work_is_understood(cells, expected):
         ({"sinks": 4}, "sinks is '4'"),
         ({"tp": 3}, "evenly among 3 ranks"),
         ({"dropout_p": "1e-1"}, "dropout"),
-        ({"index_topk": 64}, "index_topk is '64', which may change the work"),
+        ({"index_topk": 64}, "has chosen keys, and a latent cache is paged"),
         ({"attention_chunk_size": 64}, "may change the work"),
         ({"Prefix Len": 64}, "may change the work"),
         ({"block_size": 16}, "may change the work"),
@@ -263,10 +263,10 @@ def test_a_flashinfer_benchmark_gives_its_attention_rows():
         row | {"routine": "BatchMLAPagedAttentionWrapper", "head_dim_ckv": 512, "head_dim_kpe": 64},
         {"routine": "apply_rope", "batch_size": 4, "seq_len": 64, "head_dim": 64, "top_k": 2},
     )
-    decode, prompts = mix.workloads
+    decode, prompts, latent = mix.workloads
     assert [decode] == shapes("b8s2kq1h32kv8d64p16-fp16")
     assert prompts.total_queries == prompts.total_keys == pytest.approx(8 * 700, rel=0.01)
-    assert "latent attention" in mix.coverage().unsupported[0].reason
+    assert [latent] == shapes("b8s2kq1h32p16-fp16-mla")
     assert "Rows that are not attention were left out (1): apply_rope." in mix.notes
     assert mix.gpu_us[decode] == 500
 

@@ -63,9 +63,16 @@ SHAPE_FILE = option(
 MODEL = (
     option("--model CONFIG", Path, "A Hugging Face config.json, or its folder."),
     option("--tp N", int, "GPUs that share --model's heads [default: 1].", min=1),
-    option("--page-size N", int, "Keys in a page of its cache; 0 is none [default: 16].", min=0),
     option(
-        "--kv-cache-dtype", Literal["auto", "fp8"], "Its cache's type [default: auto, its own]."
+        "--page-size N",
+        int,
+        "Keys in a page of its cache; 0 is none [default: 16, or 64 if latent].",
+        min=0,
+    ),
+    option(
+        "--kv-cache-dtype",
+        Literal["auto", "fp8", "fp8_ds_mla"],
+        "Its cache's type [default: auto, its own].",
     ),
     option("--traffic FILE", Path, "Its requests, as CSV or JSON lines, to form batches from."),
     option("--max-batched-tokens N", int, "In one step [default: 8192].", min=1, max=2**20),
@@ -126,6 +133,7 @@ def with_model(given: dict[str, Any]) -> dict[str, Any]:
         raise BadInput(f"--step-ms must be from 0.01 to 10000, not {limits['step_ms']:g}")
     if "model" in given:
         serving |= {"fp8_cache": cache == "fp8", "traffic": file and Traffic(file, **limits)}
+        serving["scaled_cache"] = cache == "fp8_ds_mla"
         return given | {"model": Model(given["model"], **serving)}
     if file:
         raise BadInput("--traffic gives only lengths, so it needs --model for the heads")

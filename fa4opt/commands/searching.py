@@ -67,6 +67,7 @@ def _arguments(shapes: Sequence[str], shape_file: Path | None, model: Model | No
     if model:
         given |= {"model": model.config, **_unusual(model, "tp", "page_size")}
         given["kv_cache_dtype"] = "fp8" if model.fp8_cache else None
+        given |= {"kv_cache_dtype": "fp8_ds_mla"} if model.scaled_cache else {}
     if model and (traffic := model.traffic):
         given |= {"traffic": traffic.file, **_unusual(traffic, *BATCHING)}
     pairs = [*(("shape", each) for each in shapes), *given.items()]

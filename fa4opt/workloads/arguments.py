@@ -26,7 +26,7 @@ class Arguments(NamedTuple):
     v: Tensor
     out: Tensor  # (rows, heads, head_dim_v); rows that are in no request are not written
     scale: float
-    lse: Tensor | None = None  # (heads, rows), with the sink in it
+    lse: Tensor | None = None  # (heads, rows), with the sink in it unless the cache is latent
     query_starts: Tensor | None = None  # (requests + 1)
     key_starts: Tensor | None = None  # (requests + 1), unless the keys are paged
     key_lengths: Tensor | None = None  # (requests)
@@ -43,6 +43,15 @@ class Arguments(NamedTuple):
     dk: Tensor | None = None
     dv: Tensor | None = None
     d_sinks: Tensor | None = None
+    # Over a latent cache, `q` and `k` hold the latent channels and then the rotary ones, and `v` is
+    # None. Or they hold only the rotary ones, and `qv` and `v` the others. A descale is one number.
+    qv: Tensor | None = None
+    # (rows, top_k): keys, as page * page_size + row. One that lies outside the cache is no key.
+    chosen_keys: Tensor | None = None
+    chosen_counts: Tensor | None = None  # (rows): only so many of each row's count
+    extra_k: Tensor | None = None  # a second cache like `k`, with a page size of its own
+    extra_keys: Tensor | None = None  # these two are as above, for that cache
+    extra_counts: Tensor | None = None
     captured: Captured | None = None  # what a variant reads; it follows a kernel's other arguments
 
     @property
@@ -80,6 +89,9 @@ DENSE = ("q", "k", "v", "out", "lse", "scale")
 RAGGED = (*DENSE, "query_starts", "key_starts", "key_lengths", "page_table", "sinks")
 DESCALES = ("q_descale", "k_descale", "v_descale")
 CLEARING = (*RAGGED, *DESCALES, "clear_padding")
+_CHOSEN, _EXTRA = ("chosen_keys", "chosen_counts"), ("extra_k", "extra_keys", "extra_counts")
+_PAGED = ("query_starts", "key_lengths", "page_table")
+LATENT = (*DENSE, *_PAGED, *_CHOSEN, *DESCALES[:2], "qv", "sinks", *_EXTRA)
 DENSE_BACKWARD = (*DENSE[:5], "d_out", "d_lse", "dq", "dk", "dv", "scale", "sinks", "d_sinks")
 PACKED_BACKWARD = (*DENSE_BACKWARD, "query_starts", "key_starts")
 

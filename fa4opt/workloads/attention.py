@@ -83,6 +83,7 @@ class Attention(Features, Workload):
         """Both products, over the pairs of a query and a key that the mask leaves visible."""
         pairs = sum(self._pairs(*request) * count for request, count in self.lengths.items())
         pairs *= self._visible_share()
+        pairs += self.extra_keys * self.total_queries
         forward = 2 * self.heads * (self.head_dim + self.head_dim_v) * pairs
         return forward * BACKWARD_FLOPS if self.backward else forward
 
@@ -90,11 +91,11 @@ class Attention(Features, Workload):
     def cache_bytes(self) -> int:
         """The keys and values that some query sees."""
         keys = sum(
-            (keys - self.first_visible_key(queries, keys)) * count
+            self._keys_read(queries, keys) * count
             for (queries, keys), count in self.lengths.items()
             if queries
         )
-        row = self.kv_heads * (self.head_dim + self.head_dim_v)
+        row = self.kv_heads * (self.key_width + (0 if self.latent else self.head_dim_v))
         return keys * row * DTYPES[self.dtype].bytes
 
     @property
@@ -130,13 +131,17 @@ class Attention(Features, Workload):
             return 1
         return min(MAX_CACHE_COPIES, math.ceil(COLD_BYTES / max(1, self.cache_bytes)))
 
+    def _keys_read(self, queries: int, keys: int) -> int:
+        visible = keys - self.first_visible_key(queries, keys)
+        return min(visible, queries * self.top_k or keys) + self.extra_keys
+
     def _pairs(self, queries: int, keys: int) -> float:
         def seen_by_first(rows: int) -> int:
-            full = min(rows, self.window or rows)
+            full = min(rows, self.window or rows, self.top_k or rows)
             return full * (full + 1) // 2 + (rows - full) * full
 
         if not self.causal:
-            return queries * keys
+            return queries * min(keys, self.top_k or keys)
         return seen_by_first(keys) - seen_by_first(max(0, keys - queries))
 
     def _visible_share(self) -> float:

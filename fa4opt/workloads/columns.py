@@ -30,7 +30,7 @@ _NAMES = {name: spelling.columns for name, spelling in SPELLINGS.items()} | {
     "layout": "qkvlayout qkvformat",
     "kv_layout": "",
     "dtype": "type datatype precision torchdtype qdtype dtypeq dtypeab inputdtype",
-    "kv_dtype": "kvcachedtype dtypekv cachedtype",
+    "kv_dtype": "kvcachedtype dtypekv cachedtype cache",
     "wide_queries": "",
     "out_dtype": "odtype outputdtype",
     "pass": "profilepass direction",

@@ -71,17 +71,21 @@ class Shape(Attention):
         return *self.feature_coordinates(), *lengths, octave(self.batch * self.heads) / 4
 
     def target_case(self) -> cases.AttentionCase:
-        return cases.AttentionCase(TARGET, self.as_run())
+        if self.runs_as_batch:
+            return self.as_batch().target_case()
+        return cases.AttentionCase(TARGET, self)
 
     def hard_cases(self, thorough: bool) -> list[cases.AttentionCase]:
-        return cases.hard_cases(self.as_run(), thorough)
+        if self.runs_as_batch:
+            return self.as_batch().hard_cases(thorough)
+        return cases.hard_cases(self, thorough)
 
     def companions(self) -> Sequence["Shape"]:
         return [] if self.lse or self.backward else [replace(self, lse=True)]
 
     def _pairs(self, queries: int, keys: int) -> float:
         """By custom the area under the mask counts, which is half of a causal square."""
-        if not self.causal or self.window:
+        if not self.causal or self.window or self.top_k:
             return super()._pairs(queries, keys)
         side = min(queries, keys)
         return side * (keys - side / 2)

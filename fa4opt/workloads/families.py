@@ -22,6 +22,7 @@ from fa4opt.workloads.suites import row_named
 ENTRY_POINTS = "fa4opt.families"
 ATTENTION_PEERS = ("upstream", "cudnn", "fa3", "flashinfer")
 FP8_PEERS = ("fa3", "vllm", "flashinfer")
+LATENT_PEERS = ("flashmla", "fa3")
 BACKWARD_PEERS = ("upstream", "cudnn", "fa3")
 VARIANT_PEERS = ("upstream", "cudnn", "flex")
 FAMILY_FILE = "family.py"
@@ -82,6 +83,8 @@ class _Attention(Family):
             return VARIANT_PEERS
         if workload.backward:
             return BACKWARD_PEERS
+        if workload.latent:
+            return LATENT_PEERS
         return FP8_PEERS if workload.dtype == "fp8" else ATTENTION_PEERS
 
     def budgets(self, workload: Any) -> tuple[Output, ...]:

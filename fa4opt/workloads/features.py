@@ -18,6 +18,16 @@ MAX_SIZE = 2**30
 WIDE_WINDOW = 2**14  # a window of this many keys is tuned like none
 # Every kernel but the dense one takes these. A new feature is listed by each kernel that has it.
 COMMON_FEATURES = ("head_dim_v", "window", "softcap", "sinks")
+LATENT_CHANNELS, ROTARY_CHANNELS = 512, 64
+# The head size may also be 512, with the rotary channels as the last of V's.
+LATENT_SIZES = {
+    "kv_heads": 1,
+    "head_dim": LATENT_CHANNELS + ROTARY_CHANNELS,
+    "head_dim_v": LATENT_CHANNELS,
+}
+# A key with scales has its rotary channels in bf16, and the others in e4m3. At head size 576 it
+# holds a float32 for each run of those. At 512 its scales are bytes, at the end of the page.
+SCALED_CHANNELS, PAGE_SCALE_BYTES = 128, 8
 
 
 class Size(NamedTuple):
@@ -81,6 +91,13 @@ class Features:
     # Of the timed inputs only: scores rise all the way towards the first key.
     rising: Annotated[bool, Suffix("rising", "on rising scores")] = False
     variant: str = ""  # the name of a user's mask and score functions
+    # All heads read one cache of latent and rotary channels, whose latent part is also V.
+    latent: Annotated[bool, Suffix("mla", "a latent cache", "mla ismla")] = False
+    # Each query reads only this many keys, which its caller has chosen.
+    top_k: Annotated[int, Suffix("top", "{} chosen keys", "indextopk")] = 0
+    row_scales: bool = False  # each key of an FP8 latent cache has its own scales
+    # Each query also reads this many chosen keys of a second cache, such as a window's.
+    extra_keys: Annotated[int, Suffix("extra", "{} keys of a second cache")] = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "head_dim_v", self._size_of_v())
@@ -95,6 +112,27 @@ class Features:
             raise BadInput(f"wide_queries is for an fp8 cache, not {self.dtype}")
         if self.rising and self.dtype == "fp8":
             raise BadInput("e4m3 has too few values for scores that rise all the way")
+        if self.latent or self.top_k or self.row_scales or self.extra_keys:
+            self._check_latent()
+
+    def _check_latent(self) -> None:
+        for name in ("top_k", "extra_keys"):
+            if (count := getattr(self, name)) != int(count):
+                raise BadInput(f"a query cannot choose {count} keys")
+            object.__setattr__(self, name, int(count))
+        if not self.latent:
+            raise BadInput("chosen keys and fp8ds are for a latent cache (-mla)")
+        sizes = {name: getattr(self, name) for name in LATENT_SIZES}
+        if sizes not in (LATENT_SIZES, LATENT_SIZES | {"head_dim": LATENT_CHANNELS}):
+            raise BadInput("a latent cache has one KV head of size 576 or 512, and 512 for V")
+        if self.extra_keys and not self.top_k:
+            raise BadInput("keys of a second cache (-extra) go with chosen keys (-top)")
+        if self.page_scales and self.page_size % 2:
+            raise BadInput("pages that end in their keys' scales need an even size")
+        if not self.page_size:
+            raise BadInput("a latent cache is paged, so it needs a page size (p)")
+        if self.row_scales and not self.wide_queries:
+            raise BadInput("a cache whose keys have scales is in fp8, under bf16 queries")
 
     def _size_of_v(self) -> int:
         return int(self.head_dim_v or self.head_dim)
@@ -121,6 +159,19 @@ class Features:
         return "bf16" if self.dtype == "fp8" else self.dtype
 
     @property
+    def key_width(self) -> int:
+        """The elements in a stored key."""
+        if not self.row_scales:
+            return self.head_dim
+        scales = PAGE_SCALE_BYTES if self.page_scales else 4 * LATENT_CHANNELS // SCALED_CHANNELS
+        return self.head_dim + ROTARY_CHANNELS + scales
+
+    @property
+    def page_scales(self) -> bool:
+        """Whether the keys' scales are at the end of each page, as in DeepSeek-V4."""
+        return self.row_scales and self.head_dim == LATENT_CHANNELS
+
+    @property
     def runs_as_batch(self) -> bool:
         """Whether it needs the arguments of a ragged batch: dense ones have no place for these."""
         return bool(self.sinks or self.page_size or self.batch_invariant) and not self.backward
@@ -142,6 +193,7 @@ class Features:
             10 * self.causal,
             3 * self.batch_invariant,
             3 * bool(self.softcap),
+            50 * bool(self.top_k) + 25 * self.row_scales + 12 * bool(self.extra_keys),
             self.page_size and 2 + octave(self.page_size) / 4,
             self.window and max(0, octave(WIDE_WINDOW) - octave(self.window)) / 2,
         )
@@ -151,7 +203,9 @@ class Features:
         sizes = {name: getattr(self, name) for name in SIZES}
         if self.head_dim_v == self.head_dim:
             del sizes["head_dim_v"]
-        words = ["fp8kv" if self.wide_queries else self.dtype]
+        if self.latent:
+            sizes = {name: size for name, size in sizes.items() if size != LATENT_SIZES.get(name)}
+        words = ["fp8ds" if self.row_scales else "fp8kv" if self.wide_queries else self.dtype]
         if self.causal or causal:
             words.append("causal" if self.causal else "noncausal")
         for name, suffix in SUFFIXES.items():
@@ -166,9 +220,10 @@ class Features:
     @property
     def description(self) -> str:
         size_of_v = f" ({self.head_dim_v} for V)" if self.head_dim_v != self.head_dim else ""
+        scales = " with scales" if self.row_scales else ""
         parts = [
             f"{self.heads} heads ({self.kv_heads} KV) of size {self.head_dim}{size_of_v}",
-            "bf16 queries over an fp8 cache" if self.wide_queries else self.dtype,
+            f"bf16 queries over an fp8 cache{scales}" if self.wide_queries else self.dtype,
             "causal" if self.causal else "not causal",
         ]
         for name, spelling in SPELLINGS.items():
@@ -193,12 +248,12 @@ LENGTHS["queries"] = Size("q", "query length")
 
 _values_of = attrgetter(*NAMES)
 _ABSENT_AT_0 = tuple(n for n in SPELLINGS if n not in FLAGS and getattr(Features, n) == 0)
-_TYPES, _MASKS = ("fp16", "bf16", "fp8", "fp8kv"), ("causal", "noncausal")
+_TYPES, _MASKS = ("fp16", "bf16", "fp8", "fp8kv", "fp8ds"), ("causal", "noncausal")
 _BY_WORD = {suffix.word: name for name, suffix in SUFFIXES.items()}
 _BY_LETTERS = {size.letters: (name, size.noun) for name, size in (LENGTHS | SIZES).items()}
 _VARIANT = re.compile(rf"[-_ ]*variant({VARIANT_NAME})")
 _TOKEN = re.compile(
-    r"[-_ ]*(?:(fp8kv(?![0-9])|fp8|fp16|bf16|causal|noncausal|{flags})"
+    r"[-_ ]*(?:(fp8kv(?![0-9])|fp8ds|fp8|fp16|bf16|causal|noncausal|{flags})"
     r"|({numbers})([0-9]+(?:\.[0-9]+)?)|({sizes})([0-9]+)(k(?!v))?)".format(
         flags="|".join(word for word, name in _BY_WORD.items() if name in FLAGS),
         numbers="|".join(word for word, name in _BY_WORD.items() if name not in FLAGS),
@@ -243,9 +298,11 @@ def read_features(rest: str, causal: bool) -> tuple[Features, dict[str, int]]:
         if len(named := [word for word in choices if word in words]) > 1:
             raise BadInput(f"it is both {named[0]} and {named[1]}")
     lengths = {name: given.pop(name) for name in LENGTHS if name in given}
+    given = (LATENT_SIZES if "mla" in words else {}) | given
     given.setdefault("kv_heads", given.get("heads", Features.heads))
     given |= {name: True for word, name in _BY_WORD.items() if word in words}
     dtype = next((word for word in _TYPES if word in words), Features.dtype)
     causal = "noncausal" not in words and bool(causal or given.get("window") or "causal" in words)
-    given |= {"dtype": dtype.removesuffix("kv"), "wide_queries": dtype == "fp8kv"}
+    wide = dtype in ("fp8kv", "fp8ds")
+    given |= {"dtype": "fp8" if wide else dtype, "wide_queries": wide, "row_scales": "ds" in dtype}
     return Features(**given, causal=causal), lengths

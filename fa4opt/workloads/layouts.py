@@ -55,7 +55,7 @@ def allocate(case: Setup, device: str) -> Arguments:
 
     operands: Sizes = {
         "q": (*queries, work.heads, work.head_dim),
-        "k": (*keys, work.kv_heads, work.head_dim),
+        "k": (*keys, work.kv_heads, work.key_width),
         "v": (*keys, work.kv_heads, work.head_dim_v),
         "out": (*queries, work.heads, work.head_dim_v),
     }

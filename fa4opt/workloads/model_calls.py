@@ -138,13 +138,15 @@ def _attention(
     plain = Mask("causal" if causal else "all")
     mask = plain if attention_mask is None else _known(attention_mask, notes)
     rank, config = getattr(module, "kv_lora_rank", None), getattr(module, "config", None)
-    is_sparse = options.get("indices") is not None
+    picks = getattr(config, "index_topk", 0) if rank else 0
+    is_sparse = picks and options.pop("indices", None) is not None
+    mask = plain if is_sparse else mask  # the model has made its mask from the chosen keys
     notes.calls.append(
         Seen(
             *(heads, key.shape[1], size, value.shape[3], mask or plain, float(softcap or 0)),
             sinks=s_aux is not None,
             latent=(rank, getattr(module, "qk_rope_head_dim", 0)) if rank else None,
-            chosen=getattr(config, "index_topk", 0) if is_sparse else 0,
+            chosen=picks if is_sparse else 0,
             borrows=bool(getattr(module, "is_kv_shared_layer", False)),
             objection=_objection(mask, causal, options),
             lengths=(batch, queries, key.shape[2]),

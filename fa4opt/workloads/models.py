@@ -14,6 +14,7 @@ from fa4opt.core.dtypes import SIXTEEN_BIT
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.core.records import read_text
 from fa4opt.workloads.features import MAX_SIZE, Features
+from fa4opt.workloads.latent_layers import LATENT_PAGE_SIZE, LatentLayer
 from fa4opt.workloads.later_keys import calls_around, calls_for_images
 from fa4opt.workloads.mix import Call, Foreign, Mix
 from fa4opt.workloads.ragged import Batch
@@ -59,9 +60,10 @@ class Model:
 
     config: Path  # the file, or the folder that holds it
     tp: int = 1  # the GPUs that share each layer's heads
-    page_size: int = DEFAULT_PAGE_SIZE
+    page_size: int | None = None  # by default vLLM's
     fp8_cache: bool = False  # the engines then round Q to e4m3 too
     traffic: Traffic | None = None  # its requests, in place of the `STEPS`
+    scaled_cache: bool = False  # an FP8 latent cache whose keys have scales, under bf16 queries
 
     def __str__(self) -> str:
         return str(self.config)
@@ -69,7 +71,7 @@ class Model:
 
 class _Layer(NamedTuple):
     features: Features
-    latent: Features | None = None  # what decoding attends to, if that is a latent cache
+    latent: LatentLayer | None = None
     chunk: int = 0  # a query sees only the keys in its own chunk of this many
     reach: int | None = None  # of a window with two sides, on either
     objection: str | None = None  # why no workload describes it
@@ -84,6 +86,7 @@ class Served(NamedTuple):
     own_caches: float  # the share of the layers that do not read another's cache
     tower: Mix  # a vision tower's calls in those steps, which the engines make themselves
     with_images: tuple[Batch, ...]  # what else the text layers call, in a step that has an image
+    with_prompts: tuple[Batch, ...]  # and what latent layers call, for prompts of any length
 
     def calls_of(self, requests: list[Request]) -> Counter[Call]:
         """One GPU's calls in a step with these requests."""
@@ -113,9 +116,13 @@ def _served(model: Model, whole: dict[str, Any], path: Path) -> Served:
     in_fp8 = model.fp8_cache or _asks_for_fp8(whole, text, path, mix.notes)
     seen = _observed(whole)
     encodes = any(each.mask.kind in ("all", "around") and not each.objection for each in seen.text)
-    cache = Features(dtype="fp8" if in_fp8 else stored, page_size=model.page_size)
+    usual = LATENT_PAGE_SIZE if any(each.latent for each in seen.text) else DEFAULT_PAGE_SIZE
+    page_size = usual if model.page_size is None else model.page_size
+    if model.scaled_cache and not any(each.latent and each.chosen for each in seen.text):
+        raise BadInput("fp8_ds_mla is for a latent cache with chosen keys, which it does not have")
+    cache = Features(dtype="fp8" if in_fp8 else stored, page_size=page_size)
     cache = Features(dtype=stored) if encodes else cache
-    layers = Counter(_layer(each, cache, model.tp) for each in seen.text)
+    layers = Counter(_layer(each, cache, model, stored) for each in seen.text)
 
     steps: Any = STEPS
     if pools := encodes or _only_pools(whole, path):
@@ -155,7 +162,9 @@ def _served(model: Model, whole: dict[str, Any], path: Path) -> Served:
         for features in launches_of(call)
     )
     own_caches = 1 - sum(each.borrows for each in seen.text) / max(1, len(seen.text))
-    return Served(mix, seen.hybrid, layers, longest, pools, own_caches, tower, with_images)
+    expanded = (features for layer in layers for features in (layer.latent or ())[1:])
+    others = with_images, tuple(Batch.of(features, [(256, 256)]) for features in expanded)
+    return Served(mix, seen.hybrid, layers, longest, pools, own_caches, tower, *others)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -255,15 +264,21 @@ def _share(seen: "Seen", base: Features, tp: int) -> Features:
     )
 
 
-def _layer(seen: "Seen", cache: Features, tp: int) -> _Layer:
-    features, (kind, size), latent = _share(seen, cache, tp), seen.mask, None
-    if seen.latent:
-        # Prompts are expanded into ordinary heads, and decoding attends to the latent cache itself.
-        rank, rotary = seen.latent
-        features = replace(features, page_size=0)
-        latent = replace(features, kv_heads=1, head_dim=rank + rotary, head_dim_v=rank)
+def _layer(seen: "Seen", cache: Features, model: Model, dtype: str) -> _Layer:
+    features, (kind, size) = _share(seen, cache, model.tp), seen.mask
     chunk, reach = size if kind == "chunks" else 0, size if kind == "around" else None
-    return _Layer(features, latent, chunk, reach, seen.objection)
+    layer = _Layer(features, None, chunk, reach, seen.objection)
+    if not seen.latent or not features.causal:  # an encoder has no cache
+        return layer
+    rank, rotary = seen.latent
+    cached: dict[str, Any] = {"kv_heads": 1, "head_dim": rank + rotary, "head_dim_v": rank}
+    if model.scaled_cache:
+        cached |= {"dtype": "fp8", "wide_queries": True, "row_scales": True}
+    try:
+        latent = replace(features, **cached, latent=True, top_k=seen.chosen)
+    except BadInput as error:
+        return layer._replace(objection=f"its cache has {rank} and {rotary} channels, and {error}")
+    return layer._replace(latent=LatentLayer.of(latent, seen.head_dim, seen.head_dim_v, dtype))
 
 
 def _calls(layer: _Layer, requests: list[Request]) -> list[Call]:
@@ -273,13 +288,9 @@ def _calls(layer: _Layer, requests: list[Request]) -> list[Call]:
         return [Batch.of(side, requests) for side in calls_around(layer.features, layer.reach)]
     if layer.chunk:
         requests = [part for request in requests for part in _in_chunks(*request, layer.chunk)]
-    calls: list[Call] = []
-    if ordinary := [each for each in requests if each[0] > 1 or not layer.latent]:
-        calls += [Batch.of(each, ordinary) for each in launches_of(layer.features)]
-    if layer.latent and (decoding := [each for each in requests if each[0] == 1]):
-        reason = "it decodes from a latent cache (MLA)"
-        calls.append(Foreign.like(Batch.of(layer.latent, decoding), reason))
-    return calls
+    if layer.latent:
+        return [*layer.latent.calls_of(requests)]
+    return [Batch.of(each, requests) for each in launches_of(layer.features)]
 
 
 def _in_chunks(queries: int, keys: int, chunk: int) -> Iterator[Request]:
@@ -298,7 +309,8 @@ def _tower(calls: Sequence["Seen"], dtype: str, tp: int, images: int) -> Mix:
         first = parts[0]
         shared = tp if first.kv_heads % tp == 0 else 1  # or else each GPU holds the whole tower
         requests = [each.lengths[1:] for each in parts for _ in range(each.lengths[0])]
-        for call in _calls(_layer(first, Features(dtype=dtype), shared), requests):
+        layer = _layer(first, Features(dtype=dtype), Model(Path(), shared), dtype)
+        for call in _calls(layer, requests):
             mix.add(call, images, name="image")
     if calls:
         mix.notes.append("Each step of prefill is assumed to have one image for the vision tower.")

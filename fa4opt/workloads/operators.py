@@ -9,7 +9,14 @@ from fa4opt.core.errors import BadInput
 from fa4opt.workloads import estimates
 from fa4opt.workloads.cells import dtype_named
 from fa4opt.workloads.dense import Shape
-from fa4opt.workloads.features import FLAGS, MAX_SIZE
+from fa4opt.workloads.features import (
+    FLAGS,
+    LATENT_CHANNELS,
+    LATENT_SIZES,
+    MAX_SIZE,
+    ROTARY_CHANNELS,
+)
+from fa4opt.workloads.latent_calls import LATENT_SIGNATURES, describe_latent
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.signatures import (
@@ -37,7 +44,7 @@ _VARIANTS |= {"posenc_1": _TENSORS["rotary"], "posenc_2": "a bias"}
 
 
 def is_known(name: str) -> bool:
-    return name in SIGNATURES or flashinfer_roles(name) is not None
+    return name in SIGNATURES or name in LATENT_SIGNATURES or flashinfer_roles(name) is not None
 
 
 def hides_window(name: str) -> bool:
@@ -53,6 +60,8 @@ def describe_call(name: str, arguments: dict[str, Any], backward: bool = False) 
     if not arguments.get("Input Dims"):
         return Foreign(name, "no shapes were recorded; profile with record_shapes=True")
     try:
+        if name in LATENT_SIGNATURES:
+            return describe_latent(name, arguments)
         return _describe(_Arguments(name, arguments), backward or bool(BACKWARD.search(name)))
     except BadInput as error:
         return Foreign(name, str(error))
@@ -133,6 +142,9 @@ def _describe(call: _Arguments, backward: bool) -> Call:
         "it has a custom mask": call.number("mask_mode") > 1,
         "its keys are spread over several GPUs": call.number("ranks") > 1,
     }
+    sizes = work.kv_heads, work.head_dim, work.head_dim_v
+    takes_qv = sizes == (1, ROTARY_CHANNELS, LATENT_CHANNELS) and work.page_size and not backward
+    latent = bool(takes_qv and call.sizes.pop("latent", None))
     problems |= {f"it has {what}": True for role, what in _TENSORS.items() if role in call.sizes}
     problems |= {f"it has {what}": True for role, what in _NUMBERS.items() if call.number(role) > 0}
     problems |= {f"it has {what}": True for mark, what in _VARIANTS.items() if mark in call.name}
@@ -143,10 +155,12 @@ def _describe(call: _Arguments, backward: bool) -> Call:
         "softcap": call.number("cap"),
         "dtype": dtype if dtype in DTYPES else "bf16",
         "wide_queries": wide,
+        "latent": latent,
         "lse": "d_lse" in call.sizes if backward else call.on("lse") or call.name in _KEEP_LSE,
         "backward": backward,
         "deterministic": backward and call.on("deterministic"),
     }
+    features |= LATENT_SIZES if latent else {}
     work = replace(work, **features)
     if problem := next((text for text, holds in problems.items() if holds), None):
         return Foreign.like(work, problem, dtype)

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from fa4opt.core.errors import BadInput
-from fa4opt.workloads import cases
+from fa4opt.workloads import cases, latent_cases
 from fa4opt.workloads.attention import Attention
 from fa4opt.workloads.features import LENGTHS, Features, read_features
 from fa4opt.workloads.gate import TARGET
@@ -69,16 +69,18 @@ class Batch(Attention):
         return self._host_coordinates()
 
     def target_case(self) -> cases.AttentionCase:
-        return cases.AttentionCase(TARGET, self)
+        return (latent_cases.LatentCase if self.latent else cases.AttentionCase)(TARGET, self)
 
     def hard_cases(self, thorough: bool) -> list[cases.AttentionCase]:
-        return cases.hard_cases(self, thorough)
+        return (latent_cases if self.latent else cases).hard_cases(self, thorough)
 
     def padding_cases(self) -> list[cases.AttentionCase]:
         """More cases, for a forward kernel that takes spare requests and `clear_padding`."""
         return cases.padding_cases(self)
 
     def companions(self) -> Sequence["Batch"]:
+        if self.latent:
+            return [replace(self.with_requests([(2, 700)]), heads=latent_cases.ODD_HEADS, lse=True)]
         return [] if self.backward else [cases.odd_group(self)]
 
 

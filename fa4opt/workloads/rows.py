@@ -12,7 +12,7 @@ from fa4opt.workloads.cells import NO, YES, Row, is_off, number, whole
 from fa4opt.workloads.columns import sounds_like_a_feature
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.families import parse_workload
-from fa4opt.workloads.features import FLAGS, SIZES, SUFFIXES, Features
+from fa4opt.workloads.features import FLAGS, LATENT_SIZES, SIZES, SUFFIXES, Features
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.operators import ARGUMENTS, BACKWARD, describe_call, is_known
 from fa4opt.workloads.ragged import Batch
@@ -22,6 +22,7 @@ _LETTERS = {"batch": "b", "seqlen": "s", "seqlen_q": "q"}
 _LETTERS |= {name: SIZES[name].letters for name in SIZES if name not in ("window", "page_size")}
 _OF_PASSES = ("backward", "deterministic")
 _ATTENTION = re.compile(r"^batch(prefill|decode|mla)|attention|attn|sdpa|mha")
+_OF_LATENT, _SCALED = ("latent", "top_k", "row_scales", "extra_keys"), "fp8_ds_mla"
 _SUMS = ("sq", "sk", "sqsq", "sqsk")
 
 _UNMASKED = (*NO, "full", "nomask", "noncausal", "notcausal", "bidirectional")
@@ -97,6 +98,13 @@ class Reading:
             return [Foreign.like(each, self._problems[0], self._other_dtype) for each in passes]
         return [*passes]
 
+    def _is_latent(self) -> bool:
+        """Chosen keys are of a latent cache, if the table gives no size that says otherwise."""
+        row = self._row
+        unsized = not any(each in row for each in ("head_dim", "hidden_size", "kv_heads", "shape"))
+        named = row.is_on("latent") or row.is_on("latent_dim") or row.text("kv_dtype") == _SCALED
+        return named or ("top_k" in row and unsized)
+
     def _not_understood(self, meaning: str) -> None:
         self._problems.append(f"its {self._row.quoted(meaning)}, which no shape describes")
 
@@ -118,7 +126,8 @@ class Reading:
         if row.is_on("latent_dim"):
             rope = row.whole("latent_rope_dim") if "latent_rope_dim" in row else 0
             sizes |= {"kv": 1, "d": row.whole("latent_dim") + rope, "dv": row.whole("latent_dim")}
-            self._problems.append("it is latent attention (MLA), whose values are part of its keys")
+        elif self._is_latent() and "shape" not in row:
+            sizes = {SIZES[name].letters: size for name, size in LATENT_SIZES.items()} | sizes
         if "requests" in row:
             parse_requests(row.text("requests"))  # for its error, which names that column's form
         elif "shape" not in row and not {"b", "s"} <= sizes.keys():
@@ -188,9 +197,14 @@ class Reading:
             raise BadInput(f"{row.quoted('dtype')}, and {row.quoted('shape')}")
         output = "bf16" if dtype == "fp8" else dtype
         for meaning, usual, what in (("kv_dtype", dtype, "cache"), ("out_dtype", output, "output")):
+            if (meaning, dtype, row.text(meaning)) == ("kv_dtype", "bf16", _SCALED):
+                work, dtype = replace(work, dtype="fp8", wide_queries=True), "fp8"
+                continue
             if row.text(meaning) in ("", "auto", "none") or (other := row.dtype(meaning)) == usual:
                 continue
-            if not given and meaning == "kv_dtype" and other == "fp16":
+            # The engines round the queries for a latent cache in FP8.
+            alike = other == "fp16" or (other == "fp8" and self._is_latent())
+            if not given and meaning == "kv_dtype" and alike:
                 return replace(work, dtype=other)
             if (meaning, dtype, other) == ("kv_dtype", "bf16", "fp8"):
                 work, dtype = replace(work, dtype=other, wide_queries=True), other
@@ -278,7 +292,16 @@ class Reading:
                 given[name] = True
                 if row.text(name) not in YES:
                     self._not_understood(name)  # a count of tokens, say, is another thing
-        return replace(work, **given)
+        if self._is_latent():
+            given |= {"latent": True, "row_scales": work.row_scales}
+            given["row_scales"] |= row.text("kv_dtype") == _SCALED
+        of_latent = {name: given.pop(name) for name in _OF_LATENT if name in given}
+        work = replace(work, **given)
+        try:
+            return replace(work, **of_latent)
+        except BadInput as error:
+            self._problems.append(f"it is latent attention (MLA) or has chosen keys, and {error}")
+            return work
 
     def _page_size(self) -> int:
         row = self._row

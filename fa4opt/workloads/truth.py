@@ -133,6 +133,8 @@ class Part:
             lse[:, :, rows] = self.log_sum(scores)
             weights = _weights(scores, lse[:, :, rows])
             out[:, :, rows] = einsum("ngrk,nkd->ngrd", weights, self.v[:, keys])
+            if self.features.latent:  # as in FlashMLA, a sink is no part of its LSE
+                lse[:, :, rows] = scores.logsumexp(-1)
         return out, lse
 
     def backward(self) -> tuple[list[Tensor], list[Tensor]]:

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from fa4opt.core.errors import RunFailed
-from fa4opt.worker.peers import cudnn, fa3, fa4, flashinfer, flex
+from fa4opt.worker.peers import cudnn, fa3, fa4, flashinfer, flex, latent
 from fa4opt.worker.peers.modes import Mode
 from fa4opt.workloads import Problem
 from fa4opt.workloads.attention import Attention
@@ -20,6 +20,7 @@ MODES: dict[str, Callable[[Attention], list[Mode]]] = {
     "vllm": fa3.modes_in_vllm,
     "flashinfer": flashinfer.modes,
     "flex": flex.modes,
+    "flashmla": latent.flashmla_modes,
 }
 
 
@@ -30,6 +31,8 @@ def modes_of(name: str, workload: Any, problem: Problem) -> list[Mode]:
         return cudnn.variant_modes(workload)
     if name == "cudnn" and isinstance(workload, Attention) and workload.backward:
         return cudnn.backward_modes(workload)
+    if name == "fa3" and isinstance(workload, Attention) and workload.latent:
+        return latent.fa3_modes(workload)
     if name in MODES and name not in own:
         return MODES[name](workload)
     if not (peer := own.get(name) or BY_NAME.get(name)):

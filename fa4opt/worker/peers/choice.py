@@ -17,7 +17,6 @@ from fa4opt.workloads import Problem, Workload
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.gate import Output
 from fa4opt.workloads.problem import AttentionProblem
-from fa4opt.workloads.setups import Setup
 
 # Times the gate's budget. Peers that merge splits in 16 bits go past that, and are still right.
 LENIENCE = 4
@@ -87,7 +86,7 @@ def _nonzero_mean_error(mode: Mode, problem: Problem) -> float | None:
     """However large this is, the peer is still timed: the bench shows it beside the time."""
     if not isinstance(problem, AttentionProblem) or problem.work.dtype != "fp8":
         return None
-    other = AttentionProblem(Setup("", problem.work, values="needles"), 0, problem.device)
+    other = type(problem)(type(problem.case)("", problem.work, values="needles"), 0, problem.device)
     output = other.outputs[0]
     output.copy_(mode.prepare(other)(*other.inputs).reshape(output.shape))
     return other.errors().relative

@@ -109,7 +109,7 @@ def _prepare(
     shared["max_seqlen_k"] += -workload.max_keys % (workload.page_size or 1)
     plan = None
     if planned:
-        plan = _with_defaults(build.operators.get_scheduler_metadata)(
+        plan = with_defaults(build.operators.get_scheduler_metadata)(
             batch_size=workload.request_count,
             num_heads=workload.heads,
             num_heads_k=workload.kv_heads,
@@ -125,7 +125,7 @@ def _prepare(
     if build.from_vllm:
         shared |= terms.of_vllm(given)
     forward = partial(
-        _with_defaults(build.operators.fwd),
+        with_defaults(build.operators.fwd),
         q=given.q,
         out=given.out,
         seqused_k=given.key_lengths if workload.page_size else None,
@@ -150,7 +150,7 @@ def _backward(build: Build, workload: Attention, given: Arguments, **shared: Any
     return call
 
 
-def _with_defaults(operator: Any) -> Any:
+def with_defaults(operator: Any) -> Any:
     """vLLM's operators have no defaults, so give None to every argument that may be None."""
     arguments = operator.default._schema.arguments
     optional = (each.name for each in arguments if isinstance(each.type, torch.OptionalType))

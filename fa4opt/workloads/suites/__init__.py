@@ -46,7 +46,7 @@ _LISTS = {
     "backward-untuned": BACKWARD_UNTUNED,
     "fp8-core": tuple(f"{shape}-fp8" for shape in CORE_SUITE),
 }
-_NAMED = ("serving", "model", "edge", "invariant", "fp8")
+_NAMED = ("serving", "model", "edge", "invariant", "latent", "fp8")
 # The shape for each file in examples/variants.
 VARIANTS = {
     "causal": "b2s8192",
