@@ -18,6 +18,7 @@ SHAPES = (
     "1x512over2048+8x1over4096-h32kv8w1024p16-sinks-softcap50",
     "4x256..2048-h8kv2w1024-sinks-softcap50-bwd-deterministic",
     "1x512over2048+8x1over4096-h32kv8p16-fp8kv",
+    "8x1over4096-h8p64-fp8ds-mla-top2048",
 )
 
 
