@@ -7,7 +7,7 @@ import torch
 from fa4opt.runtime import lasting, launchers, layouts
 from fa4opt.variants.store import program_named
 from fa4opt.workloads.ragged import Batch
-from tests import backward_stand_in, fp8_stand_in
+from tests import backward_stand_in, fp8_stand_in, latent_stand_in
 from tests.flex_evaluation import evaluate
 
 
@@ -21,6 +21,8 @@ def install(monkeypatch, usual):
         bindings.append((workload, config, sms))
         if workload.backward:
             return partial(run_backward, workload)
+        if workload.latent:
+            return partial(run_latent, workload)
         if workload.dtype == "fp8":
             return partial(run_fp8, workload)
         return partial(run_ragged if isinstance(workload, Batch) else run_dense, workload)
@@ -97,6 +99,14 @@ def run_fp8(batch, *arguments):
         assert descale.dtype == torch.float32 and not descale.requires_grad
     clear_padding(*arguments[3:5], arguments[11:])
     fp8_stand_in.StandIn().run(batch, *arguments[:14])
+
+
+def run_latent(batch, q, k, v, out, *others):
+    require_addressable(q, out, *([] if batch.page_scales else [k]))
+    assert others[1] > 0 and q.shape[1] == batch.heads and k.numel()
+    for table in filter(torch.is_tensor, others[2:7]):
+        assert table.dtype == torch.int32 and table.numel() and table.stride(-1) == 1
+    latent_stand_in.latent_attention(batch.causal, q, k, v, out, *others)
 
 
 def clear_padding(out, lse, last_arguments):

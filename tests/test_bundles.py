@@ -234,8 +234,8 @@ def model_of(folder, kind, **how):
 
 
 def test_a_model_that_the_backends_refuse_is_not_bundled(tmp_path):
-    with pytest.raises(BadInput, match=r"cannot be served.*latent cache"):
-        bundle(tmp_path / "out", model=model_of(tmp_path, "deepseek_v3"))
+    with pytest.raises(BadInput, match=r"cannot be served.*256 and 32 channels"):
+        bundle(tmp_path / "out", model=model_of(tmp_path, "minicpm3"))
 
 
 def test_a_hybrid_models_bundle_has_the_binaries_for_vllms_larger_pages(

@@ -199,11 +199,26 @@ def test_the_extra_is_named_if_transformers_is_missing(model, monkeypatch):
         read_served(model(LLAMA))
 
 
-def test_latent_decoding_is_listed_as_not_supported(model):
-    found = shapes([], model=model(AutoConfig.for_model("deepseek_v3").to_dict(), tp=8))
-    assert {each.reason for each in found.unsupported} == {"it decodes from a latent cache (MLA)"}
-    assert all("h16kv16d192dv128" in each.shape for each in found.covered)
-    assert 0 < found.covered_share < 1
+@pytest.mark.parametrize(
+    ("kind", "how", "calls"),
+    [
+        (
+            "deepseek_v3",
+            {},
+            [
+                "h16kv16d192dv128-bf16-causal-lse",
+                "h16kv16d192dv128-bf16-noncausal-lse",
+                "h16p64-bf16-causal-mla",
+            ],
+        ),
+        ("deepseek_v32", {"scaled_cache": True}, ["h16p64-fp8ds-causal-mla-top2048"]),
+        ("glm_moe_dsa", {"fp8_cache": True}, ["h8p64-fp8-causal-mla-top2048"]),
+    ],
+)
+def test_all_the_attention_of_a_latent_model_is_covered(model, kind, how, calls):
+    found = shapes([], model=model({"model_type": kind, "num_hidden_layers": 2}, tp=8, **how))
+    assert not found.unsupported
+    assert sorted({each.shape.partition("-")[2] for each in found.covered}) == calls
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.runtime import bundle as bundles
 from fa4opt.runtime import tuned
 from fa4opt.runtime.binaries import code_of
-from fa4opt.runtime.choices import Card, Choice, backward_kernel, ragged_kernel
+from fa4opt.runtime.choices import Card, Choice, backward_kernel, latent_kernel, ragged_kernel
 from fa4opt.runtime.reach import reachable
 from fa4opt.spec import DEFAULT_KERNEL
 from fa4opt.variants.store import has_file
@@ -58,6 +58,8 @@ def bundle(
             return kernel_for([workload], usual.arch).require_supported(workload)
         if getattr(workload, "backward", False):
             return backward_kernel(usual.arch).require_supported(workload)
+        if getattr(workload, "latent", False):
+            return latent_kernel().require_supported(workload)
         kernel = kernel_for([workload], usual.arch)
         # The runtime calls no other forward kernel than these two.
         is_usual = kernel.reference == usual.reference and kernel.takes(workload)
@@ -75,7 +77,7 @@ def bundle(
                 "its other calls, give the shapes that `fa4opt shapes --model` lists."
             )
         mix.extend(mix_of(served, model) if model.traffic or not served.layers else served.mix)
-        hybrid = served.hybrid and model.page_size % DEFAULT_PAGE_SIZE == 0
+        hybrid = served.hybrid and (model.page_size or 0) % DEFAULT_PAGE_SIZE == 0
     coverage = mix.coverage(check)
     require_covered(coverage, shape_file or model)
     if shape_file or model:
@@ -84,7 +86,7 @@ def bundle(
     if model and model.traffic:  # tomorrow's traffic may take steps that today's did not
         workloads += served.mix.workloads
     if model:
-        workloads += served.with_images
+        workloads += [*served.with_images, *served.with_prompts]
     for each in [each for each in workloads if isinstance(each, Shape) and has_file(each.variant)]:
         from fa4opt.workloads.variants import under_block_masks
 

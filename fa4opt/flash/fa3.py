@@ -16,6 +16,7 @@ from fa4opt.flash.rotary import rotated
 from fa4opt.flash.unused import with_used_queries
 from fa4opt.runtime.arguments import cache_lengths, descales, options_of, refuse, scale_of, unpacked
 from fa4opt.runtime.call import Call
+from fa4opt.runtime.dispatch import attend
 
 Tensor = torch.Tensor
 
@@ -132,7 +133,7 @@ def flash_attn_with_kvcache(
     v_cache: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
-    qv: None = None,
+    qv: Tensor | None = None,
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     cache_seqlens: int | Tensor | None = None,
@@ -171,9 +172,10 @@ def flash_attn_with_kvcache(
 
     With `rotary_cos` and `rotary_sin`, the queries and `k` are first turned to their positions.
     `num_splits=1` is how this function is asked for repeatable bits, so it turns on
-    `batch_invariant`.
+    `batch_invariant`. With `qv`, `v_cache` is a latent cache, and adds to the scores too.
     """
-    refuse(qv=qv)
+    if qv is not None and getattr(k_cache, "itemsize", 2) == 1:
+        raise BadInput("fa4opt.flash takes `qv` in 16 bits. For FP8, call `fa4opt.flash.mla`.")
     lengths, same_length = cache_lengths(cache_seqlens)
     options = options_of(
         *("fa3_cache", causal, window_size, softcap, return_softmax_lse, max_seqlen_q),
@@ -188,8 +190,9 @@ def flash_attn_with_kvcache(
         *(cu_seqlens_q, None, lengths, page_table),
         *descales(q, k_cache, q_descale, k_descale, v_descale),
         *(cache_batch_idx, cache_leftpad, k, v, cu_seqlens_k_new),
+        qv=qv,
     )
     if rotary_cos is not None or rotary_sin is not None:
         call = rotated(call, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
-    out, lse = attend_at_any_head_size(call)
+    out, lse = attend_at_any_head_size(call) if qv is None else attend(call)
     return (out, lse) if return_softmax_lse else out

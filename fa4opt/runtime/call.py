@@ -57,6 +57,12 @@ class Call(NamedTuple):
     new_v: Tensor | None = None
     new_starts: Tensor | None = None
     alibi_slopes: Tensor | None = None  # (heads), or (requests, heads)
+    qv: Tensor | None = None  # this makes the cache a latent one; see `latent_checks`
+    chosen_keys: Tensor | None = None
+    chosen_counts: Tensor | None = None  # by request
+    extra_k: Tensor | None = None
+    extra_keys: Tensor | None = None
+    extra_counts: Tensor | None = None
 
     captured: tuple[Tensor, ...] = ()  # what the variant reads; it stays the last field
 
@@ -79,6 +85,12 @@ NAMES: dict[str, dict[str, str]] = {
     "fa3": _STARTS | {"key_lengths": "seqused_k"},
     "fa2_cache": _CACHE | {"page_table": "block_table"},
     "fa3_cache": _STARTS | _CACHE | {"new_starts": "cu_seqlens_k_new"},
+    "mla": _STARTS
+    | _CACHE
+    | {"page_table": "block_table", "sinks": "attn_sink", "v": "k_cache", "qv": "q"}
+    | {"q_descale": "descale_q", "k_descale": "descale_k", "extra_k": "extra_k_cache"}
+    | {"chosen_keys": "indices", "extra_keys": "extra_indices_in_kvcache"}
+    | {"chosen_counts": "topk_length", "extra_counts": "extra_topk_length"},
 }
 CACHE_CALLERS = ("fa2_cache", "fa3_cache")
 

@@ -12,7 +12,8 @@ from fa4opt.workloads.quantizing import E4M3
 FLOATING = ("q", "k", "v", "out", "new_k", "new_v")
 _PER_REQUEST = ("key_lengths", "cache_rows", "left_padding")
 _STARTS = ("query_starts", "key_starts", "new_starts")
-_INDICES = (*_PER_REQUEST, *_STARTS, "page_table")
+_CHOSEN = ("chosen_keys", "chosen_counts", "extra_keys", "extra_counts")
+_INDICES = (*_PER_REQUEST, *_STARTS, *_CHOSEN, "page_table")
 _EXCLUSIVE = (
     ("page_table", "key_starts"),
     ("page_table", "cache_rows"),

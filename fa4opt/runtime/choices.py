@@ -13,7 +13,7 @@ from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.classes import NOMINAL_KEYS, SizeClass
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
-from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.ragged import Batch, parse_batch
 
 EXACT_QUERIES = 16  # kernels for decoding are sized by the very number
 
@@ -76,6 +76,8 @@ def choose_ragged(batch: Batch, card: Card, overrides: Overrides = ()) -> Choice
     if batch.variant:
         return _choose_variant(batch, card, overrides)
     kernel = ragged_kernel(card.kernel.arch, batch.dtype)
+    if batch.latent:
+        (kernel := latent_kernel()).require_arch(card.kernel.arch)
     if kernel is None and batch.dtype == "fp8":
         raise BadInput(f"there is no FP8 kernel for {card.kernel.arch}; it needs a Hopper GPU")
     if kernel is None and default_kernel(card.kernel.arch) != DEFAULT_KERNEL:
@@ -120,6 +122,11 @@ def backward_kernel(arch: str) -> Kernel:
     plain = Shape(1, NOMINAL_KEYS, NOMINAL_KEYS, backward=True)
     kernel = kernel_for([plain], arch)
     return kernel if kernel.takes(plain) else kernel_for([plain])
+
+
+@cache
+def latent_kernel() -> Kernel:
+    return kernel_for([parse_batch("1x1over64-p64-mla")])
 
 
 def as_ragged(shape: Shape) -> AsRagged:

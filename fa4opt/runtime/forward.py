@@ -19,6 +19,7 @@ from fa4opt.runtime.call import (
 from fa4opt.runtime.captured import captured_reader
 from fa4opt.runtime.choices import AsRagged
 from fa4opt.runtime.lasting import progression
+from fa4opt.runtime.latent import prepare_latent
 from fa4opt.runtime.layouts import checked_features, once_for_layout
 from fa4opt.runtime.packing import Launch
 from fa4opt.runtime.profiling import is_profiling, recorded_forward
@@ -43,6 +44,8 @@ def forward(call: Call, max_keys: Any = None) -> Results:
 
 def _prepare(first: Call) -> Callable[[Call], Results]:
     """A function for all calls of this layout. It keeps none of this one's tensors."""
+    if first.qv is not None:
+        return prepare_latent(first)
     features, *second = launches_of(checked_features(first))
     launch = _by_halves(_choose(first, features)) if second else _choose(first, features)
     device, usual_scale = first.q.device, first.q.shape[-1] ** -0.5
