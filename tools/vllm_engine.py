@@ -6,7 +6,7 @@ import random
 import re
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 VOCABULARY = 4096
 KERNEL_NAMES = {"fa4opt": "attention_serving|attention_fp8", "FA3": "FlashAttnFwdSm90"}
+KERNEL_NAMES |= {"latent": "attention_latent"}
 _PRIVATE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -54,6 +55,9 @@ class Served:
 
         self._start = LLM
         return str(vllm.__version__)
+
+    def run(self, function: Callable[[], None]) -> None:
+        function()
 
     def start(self, settings: dict[str, Any]) -> int:
         """Returns the page size that vLLM has settled on."""

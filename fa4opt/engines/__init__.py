@@ -15,6 +15,25 @@ def register_vllm() -> None:
 
     if not AttentionBackendEnum.CUSTOM.is_overridden():
         register_backend(AttentionBackendEnum.CUSTOM, "fa4opt.engines.vllm.Backend")
+        _route_vllm_s_latent_layers()
+
+
+def _route_vllm_s_latent_layers() -> None:
+    """A name stands for one class in vLLM, and a latent cache needs classes of its own."""
+    from vllm.platforms import current_platform as platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    choose = platform.get_attn_backend_cls
+
+    def with_ours(selected: Any, attn_selector_config: Any, **more: Any) -> Any:
+        is_ours = selected is AttentionBackendEnum.CUSTOM and __name__ in selected.get_path()
+        if not (is_ours and attn_selector_config.use_mla):
+            return choose(selected, attn_selector_config=attn_selector_config, **more)
+        from fa4opt.engines.vllm_latent import backend_path
+
+        return backend_path(attn_selector_config, platform.get_device_capability())
+
+    platform.get_attn_backend_cls = with_ours
 
 
 def register_sglang() -> None:
@@ -24,12 +43,13 @@ def register_sglang() -> None:
 
     @register_attention_backend(SGLANG_NAME)
     def create(runner: Any) -> Any:
-        from fa4opt.engines.sglang import Backend
+        from fa4opt.engines.sglang import backend_for
 
-        return Backend(runner)
+        return backend_for(runner)
 
     _offer_to_sglang_s_drafts()
     server_args.add_attention_backend_choices([SGLANG_NAME])
+    server_args.add_chunked_prefix_cache_attention_backend(SGLANG_NAME)
     server_args.add_deterministic_attention_backend_choices([SGLANG_NAME])
     server_args.add_radix_supported_deterministic_attention_backend_choices([SGLANG_NAME])
 
@@ -45,10 +65,14 @@ def _offer_to_sglang_s_drafts() -> None:
         factory: Any, setting: str, table: Any, error: str, stamps_children: bool = False
     ) -> Any:
         def create() -> tuple[str, Any]:
-            from fa4opt.engines.sglang import Backend, DraftBackend
+            from fa4opt.engines.sglang import DraftBackend, backend_for
 
             runner, steps = factory.draft_model_runner, factory.speculative_num_steps
-            made = DraftBackend(runner, factory.topk, steps) if stamps_children else Backend(runner)
+            made = (
+                DraftBackend(runner, factory.topk, steps)
+                if stamps_children
+                else backend_for(runner)
+            )
             return SGLANG_NAME, made
 
         return choose(factory, setting, table | {SGLANG_NAME: create}, error, stamps_children)

@@ -28,12 +28,19 @@ from fa4opt.workloads.quantizing import E4M3
 FA3 = 3  # the version under which SGLang looks its kernels up
 
 
+def backend_for(runner: Any, **draft: Any) -> Any:
+    if runner.model_config.attention_arch != AttentionArch.MLA:
+        return Backend(runner, **draft)
+    from fa4opt.engines import sglang_latent
+
+    return sglang_latent.backend_for(runner, **draft)
+
+
 class Backend(FlashAttentionBackend):
     def __init__(self, runner: Any, **draft: Any) -> None:
         model, text = runner.model_config, runner.model_config.hf_text_config
         refuse(
             {
-                "latent attention (MLA)": model.attention_arch == AttentionArch.MLA,
                 "cross-attention": model.is_encoder_decoder,
                 f"a model of {runner.dtype}": runner.dtype not in DTYPES,
                 f"a KV cache of {runner.kv_cache_dtype}": runner.kv_cache_dtype
@@ -182,7 +189,7 @@ class DraftBackend(FlashAttentionMultiStepBackend):
         super().__init__(runner, topk, 1)  # with one step it makes none of its own
         self.speculative_num_steps = steps
         self.attn_backends += [
-            Backend(runner, speculative_step_id=step, topk=topk, speculative_num_steps=steps)
+            backend_for(runner, speculative_step_id=step, topk=topk, speculative_num_steps=steps)
             for step in range(steps - 1)
         ]
         self.needs_cpu_seq_lens = any(each.needs_cpu_seq_lens for each in self.attn_backends)

@@ -281,13 +281,11 @@ def test_deterministic_inference_is_batch_invariant(kit, bindings):
 
 
 def test_what_is_not_supported_is_refused_at_start_up(kit):
-    from sglang.srt.configs.model_config import AttentionArch
 
     fixture = fixture_of(kit)
     fixture.actual_module.attn.is_cross_attention = True
     with pytest.raises(BadInput, match="does not support cross-attention"):
         restarted(fixture)
     fixture.runner.kv_cache_dtype = torch.float8_e5m2
-    fixture.runner.model_config.attention_arch = AttentionArch.MLA
-    with pytest.raises(BadInput, match=r"latent attention \(MLA\), a KV cache of torch.float8"):
+    with pytest.raises(BadInput, match=r"a KV cache of torch.float8"):
         restarted(fixture)
