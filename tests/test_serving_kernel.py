@@ -61,6 +61,19 @@ def test_a_feature_that_the_backward_pass_lacks_is_given_as_the_reason():
         kernel_for([workload]).require_supported(workload)
 
 
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [
+        ("b1s16384q128h32kv8", "serving"),
+        ("b8s4096q40h32kv8", "serving"),
+        ("b8s4096q128h32", "hopper"),
+        ("b1s2048h2", "hopper"),
+    ],
+)
+def test_it_takes_the_dense_calls_that_would_leave_the_dense_kernel_idle(shape, name):
+    assert kernel_for([parse_workload(shape)], "sm_90a").info.name == name
+
+
 def test_lengths_and_counts_are_not_compiled_in():
     config = SERVING.default(DECODE)
     one, other = (
