@@ -45,6 +45,8 @@ def window_sides(window_size: Any) -> tuple[int, int]:
     """None, or a negative number, means no limit on that side."""
     if window_size is None:
         return UNBOUNDED, UNBOUNDED
+    if isinstance(window_size, torch.Tensor):  # flash-attn's own tests pass one
+        window_size = window_size.tolist()
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise BadInput(f"window_size must be a pair (left, right), not {window_size!r}")
     left = whole_number("each side of window_size", window_size[0], -1)

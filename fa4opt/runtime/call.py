@@ -167,9 +167,16 @@ def variant_of(call: Call) -> Variant:
         variant = variant.within_window(options.left, options.right)
     if options.chunk:
         variant = variant.within_chunks(options.chunk)
+    if _caps_in_variant(call):
+        variant = variant.with_cap(options.softcap)
     if (slopes := call.alibi_slopes) is not None:
         variant = variant.with_alibi(len(call.captured), slopes.ndim == 2, mask_of(call)[0])
     return variant
+
+
+def _caps_in_variant(call: Call) -> bool:
+    """flash-attn 2 caps the scores before it adds ALiBi."""
+    return call.options.softcap > 0 and call.alibi_slopes is not None and not call.options.variant
 
 
 def features_of(call: Call) -> Features:
@@ -188,7 +195,7 @@ def features_of(call: Call) -> Features:
         window=window,
         page_size=k.shape[1] if is_paged(call) else 0,
         sinks=call.sinks is not None,
-        softcap=options.softcap,
+        softcap=0.0 if _caps_in_variant(call) else options.softcap,
         lse=options.lse,
         batch_invariant=options.batch_invariant,
         variant=variant_of(call).name,

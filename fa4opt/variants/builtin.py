@@ -25,6 +25,10 @@ class Variant(NamedTuple):
         name = _within_chunks(self.name, len(self.numbers))
         return Variant(name, (*self.numbers, min(size, LONGEST)))
 
+    def with_cap(self, cap: float) -> "Variant":
+        """A soft cap, for a call whose scores change again after it."""
+        return Variant(_with_cap(self.name, len(self.numbers)), (*self.numbers, 1 / cap, cap))
+
     def with_alibi(self, tensor: int, by_request: bool, causal: bool) -> "Variant":
         """A score loses its key's distance times a slope, which is in that float32 tensor."""
         return Variant(_with_alibi(self.name, tensor, by_request, causal), self.numbers)
@@ -51,6 +55,14 @@ def _within_chunks(name: str, number: int) -> str:
     size = node("number", "int", detail=number)
     start = node("sub", "int", _OWN, node("mod", "int", _OWN, size))
     return _between(name, start, _K, "lt", node("add", "int", start, size))
+
+
+@cache
+def _with_cap(name: str, first: int) -> str:
+    program = _program(name)
+    inverse, cap = (node("number", "float", detail=first + each) for each in range(2))
+    bent = node("tanh", "float", node("mul", "float", program.score, inverse))
+    return name_of(program.with_score(node("mul", "float", bent, cap)))
 
 
 @cache

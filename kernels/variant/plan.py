@@ -44,7 +44,7 @@ class Plan(serving.Plan):
 
     @property
     def splits(self) -> bool:
-        return not self.listed
+        return super().splits and not self.listed
 
     @property
     def score(self) -> Node | None:

@@ -76,8 +76,7 @@ class Variant(serving.Serving):
         knobs=(*serving.Serving.info.knobs, SORTED_WAVES),
         labels=serving.LABELS.but(symbol="attention_variant", helpers=EMITTERS),
         supports=tuple(
-            each.but(fields=(*(f for f in each.fields if f != "batch_invariant"), "variant"))
-            for each in serving.Serving.info.supports
+            each.but(fields=(*each.fields, "variant")) for each in serving.Serving.info.supports
         ),
     )
     other_stages = {"survey": Survey(_blocks)}
