@@ -7,10 +7,13 @@ from fa4opt.core.errors import BadInput
 from fa4opt.flash import attention_backward, fa2, fa3, merge_attention
 from tests.gpu.test_drop_in import (  # noqa: F401 (pytest collects these here too)
     test_a_cache_of_an_odd_head_size_is_appended_to,
+    test_a_page_table_is_indexed_and_padded_as_a_dense_cache_is,
     test_a_ring_of_two_parts_gives_the_results_and_gradients_of_the_whole,
+    test_alibi_follows_a_soft_cap,
     test_fa3s_packed_heads_are_split,
     test_flash_attn_2_takes_the_lengths_of_paged_keys_from_their_starts,
     test_flash_attn_2s_dense_functions_train_at_any_head_size,
+    test_fp8_under_chunks_is_appended_to_and_descaled,
     test_queries_and_new_keys_are_turned_to_their_positions,
     test_unused_queries_get_zeros_and_move_the_mask,
 )

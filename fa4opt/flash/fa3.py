@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.flash.heads import attend_at_any_head_size
+from fa4opt.flash.forward_only import attend_as_fa3
+from fa4opt.flash.pages import with_plain_table
 from fa4opt.flash.passes import merge_attention
 from fa4opt.flash.rotary import rotated
 from fa4opt.flash.unused import with_used_queries
@@ -61,7 +62,7 @@ def flash_attn_varlen_func(
     layout = cu_seqlens_q, cu_seqlens_k, seqused_k, None
     scales = descales(q, k, q_descale, k_descale, v_descale)
     call = Call(options, scale_of(softmax_scale), q, k, v, None, None, *layout, *scales)
-    out, lse = attend_at_any_head_size(with_used_queries(call, seqused_q), max_seqlen_k)
+    out, lse = attend_as_fa3(with_used_queries(call, seqused_q), max_seqlen_k)
     return (out, lse) if return_attn_probs else out
 
 
@@ -192,7 +193,9 @@ def flash_attn_with_kvcache(
         *(cache_batch_idx, cache_leftpad, k, v, cu_seqlens_k_new),
         qv=qv,
     )
+    call = with_plain_table(call)
     if rotary_cos is not None or rotary_sin is not None:
-        call = rotated(call, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens)
-    out, lse = attend_at_any_head_size(call) if qv is None else attend(call)
+        offsets = lengths if rotary_seqlens is None else rotary_seqlens
+        call = rotated(call, rotary_cos, rotary_sin, rotary_interleaved, offsets)
+    out, lse = attend_as_fa3(call) if qv is None else attend(call)
     return (out, lse) if return_softmax_lse else out

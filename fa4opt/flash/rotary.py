@@ -31,7 +31,8 @@ def rotated(call: Call, cos: Any, sin: Any, interleaved: bool, offsets: Any = No
             owners, within, used = place_rows(starts, len(rows))
             positions = (offsets[owners] + step * within) * used
         positions = positions.clamp(min=0)  # a spare request's length is negative
-        return _turn(rows, cos[positions].unsqueeze(-2), sin[positions].unsqueeze(-2), interleaved)
+        cosines, sines = (table[positions].float().unsqueeze(-2) for table in (cos, sin))
+        return _turn(rows, cosines, sines, interleaved)
 
     if not requests:
         return call

@@ -6,6 +6,7 @@ They also run on the CPU, from tests/test_drop_in.py.
 import pytest
 import torch
 
+from fa4opt.core.errors import BadInput
 from fa4opt.flash import attention_backward, attention_forward, fa2, fa3, merge_attention
 from tests.gpu import test_flash
 from tests.gpu.test_flash import DECODE, Requests, int32, normal, starts_of
@@ -128,3 +129,53 @@ def test_a_ring_of_two_parts_gives_the_results_and_gradients_of_the_whole(device
     for result, expected in zip(ours, exact, strict=True):
         assert (result.double() - expected.double()).norm() < 0.01 * expected.double().norm()
     assert dk[0].shape[-2] == KV_HEADS and not out.requires_grad
+
+
+def scores_of(q, k):
+    k = k.double().repeat_interleave(q.shape[2] // k.shape[2], 2)
+    return torch.einsum("bqhd,bkhd->bhqk", q.double(), k) * q.shape[-1] ** -0.5
+
+
+def assert_weighs(out, scores, v):
+    v = v.double().repeat_interleave(scores.shape[1] // v.shape[2], 2)
+    truth = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
+    torch.testing.assert_close(out.double(), truth, atol=0.02, rtol=0.02)
+
+
+def test_alibi_follows_a_soft_cap(device):
+    (q, k, v), slopes = (normal(2, 40, heads, 64) for heads in (4, 2, 2)), torch.rand(4)
+    ahead = torch.arange(40) - torch.arange(40)[:, None]
+    scores = 2 * (scores_of(q, k) / 2).tanh() - slopes[:, None, None] * ahead.abs()
+    options = {"softcap": 2.0, "alibi_slopes": slopes, "window_size": torch.tensor([9, 3])}
+    out = fa2.flash_attn_func(q, k, v, **options)
+    assert_weighs(out, scores.where((ahead >= -9) & (ahead <= 3), -torch.inf), v)
+
+
+def test_a_page_table_is_indexed_and_padded_as_a_dense_cache_is(device):
+    q, cache, new = normal(2, 3, 4, 64), normal(2, 3, 48, 2, 64), normal(2, 2, 3, 2, 64)
+    table, pages = torch.randperm(9).int().view(3, 3), normal(2, 9, 16, 2, 64)
+    pages[:, table] = cache.unflatten(2, (3, 16))
+    turns = {"rotary_cos": normal(48, 16), "rotary_sin": normal(48, 16), "causal": True}
+    rows = {"cache_batch_idx": int32([2, 0]), "cache_seqlens": int32([40, 15])}
+    for more in (rows, rows | {"cache_leftpad": int32([19, 0])}):
+        paged = fa3.flash_attn_with_kvcache(q, *pages, *new, page_table=table, **turns, **more)
+        dense = fa3.flash_attn_with_kvcache(q, *cache, *new, **turns, **more)
+        torch.testing.assert_close(paged, dense, atol=0.02, rtol=0.01)
+        assert torch.equal(pages[:, table].flatten(2, 3), cache)
+
+
+def test_fp8_under_chunks_is_appended_to_and_descaled(device):
+    q, k, v = (normal(2, n, h, 64).to(torch.float8_e4m3fn) for n, h in ((9, 4), (40, 2), (40, 2)))
+    of_q, of_k, of_v = torch.rand(3, 2, 2) + 0.5
+    options = {"q_descale": of_q, "k_descale": of_k, "v_descale": of_v, "attention_chunk": 12}
+    caches = [x.float().index_fill(1, torch.arange(31, 40), 9).to(x.dtype) for x in (k, v)]
+    out = fa3.flash_attn_with_kvcache(q, *caches, k[:, 31:], v[:, 31:], cache_seqlens=31, **options)
+    together = torch.arange(31, 40)[:, None] // 12 == torch.arange(40) // 12
+    scores = scores_of(q, k.double() * (of_q * of_k)[:, None, :, None])
+    assert_weighs(out, scores.where(together, -torch.inf), v.double() * of_v[:, None, :, None])
+    assert torch.equal(caches[1].float(), v.float())
+
+    traced = fa3.flash_attn_func(q.requires_grad_(), k, v, **options)
+    torch.testing.assert_close(traced, out, atol=0.02, rtol=0.01)
+    with pytest.raises(BadInput, match="forward-only"):
+        traced.sum().backward()
