@@ -213,8 +213,6 @@ def test_windows_chunks_and_alibi_combine_with_functions(qkv):
     )
     with pytest.raises(BadInput, match=r"alibi_slopes must be \(heads = 4\)"):
         fa4opt.attention(*qkv, alibi_slopes=torch.ones(3))
-    with pytest.raises(BadInput, match="does not support batch_invariant"):
-        flash.flash_attn_func(*qkv, attention_chunk=12, batch_invariant=True)
 
 
 def test_spans_and_trees(qkv):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fa4opt.engines import variants
 from fa4opt.kernel import kernel_for
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.variants import with_variant
@@ -30,3 +31,14 @@ def test_the_gate_passes(runner, variant, shape):
     kernel = kernel_for([workload])
     report = runner.with_kernel(kernel).gate(workload, kernel.default(workload), thorough=True)
     assert report.failure is None
+
+
+@pytest.mark.parametrize("kind", ["alibi", "window"])
+def test_an_engine_s_variant_is_batch_invariant(runner, kind, monkeypatch, tmp_path):
+    monkeypatch.setenv("FA4OPT_RECORD", str(tmp_path / "batches.csv"))
+    slopes = [0.5**head for head in range(4, 12)]
+    name = variants.causal_alibi(slopes) if kind == "alibi" else variants.window_around(700)
+    workload = parse_workload(f"2x200over700+4x1over900-h8kv2d64p16-invariant-variant{name}")
+    kernel = kernel_for([workload])
+    gate = runner.with_kernel(kernel).gate
+    assert gate(workload, kernel.default(workload), thorough=True, companions=False).failure is None
