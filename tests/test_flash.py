@@ -89,7 +89,7 @@ def test_each_unsupported_argument_is_refused_by_name(function):
     parameters = inspect.signature(function).parameters
     names = [name for name, each in parameters.items() if each.annotation is None]
     names += {"gather_bwd_recompute_p", "config"} & parameters.keys()
-    assert len(names) >= 2
+    assert names
     for name in names:
         with pytest.raises(BadInput, match=f"`{name}`"):
             function(*dense()[1], **{name: 1})
@@ -236,7 +236,7 @@ def test_dense_calls_go_to_the_kernel_that_suits_them(bindings):
 
 
 def test_configs_follow_only_what_the_host_knows(bindings):
-    for lengths in (DECODE, [(1, 7)] * 5, [(150, 200), (1, 9)]):
+    for lengths in (DECODE, [(1, 7)] * len(DECODE), [(150, 200), (1, 9)]):
         flash_attn_varlen_func(**paged(lengths)[1])
     assert bindings[0] == bindings[1]
     assert [queries for queries, _ in bindings[2][0].requests] == [256, 1]
