@@ -9,14 +9,14 @@ from fa4opt.workloads.attention import Attention
 from .plan import TILE_KEYS
 
 LONG = 8192  # keys
+MANY_TILES = 1536
 _ALWAYS: Config = {
     "pingpong": True,
     "finish_early": True,
     "early_launch": True,
     "early_statistics": 32,
-    "discard_sums": True,
-    "evict_first": True,
 }
+_SPARING_L2: Config = {"discard_sums": True, "evict_first": True}
 # At head size 256, K and V leave room for one slot of Q and one of dO.
 _WIDEST: Config = {"tile_m": 64, "q_stages": 1, "dp_first": True, "prefetch_steps": 2}
 
@@ -42,7 +42,7 @@ def _tiles(workload: Attention) -> int:
 def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     widest = max(workload.head_dim, workload.head_dim_v)
-    teams = _teams(workload) | _splitting(workload)
+    teams = _teams(workload) | _splitting(workload) | ({} if _is_narrow(workload) else _SPARING_L2)
     for apart, tile_m, stage_sums in product((False, True), _heights(workload), (True, False)):
         if apart and widest > 192:
             break
@@ -53,27 +53,34 @@ def candidates(workload: Attention) -> Iterator[Config]:
 
 def _teams(workload: Attention) -> Config:
     """Grouped heads bring more queries to each tile, so fewer tiles fill L2. In deterministic mode
-    a tile waits for the one before it, so larger teams keep the two apart."""
+    a tile waits for the one before it, and larger teams keep short causal ones apart."""
     if workload.group > 1:
         return {"team_tiles": 64 if workload.max_keys < LONG else 128, "last_tiles": 128}
-    if workload.deterministic and workload.causal:
-        return {"team_tiles": 384 if workload.head_dim <= 64 else 192}
+    if workload.deterministic and workload.causal and workload.max_keys < LONG // 2:
+        return {"team_tiles": 384 if _is_narrow(workload) else 192}
     return {}
 
 
 def _splitting(workload: Attention) -> Config:
+    """The code for parts has a cost, so it is left out where there are tiles enough."""
+    tiles = _tiles(workload)
     if not (workload.causal or workload.ragged):
-        return {"split_last_wave": True}
+        return {"split_last_wave": not _is_narrow(workload) or tiles < MANY_TILES}
     if workload.group > 1:
-        return {"least_tiles": 1024, "subgroup_queries": 32768}
-    return {"least_tiles": 384}
+        return {"least_tiles": 384 if workload.deterministic else 1024, "subgroup_queries": 32768}
+    return {"least_tiles": 384 if tiles < MANY_TILES else 0}
+
+
+def _is_narrow(workload: Attention) -> bool:
+    return max(workload.head_dim, workload.head_dim_v) <= 64
 
 
 def _heights(workload: Attention) -> tuple[int, ...]:
     """Tall chunks read less shared memory for each query. Under a causal mask, those that do not
     divide a tile waste more on the diagonal. A soft cap needs more registers."""
-    if max(workload.head_dim, workload.head_dim_v) <= 64:
+    if _is_narrow(workload):
         return (96,) if workload.softcap else (128,)
     seen = min(workload.total_keys // max(1, workload.request_count), workload.window or LONG)
-    is_low = workload.softcap or (workload.causal and seen < LONG // 2)
+    least = LONG if workload.deterministic else LONG // 2
+    is_low = workload.softcap or (workload.causal and seen < least)
     return (64, 48, 32) if is_low else (80, 64, 48, 32)
