@@ -8,9 +8,9 @@ from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 
 from ..lib.hardware import WARPGROUP_ROWS
 from ..serving.constraints import invariant_settings
-from ..serving.knobs import SPLITTING
+from ..serving.defaults import splitting
 
-_ALWAYS: Config = SPLITTING | {
+_ALWAYS: Config = {
     "overlap": True,
     "early_launch": True,
     "evict_first": True,
@@ -32,7 +32,7 @@ def candidates(workload: Attention) -> Iterator[Config]:
     exact = {"lazy_max": False, "early_exps": 0} | fixed if workload.batch_invariant else {}
     decode = workload.max_queries <= MAX_DECODE_QUERIES
     for config in _decode(workload) if decode else _prefill(workload):
-        yield _ALWAYS | config | exact
+        yield _ALWAYS | splitting(workload) | config | exact
 
 
 def _is_narrow(workload: Attention) -> bool:

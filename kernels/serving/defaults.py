@@ -7,14 +7,14 @@ from fa4opt.knobs import Config
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
 from fa4opt.workloads.wide_heads import WIDE_HEAD
 
-from ..lib.hardware import WARPGROUP_ROWS, ceil_div, round_up
+from ..lib.hardware import ROW_BYTES, SWIZZLE_PERIOD, WARPGROUP_ROWS, ceil_div, round_up
 from .constraints import invariant_settings
 from .knobs import SPLITTING
 
 SHORT_WINDOW = 256  # keys; a tile then has only a block or two
-LONG_PREFIX = 2048  # keys
-FEW_TILES = 66  # half of the SMs
-_ALWAYS: Config = SPLITTING | {
+SMS = 132
+SPLIT_KEYS = 1280  # a dense call that splits its keys loses about as long as these take
+_ALWAYS: Config = {
     "overlap": True,
     "early_launch": True,
     "evict_first": True,
@@ -34,7 +34,8 @@ def kind_of(workload: Attention) -> tuple[int, ...]:
         workload.head_dim_v,
         decode,
         decode and _fits_one_consumer(workload),
-        0 < workload.window <= SHORT_WINDOW and not decode,
+        0 < workload.window <= SHORT_WINDOW,
+        _copies(workload) and not decode,
         workload.batch_invariant,
     )
 
@@ -44,9 +45,22 @@ def beats_dense(workload: Attention) -> bool:
     and never splits their keys."""
     queries, keys = workload.max_queries, workload.max_keys
     tiles = workload.request_count * workload.heads * ceil_div(queries, 2 * WARPGROUP_ROWS)
-    packs = workload.group > 1 and queries <= WARPGROUP_ROWS and keys >= LONG_PREFIX
-    splits = tiles <= FEW_TILES and keys >= max(LONG_PREFIX, 4 * queries)
+    packs = workload.group > 1 and queries <= WARPGROUP_ROWS and tiles > SMS
+    splits = keys >= 4 * queries and keys * (SMS - tiles) > SPLIT_KEYS * SMS
     return queries <= MAX_DECODE_QUERIES or packs or splits
+
+
+def splitting(workload: Attention) -> Config:
+    """Beside a long prompt, few SMs decode, so each has memory to itself. Among many requests, the
+    tiles of others fill most of what a last wave leaves idle."""
+    long_prompt: Config = {"share_cost": 70} if workload.max_queries > 1024 else {}
+    many: Config = {"split_keys": 2048} if workload.request_count > 4 else {}
+    return SPLITTING | (long_prompt | many if workload.max_queries > MAX_DECODE_QUERIES else {})
+
+
+def _copies(workload: Attention) -> bool:
+    """Whether the pages are too small for TMA."""
+    return workload.page_size * ROW_BYTES % SWIZZLE_PERIOD != 0
 
 
 def _fits_one_consumer(workload: Attention) -> bool:
@@ -60,7 +74,7 @@ def candidates(workload: Attention) -> Iterator[Config]:
     choose = _wide if workload.head_dim == WIDE_HEAD else _decode if decode else _prefill
     for config in choose(workload):
         exact = {"lazy_max": False, "early_exps": 0} | fixed if workload.batch_invariant else {}
-        yield _ALWAYS | config | exact
+        yield _ALWAYS | splitting(workload) | config | exact
 
 
 def _wide(workload: Attention) -> Iterator[Config]:
@@ -74,6 +88,9 @@ def _decode(workload: Attention) -> Iterator[Config]:
     every load wait longer: 2 stages beat 4 by 7% on an H100 at decode-small."""
     fits = _fits_one_consumer(workload)
     tile_n = 128 if max(workload.head_dim, workload.head_dim_v) <= 64 else 64
+    # One block for a window and the start of its first page: 10% on an H200 at gpt-oss's decodes.
+    if tile_n == 128 and 128 <= (keys := workload.window + workload.max_queries - 1) <= 144:
+        tile_n = round_up(keys + 15, 16)
     for tile_m, q_stages in product((64, 128) if fits else (128,), (2, 1)):
         yield {"kv_stages": 2, "tile_m": tile_m, "tile_n": tile_n, "q_stages": q_stages}
 
@@ -88,6 +105,8 @@ def _prefill(workload: Attention) -> Iterator[Config]:
     """The tensor core is the limit, so tiles are as large as registers and shared memory allow."""
     three = _PREFILL | {"tile_m": 192, "producer_registers": 32, "early_exps": 8}
     two = _PREFILL | {"tile_m": 128, "early_exps": 32 if workload.head_dim_v <= 128 else 0}
+    if _copies(workload) and max(workload.head_dim, workload.head_dim_v) <= 128:
+        two["producer_registers"] = 56  # for more addresses: 5% on an H200 at page1-prefill
     for config in (_LAZY | each | _one_block(workload, each) for each in (three, two)):
         if workload.window and config["tile_n"] in (128, 160, 192) and not workload.batch_invariant:
             yield config

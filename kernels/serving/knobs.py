@@ -171,7 +171,7 @@ KNOBS = (
 
 SPLITTING: Config = {
     "item_keys": 128,
-    "merge_rows": 128,
+    "merge_rows": 64,
     "share_keys": 0,
     "share_cost": 100,
     "share_sms": 100,
