@@ -66,6 +66,7 @@ def halves(traffic: Path, out: Path) -> list[Path]:
 
 def tune(options: argparse.Namespace, traffic: Path) -> dict[str, Any]:
     command = ["search", "--model", options.config, "--tp", options.tp, "--traffic", traffic]
+    command += ["--max-batched-tokens", options.max_batched_tokens]
     command += ["--time", options.time, "--out", options.out / "run", "--no-peers", "--json"]
     command += ["--jobs", options.jobs] if options.jobs else []
     start = time.monotonic()
@@ -141,12 +142,14 @@ def main() -> None:
     for name in ("old", "config", "traffic", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--max-batched-tokens", type=int, default=Traffic.max_batched_tokens)
     parser.add_argument("--jobs", type=int, help="of the search's compilers")
     parser.add_argument("--time", help="to search; with none, OUT/tuned.json is timed if it exists")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     first, second = halves(options.traffic, options.out)
-    held_out = read_mix([], model=Model(options.config, options.tp, traffic=Traffic(second)))
+    later = Traffic(second, options.max_batched_tokens)
+    held_out = read_mix([], model=Model(options.config, options.tp, traffic=later))
     coverage, tuned = held_out.coverage(), options.out / "tuned.json"
     setups = {"old": (options.old, Path(os.devnull)), "default": (HERE, Path(os.devnull))}
     setups |= {"tuned": (HERE, tuned)} if options.time or tuned.exists() else {}
@@ -158,7 +161,8 @@ def main() -> None:
         path.write_text(json.dumps(found, indent=1) + "\n")
         print(json.dumps(more), flush=True)
 
-    keep(model=json.loads(options.config.read_text()), tp=options.tp, traffic=options.traffic.name)
+    keep(model=json.loads(options.config.read_text()), tp=options.tp)
+    keep(traffic=options.traffic.name, max_batched_tokens=options.max_batched_tokens)
     with ExitStack() as stack:
         sides = {name: Side(*setup) for name, setup in setups.items()}
         for side in sides.values():
