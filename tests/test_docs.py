@@ -11,6 +11,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from fa4opt.cli import app
+from fa4opt.commands.brief import brief
 from fa4opt.core.environment import sign_of_gpu
 from fa4opt.kernel import Kernel
 from fa4opt.knobs import read_config, split_settings
@@ -102,6 +103,7 @@ def test_the_structure_page_names_every_part_in_the_order_of_the_layers():
     ("name", "headings"),
     [
         ("guides/tune", ["A first run"]),
+        ("guides/tune", ["A small load"]),
         ("guides/trace", ["Read a trace", "Look closer", "Diffs"]),
     ],
 )
@@ -111,6 +113,8 @@ def test_a_guides_commands_print_what_it_shows(name, headings, tmp_path, monkeyp
     (tmp_path / "traces").symlink_to(ROOT / "traces")
     sections = dict(each.split("\n", 1) for each in re.split(r"(?m)^#+ ", page(name))[1:])
     text, printed = "".join(sections[each] for each in headings), ""
+    for file in re.findall(r"`(\w+\.(?:json|csv))`", text):
+        (tmp_path / file).write_text("".join(blocks(text, file.partition(".")[2])))
     for line in "".join(blocks(text, "sh")).splitlines():
         words = shlex.split(line, comments=True)[1:]
         words += ["--json"] if words[0] == "view" else []  # there is no terminal
@@ -119,6 +123,8 @@ def test_a_guides_commands_print_what_it_shows(name, headings, tmp_path, monkeyp
         printed += result.stdout
     shown = "".join(blocks(text, "text")).splitlines()
     assert shown and [line for line in shown if line not in printed] == []
+    for run in tmp_path.glob("runs/*"):
+        assert ": incumbent #" in brief(run).text
 
 
 @replayed
