@@ -349,6 +349,7 @@ def test_an_mcp_client_lists_and_calls_the_tools(cli):
             assert built["reason"] == "invalid" and "shared memory" in built["detail"]
             path = (await call("trace", shape="b8s8k"))["path"]
             assert (await call("diff", a=path, b=path))["delta_pct"] == 0
+            assert (await call("whatif", shape="decode-small"))["sites"][0]["source"]["line"]
             refused = await client.call_tool("trace", {"shape": "--help"})
             assert refused.is_error
             assert "bad shape" in refused.content[0].text

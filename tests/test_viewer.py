@@ -271,3 +271,12 @@ def test_a_million_events_open_in_two_seconds_and_redraw_in_a_tenth():
         if quick := took["open_cpu_s"] <= 2 and took["worst_redraw_cpu_ms"] <= 100:
             break
     assert took["events"] >= 1_000_000 and quick, took
+
+
+def test_slopes_are_drawn_under_the_tracks_and_listed():
+    async def script(pilot, _, shown):
+        assert "  slope " in shown() and "slack  worth" not in shown()
+        await pilot.press("i")
+        assert "slack  worth" in shown()
+
+    drive(script, opened(TRACES / "whatif" / "decode-small-tuned.fa4trace"), (120, 70))

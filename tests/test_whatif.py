@@ -1,22 +1,28 @@
 """Delays in the real kernel's binary, what is made of their timings, and the recordings."""
 
 import re
+from shutil import copyfile, copytree
 
 import numpy as np
 import pytest
 
+from fa4opt.agent.brief import make_brief
 from fa4opt.binary import delays
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.delays import Delayed, scratch_at
 from fa4opt.binary.jitter import jittered
 from fa4opt.binary.sass import disassemble
+from fa4opt.ledger.history import histories_by_shape
+from fa4opt.ledger.run import entries_in, trace_path
 from fa4opt.trace.file import load_trace
 from fa4opt.trace.sensitivity import Phase, Point, WhatIf, fit
 from fa4opt.trace.summary import summarize
 from fa4opt.trace.whatif import effects
-from tests.conftest import TRACES
+from tests.conftest import EXPERIMENTS, TRACES
 from tests.test_binary import read
 from tests.walker import Spliced, noting_moves
+
+DECODE = TRACES / "whatif" / "decode-small-tuned.fa4trace"
 
 
 @pytest.fixture(scope="module")
@@ -124,3 +130,27 @@ def test_a_finding_whose_phase_the_launch_does_not_wait_for_falls_in_rank():
     assert [*found][:3] == ["partial wave", "wait V", "store"]
     assert [each.slope for each in found.values()][:3] == [None, 0.5, 0]
     assert found["store"].bound_pct == top.bound_pct and len(found) == 1 + len(rest)
+
+
+@pytest.mark.parametrize("shape", ["decode-small"])
+def test_with_no_gpu_a_recording_is_replayed_and_drawn(inline_cli, shape):
+    words = ("whatif", "--shape", shape, "--device", "recorded")
+    report, screen = inline_cli.json(*words), inline_cli(*words).stdout
+    assert report["source"] == "recorded" and "RECORDED" in screen
+    assert "  slope " in screen and f"at none of {len(report['sites'])}" in screen
+    consumers = [site for site in report["sites"] if site["role"] == "consumer"]
+    assert max(site["slope"] for site in consumers) > 0.7
+    assert all(site["source"]["line"] and site["slack_cycles"] >= 0 for site in consumers)
+    assert "was not recorded" in inline_cli.error(*words, "--from", "plain")
+
+
+def test_a_brief_names_the_phases_that_the_launch_waits_for(tmp_path):
+    run = copytree(EXPERIMENTS / "runs" / "decode-small", tmp_path / "run")
+    assert "Delays show" not in make_brief(run).text
+    (history,) = histories_by_shape(entries_in(run)).values()
+    path = trace_path(run, history.incumbent.shape, history.incumbent.identity)
+    path.parent.mkdir(exist_ok=True)
+    copyfile(DECODE, path)
+    text = make_brief(run).text
+    assert "the launch waits for: consumer's softmax" in text and "Nothing to gain in:" in text
+    assert "slope" not in make_brief(run, traced=False).text

@@ -76,13 +76,15 @@ def make_brief(folder: Path, shapes: Sequence[str] = (), traced: bool = True) ->
     whys = {entry.patch: entry.why for entry in entries if entry.verdict == "accepted"}
     accepted = [f"Accepted patch {name}: {_short(whys.get(name, ''), 80)}" for name in stack]
     lines += _within(400, accepted[::-1])
-    lines += ["", "Knobs (* marks the plain value):", *_within(MAX_KNOBS, _knobs(knobs))]
+    lines += ["", "Knobs (* marks the plain value):"]
     details = []
     for number, history in enumerate(ordered):
         details += ["", _headline(history)]
         if number < DETAILED_SHAPES:
             details.append(_config(history, knobs, replay))
             details += _findings(folder, history, knobs, replay) if traced else ()
+    room = MAX_CHARACTERS - MIN_HISTORY - COUNT_OF_REST - _size([*lines, *details])
+    lines += _within(MAX_KNOBS, _knobs(knobs, min(MAX_KNOBS, room)))
     lines += _within(MAX_CHARACTERS - MIN_HISTORY - _size(lines), details)
     lines += ["", "Rejected (ideas first, newest first):"]
     own = {entry.why for entry in entries if not entry.searched}
@@ -138,10 +140,10 @@ def _knob(knob: Knob) -> str:
     return f"{knob.name}={values}"
 
 
-def _knobs(knobs: Sequence[Knob]) -> list[str]:
-    """Every knob's values come before any knob's description."""
+def _knobs(knobs: Sequence[Knob], room: int) -> list[str]:
+    """Every knob's values, and as many descriptions as there is room for."""
     lines = [*map(_knob, knobs)]
-    room = MAX_KNOBS - COUNT_OF_REST - _size(lines)
+    room -= COUNT_OF_REST + _size(lines)
     for index, knob in enumerate(knobs):
         if (room := room - _size([doc := _short(knob.doc, 100)])) >= 0:
             lines[index] += f" {doc}"

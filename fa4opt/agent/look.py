@@ -35,7 +35,7 @@ class Look(Record):
 def read_view(given: object) -> View:
     for view in get_args(View):
         if given == view:
-            return view  # type: ignore[no-any-return]
+            return view
     raise BadInput(f"one can look at {', '.join(get_args(View))}; not at {str(given)[:40]!r}")
 
 
