@@ -14,7 +14,6 @@ from fa4opt.workloads import Workload
 from fa4opt.workloads.gate import judge_cases
 
 LAUNCHES = 4  # on the target, beyond the gate's; each has other delays
-UNDER_DELAYS = "under random delays at its waits and releases"
 
 
 class Raced(NamedTuple):
@@ -42,6 +41,7 @@ def new_race(
 
 
 def race_test(runner: GpuRunner, workload: Workload, config: Config, pauses: bool = True) -> Raced:
+    how = "under random delays at its waits and releases" if pauses else "with bounded waits"
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
         try:
             variant = _with_jitter(runner, workload, config, Path(folder), pauses)
@@ -56,9 +56,9 @@ def race_test(runner: GpuRunner, workload: Workload, config: Config, pauses: boo
             if failure.reason != "crashed":
                 return Raced("", failure)
             cause = "it faulted, or gave up on a wait that was never answered"
-            return Raced("", KernelFailed("crashed", f"{UNDER_DELAYS}, {cause}: {failure}"))
+            return Raced("", KernelFailed("crashed", f"{how}, {cause}: {failure}"))
     if wrong:
-        return Raced("", KernelFailed("incorrect", f"{UNDER_DELAYS}, {wrong}"))
+        return Raced("", KernelFailed("incorrect", f"{how}, {wrong}"))
     return Raced("random delays showed no race")
 
 
