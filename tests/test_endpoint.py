@@ -157,6 +157,14 @@ def test_a_useless_reply_is_explained_to_the_model_and_never_judged(
     assert len(read_run(server.run)[1]) == 1
 
 
+def test_other_feedback_replaces_all_that_a_trace_tells_and_a_goal_ends_the_run(server):
+    script = says({"trace": 0}), says(OVERLAP), says(OVERLAP)
+    (step,) = drive(server, *script, feedback=lambda _: "Counters.", speedup=1.05)
+    prompt, refusal = told(server)
+    assert prompt.endswith("Counters.\n") and "up to +" not in prompt and "look" not in prompt
+    assert "no traces" in refusal and step.entries
+
+
 def test_a_model_that_keeps_refusing_costs_a_step_and_the_run_goes_on(server):
     bad, good = drive(server, *[says(None, refusal="No.")] * 3, says(OVERLAP), steps=2)
     assert "refused" in bad.failure and good.entries == (1,)

@@ -12,7 +12,6 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from pydantic_core import to_json
-from source_fault_list import FAULTS, Fault
 
 from fa4opt.build.builder import Builder, cached_artifact
 from fa4opt.commands.arguments import config_of
@@ -28,6 +27,7 @@ from fa4opt.trace.model import Trace
 from fa4opt.trace.probing import Subject, built_subject
 from fa4opt.trace.record import Options, record_subject
 from fa4opt.workloads import Workload, parse_workload
+from tools.source_fault_list import FAULTS, Fault
 
 ROUNDS = 5
 AT_ONCE = 8  # faults that one process takes
