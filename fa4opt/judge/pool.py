@@ -55,6 +55,9 @@ class Pool(Stored):
     baseline_copy_ms: tuple[float, ...]
     points: tuple[Point, ...]
     short_bursts: bool = False
+    # The kernel's advice at the time. A pool without it is searched with today's.
+    likely: tuple[tuple[Config, ...], ...] = ()
+    default: Config | None = None
 
 
 class Grid(Stored):
@@ -67,9 +70,7 @@ class Grid(Stored):
     axes: dict[str, tuple[Value, ...]]
     fixed: Config = {}  # knobs that are not axes, where they leave their plain values
     held_out: bool = False  # no rule of the search was set on it
-    short_bursts: bool = (
-        False  # a third as long, or as quick as the search's own where it has those
-    )
+    short_bursts: bool = False  # a third as long, or the search's own quick ones where it has those
 
 
 class Gated(Stored):
@@ -152,6 +153,8 @@ def record_pool(
         baseline_copy_ms=timings.ms[-1],
         points=tuple(points.values()),
         short_bursts=short_bursts,
+        likely=kernel.info.likely,
+        default=kernel.default(workload),
     )
 
 

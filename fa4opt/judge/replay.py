@@ -30,19 +30,21 @@ class RecordedLab(Lab):
     def __init__(self, pool: Pool, sources: Sources | None = None, card: str | None = None) -> None:
         self._sources, self.kernel, self.card = sources, pool.kernel, card
         self.pool, self.environment = pool, pool.environment
-        self.workload, self.knobs, self.likely = parse_workload(pool.shape), pool.axes, ()
-        self.sample, self._default = Sample.of(self.workload), pool.baseline
+        self.workload, self.knobs, self.likely = parse_workload(pool.shape), pool.axes, pool.likely
+        self.sample, chosen = Sample.of(self.workload), pool.default
         with suppress(BadInput):  # a pool can be searched without its kernel
             kernel = Kernel.named(pool.kernel).for_arch(pool.environment.arch)
             info = kernel.info
             needs = {knob.name: knob.needs for knob in info.knobs}
             self.knobs = tuple(axis.but(needs=needs.get(axis.name, {})) for axis in pool.axes)
             # The list says what wins together, so it cannot speak for a kernel that lacked a part.
-            if all(each.keys() <= pool.baseline.keys() for entry in info.likely for each in entry):
+            listed = {name for entry in info.likely for each in entry for name in each}
+            if not chosen and listed <= pool.baseline.keys():
                 self.likely, chosen = info.likely, kernel.default(self.workload)
-                self._default = pool.baseline | {
-                    axis.name: _nearest(axis, chosen.get(axis.name)) for axis in pool.axes
-                }
+        self._default = pool.baseline | {
+            axis.name: _nearest(axis, (chosen or pool.baseline).get(axis.name))
+            for axis in pool.axes
+        }
         self._points = {config_key(pool.baseline | point.values): point for point in pool.points}
         self._served: Counter[str] = Counter()
 
