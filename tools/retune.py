@@ -64,7 +64,7 @@ def entries_of(run: Path) -> Iterator[Tuned]:
 
 
 def write_table(entries: Iterable[Tuned]) -> None:
-    table = sorted(entries, key=lambda entry: (entry.kernel, entry.title))
+    table = sorted(entries, key=lambda entry: (entry.kernel in KERNELS, entry.kernel, entry.title))
     Store(entries=tuple(table)).write(shipped_file())
 
 
