@@ -156,8 +156,8 @@ def test_the_benchmark_charges_for_traces_and_owes_its_lead_to_them():
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("grids/*.json")), ids=lambda p: p.stem)
 def test_each_committed_grid_has_enough_configs_that_can_run(path):
     grid = Grid.read(path)
-    kernel, least = Kernel.named(grid.kernel), {"hopper": 300, "serving": 96}[grid.kernel]
-    configs = (kernel.info.plain | values for values in grid_of(kernel, grid.axes)[1])
+    kernel, least = Kernel.named(grid.kernel), 300 if grid.kernel == "hopper" else 96
+    configs = (kernel.info.plain | grid.fixed | values for values in grid_of(kernel, grid.axes)[1])
     assert sum(kernel.allows(parse_workload(grid.shape), each) for each in configs) >= least
 
 
