@@ -20,7 +20,7 @@ from fa4opt.build.artifact import CUBIN, LIBRARY, MANIFEST, SIGNATURE
 from fa4opt.build.builder import Builder
 from fa4opt.commands import caching
 from fa4opt.commands.tuned import examine
-from fa4opt.core.errors import RunFailed
+from fa4opt.core.errors import KernelFailed, RunFailed
 from fa4opt.core.remote import Remote, RemoteError
 from fa4opt.kernel import Kernel
 from fa4opt.runtime import tuned
@@ -185,6 +185,19 @@ def test_tuned_lists_an_entry_of_an_unknown_shape_as_unusable(store):
     tuned.save(tuned.stores()["shipped"][0].but(kernel=toy.reference, shape="conv:3x3"))
     (found,) = examine(toy)
     assert found.state == "unusable" and "conv" in found.detail
+
+
+def test_tuned_compiles_an_entry_only_once_its_source_has_changed(store, monkeypatch):
+    def fail(*_):
+        raise KernelFailed("compile_error", "it was compiled")
+
+    monkeypatch.setattr(Builder, "build", fail)
+    toy = Kernel.named(str(TOY))
+    own = {"kernel": toy.reference, "shape": "moments:8x512", "config": toy.info.plain}
+    entry = tuned.stores()["shipped"][0].but(toolchain=toolchain.TOOLCHAIN, **own)
+    for digest, detail in ((toy.digest, ""), ("older", "it was compiled")):
+        tuned.save(entry.but(kernel_digest=digest))
+        assert [each.detail for each in examine(toy)] == [detail]
 
 
 def test_the_index_finds_the_entry_that_a_full_search_would(kernel, store):

@@ -58,6 +58,7 @@ def entries_of(run: Path) -> Iterator[Tuned]:
             for_class=class_name(workload) if is_batch else None,
             lends=is_batch,
             measured=measured,
+            kernel_digest=settings.kernel_digest,
             **entry.model_dump(include={"shape", "config", "identity"}),
             **entry.environment.model_dump(include={"device", "arch", "sms", "toolchain"}),
         )

@@ -126,6 +126,8 @@ def _examine(kernel: Kernel, builder: Builder, store: str, entry: Tuned) -> Exam
     try:
         workload = parse_workload(entry.shape)
         config = stored.usable_config(kernel, entry, workload)
+        if (entry.kernel_digest, entry.toolchain) == (kernel.digest, TOOLCHAIN):
+            return found
         artifact = builder.build(kernel, workload, config)
     except (BadInput, KernelFailed) as error:
         return found.but(state="unusable", detail=str(error))
@@ -152,6 +154,7 @@ def judge_again(session: Session, stale: Sequence[Tuned]) -> None:
         verdict = judge.write_entry(proposal, judge.vet(proposal))
         said = f"{verdict.reason} {verdict.detail}".strip()
         problem = None if verdict.reason == "faster" else said
-        measured = {"toolchain": lab.environment.toolchain, "sms": lab.environment.sms}
+        card = lab.environment
+        measured = {"toolchain": card.toolchain, "sms": card.sms, "kernel_digest": None}
         identity = verdict.identity or entry.identity
         stored.save(entry.but(identity=identity, rejected=problem, time=now(), **measured))

@@ -55,6 +55,7 @@ class Tuned(Record):
     for_class: str | None = None  # the class of ragged calls that `shape` is typical of
     lends: bool = False  # it also serves the classes that are like its own
     measured: Measured | None = None
+    kernel_digest: str | None = None  # while the source is this one, so is the binary
 
     @property
     def title(self) -> str:
