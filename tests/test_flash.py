@@ -236,7 +236,7 @@ def test_dense_calls_go_to_the_kernel_that_suits_them(bindings):
 
 
 def test_configs_follow_only_what_the_host_knows(bindings):
-    for lengths in (DECODE, [(1, 7)] * len(DECODE), [(150, 200), (1, 9)]):
+    for lengths in (DECODE, [(1, 7)] * 3, [(150, 200), (1, 9)]):
         flash_attn_varlen_func(**paged(lengths)[1])
     assert bindings[0] == bindings[1]
     assert [queries for queries, _ in bindings[2][0].requests] == [256, 1]
