@@ -248,8 +248,8 @@ class Attention(AttentionImpl):
         self.head_size, self.scale, self.sinks = head_size, float(scale), sinks
         self.kv_cache_dtype = kv_cache_dtype
         self.alibi_slopes = None
-        if alibi_slopes is not None:  # vLLM builds a model with its GPU as the default device
-            self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32)
+        if alibi_slopes is not None:
+            self.alibi_slopes = torch.tensor(alibi_slopes, dtype=torch.float32, device="cpu")
         self.sliding_window = (sliding_window - 1, 0) if sliding_window else (-1, -1)
         self.logits_soft_cap = float(logits_soft_cap or 0)
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
@@ -292,6 +292,8 @@ class Attention(AttentionImpl):
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             refuse({"fused quantization of the output": True})
+        if self.alibi_slopes is not None:  # vLLM's sleep may discard what start-up allocated
+            self.alibi_slopes = self.alibi_slopes.to(query.device)
         if (step := attn_metadata) is None:  # vLLM is measuring its memory, and has no cache yet
             return output.zero_()
         rows = step.num_actual_tokens
