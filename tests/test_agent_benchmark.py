@@ -1,12 +1,15 @@
 """The benchmark for agents, apart from what needs a GPU. Its times and verdicts are made up."""
 
 import json
+import sys
 from shutil import copyfile
 
 import pytest
 
 from fa4opt.core.stats import Comparison
+from tests import pretend
 from tests.conftest import TRACES
+from tools import agent_benchmark
 from tools import agent_rounds as rounds
 from tools import agent_tasks as tasks
 
@@ -68,3 +71,23 @@ def test_each_arm_is_told_only_its_own_and_is_scored_on_an_equal_budget(tmp_path
         (1, 1),
     ]
     assert arms["trace"]["solved_interval"] == [0.21, 1]
+
+
+def test_an_agent_takes_a_task_until_it_has_won_the_time_back(tmp_path, monkeypatch):
+    """On the pretend card, where only knobs change the time."""
+    pretend.install(monkeypatch)
+    monkeypatch.setitem(tasks.FAULTS, FAULT, tasks.FAULTS[FAULT]._replace(shape="b1s128h2"))
+    monkeypatch.setattr(tasks, "config_for", lambda kernel, _: kernel.info.plain)
+    loss = agent_benchmark.Loss(device="pretend", sound_over_faulty=loss_of(20, 19))
+    loss.write(tmp_path / tasks.code_of(FAULT) / "loss.json")
+    agent = f"""
+import sys
+assert "{FAULT}" not in sys.stdin.read()
+assert "wait(leave)" not in open("kernels/lib/steps.py").read()
+print('{{"why": "hide the softmax", "set": {{"overlap": true}}}}')
+"""
+    words = [tmp_path, "--tasks", FAULT, "--arms", "timing", "--", sys.executable, "-c", agent]
+    monkeypatch.setattr(sys, "argv", ["agent_benchmark", *map(str, words)])
+    agent_benchmark.main()
+    (attempt,) = tasks.Study.read(tmp_path / "agent-benchmark.json").attempts
+    assert (attempt.solved, attempt.rounds, attempt.failed_rounds) == (True, 1, 0)
