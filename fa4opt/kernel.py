@@ -149,6 +149,7 @@ class Kernel:
     fit = _forwarded(KernelSpec.fit)
     code_parameters = _forwarded(KernelSpec.code_parameters)
     recipe = _forwarded(KernelSpec.recipe)
+    kept_stages = _forwarded(KernelSpec.kept_stages)
     is_default_for = _forwarded(KernelSpec.is_default_for)
 
     def transfers(self, tuned_for: Workload, workload: Workload) -> bool:

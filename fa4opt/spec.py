@@ -159,6 +159,10 @@ class KernelSpec(StageSpec):
     def borrowed(self) -> Borrowed:
         return Borrowed()
 
+    def kept_stages(self, workload: Any) -> tuple[str, ...]:
+        """Those that only the first call launches. A trace leaves them out."""
+        return ()
+
     def default(self, workload: Any) -> Config:
         """What to run where nothing has been tuned."""
         return self.info.plain

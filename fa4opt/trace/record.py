@@ -63,7 +63,8 @@ def record_trace(
     options: Options = DEFAULT,
     say: Callable[[str], None] = lambda _: None,
 ) -> Trace:
-    stages = runner.kernel.stages(workload, config)
+    kept = runner.kernel.kept_stages(workload)
+    stages = tuple(name for name in runner.kernel.stages(workload, config) if name not in kept)
     if options.max_events > (most := MAX_EVENTS // len(stages)):
         raise BadInput(f"a trace of this call can keep {most:,} events at most; ask for fewer")
     say("building")

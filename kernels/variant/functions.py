@@ -63,8 +63,14 @@ class Functions:
 
     def surely_holds(self, test: Node, **corners: Int32) -> Boolean:
         """Whether the corners of a block show that `test` holds all over it."""
+        return self._at_corners(interval(test).low, corners)
+
+    def may_hold(self, test: Node, **corners: Int32) -> Boolean:
+        return self._at_corners(interval(test).high, corners)
+
+    def _at_corners(self, verdict: Node, corners: dict[str, Int32]) -> Boolean:
         place = {**self._lines[0], **{name: Sum.of(each) for name, each in corners.items()}}
-        return self._emitter.inner().value(interval(test).low, place)
+        return self._emitter.inner().value(verdict, place)
 
     def run(self, write: Callable[..., None], root: Node, size: int, first: Int32) -> None:
         """Call `write` with an emitter and each element's place. Where `root` reads tensors, that

@@ -14,7 +14,7 @@ from cutlass import Boolean, Int32
 from fa4opt.variants.program import TRUE
 
 from ..lib.blocks import KeyBlocks
-from ..lib.hardware import WARP_ROWS
+from ..lib.hardware import WARP_ROWS, WARPGROUP_ROWS
 from ..lib.integers import at_least, at_most, divide
 from ..lib.softmax import own_rows
 from ..serving import chain, loaders, roles, schedule
@@ -101,6 +101,7 @@ class VariantBlocks(KeyBlocks):
     plan: Plan
     ranged: KeyBlocks
     item: Item
+    warp: Int32  # among the consumers' warps
     lists: Lists | None
     functions: Functions
     corners: dict[str, Int32]  # the tile's first and last head and query
@@ -129,7 +130,14 @@ class VariantBlocks(KeyBlocks):
         self.ranged.hide(scores, first_key)
 
     def sees_only_half(self, block: Int32) -> Boolean:
-        return self.ranged.sees_only_half(block)
+        if self.lists is None:
+            return self.ranged.sees_only_half(block)
+        plan, entry = self.plan, self.lists.entry(self.item.origin + block)
+        key, top = first_key(plan, self.item, entry), (self.warp >> 2) * WARPGROUP_ROWS
+        first, last = (divide(row, plan.group)[0] for row in (top, top + (WARPGROUP_ROWS - 1)))
+        corners = {"q": self.corners["q"] + first, "q_last": self.corners["q"] + last}
+        corners |= {"k": key + plan.tile_n // 2, "k_last": key + (plan.tile_n - 1)}
+        return (entry & 1 == 1) & ~self.functions.may_hold(plan.mask, **self.corners | corners)
 
     def apply(self, scores: cute.Tensor, block: Int32) -> None:
         plan, key = self.plan, self.first_key(block)
@@ -158,7 +166,8 @@ class Consumer(roles.Consumer):
         ranged = super().key_blocks(item)
         q, h = item.query_start - self._starts[item.request], item.kv_head * plan.group
         corners = {"q": q, "q_last": q + item.queries - 1, "h": h, "h_last": h + (plan.group - 1)}
-        return VariantBlocks(plan, item.blocks, ranged, item, added.lists, functions, corners)
+        given = item, self.warp, added.lists, functions, corners
+        return VariantBlocks(plan, item.blocks, ranged, *given)
 
     @property
     def _starts(self) -> Any:

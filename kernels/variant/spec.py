@@ -5,13 +5,14 @@ from typing import Any
 
 from fa4opt.knobs import Config, Knob, Value
 from fa4opt.spec import MAIN, Labels, Launch
-from fa4opt.variants.program import SCORE, TRUE
+from fa4opt.variants.program import SCORE, TRUE, Program
 from fa4opt.variants.store import functions_name, program_named
 from fa4opt.workloads.attention import Attention
 
 from ..lib.hardware import WARP_THREADS, ceil_div
 from ..lib.planned import HELPERS, PlannedStage, plan_of
 from ..serving import spec as serving
+from . import defaults
 from .plan import SURVEY_WARPS, WARP_BLOCKS, Plan, SurveyPlan
 
 EMITTERS = (*HELPERS, "emitter.py")
@@ -65,6 +66,15 @@ class Survey(PlannedStage[SurveyPlan]):
         return Launch(grid=(ctas, 1, 1), block=(SURVEY_WARPS * WARP_THREADS, 1, 1), shared_bytes=0)
 
 
+def _reads_nothing(workload: Attention) -> bool:
+    """Only then can corners show that half a block is hidden."""
+    return "read" not in program_named(workload.variant).mask.inputs
+
+
+def kept_stages(workload: Attention) -> tuple[str, ...]:
+    return () if workload.as_run().ragged else ("survey",)
+
+
 def _blocks(workload: Attention, config: Config) -> Config:
     plan = SPEC.plan(workload, config)
     return {"queries": plan.tile_queries, "keys": plan.tile_n, "of_keys": False}
@@ -85,19 +95,14 @@ class Variant(serving.Serving):
         """A decoding step has no lists: it is bound by memory, and its keys must be cut up."""
         given = self.settings(workload, config)
         listed = given["tiled"] and is_masked(workload)
-        given["half_diagonal"] &= not listed
+        given["half_diagonal"] &= not listed or _reads_nothing(workload)
         return plan_of(
             Plan, workload, given | {"program": program_text(workload), "listed": listed}
         )
 
     def candidates(self, workload: Attention) -> Iterator[Config]:
-        """A tile of 192 rows straddles the blocks of a block mask, and would look each score up."""
-        has_blocks = workload.variant and program_named(workload.variant).block
-        chains = is_masked(workload) and workload.head_dim_v <= 128
-        for each in super().candidates(workload):
-            if each["tile_m"] != 192 or not has_blocks:
-                is_lazy_pair = each["tile_m"] == 128 and each.get("lazy_max") and each["overlap"]
-                yield each | {"chain_tiles": True} if chains and is_lazy_pair else each
+        program = program_named(workload.variant) if workload.variant else Program()
+        return defaults.candidates(workload, program)
 
     def problems(self, workload: Attention, config: Config) -> Iterator[str]:
         yield from variant_problems(workload)
@@ -111,11 +116,14 @@ class Variant(serving.Serving):
         return bool(workload.variant)
 
     def idle_knobs(self, plan: Any) -> dict[str, object]:
-        idle = dict.fromkeys(("half_diagonal", "l2_group_mb") if plan.listed else (), True)
+        idle = {"l2_group_mb": True, "half_diagonal": not plan.half_diagonal} if plan.listed else {}
         return super().idle_knobs(plan) | idle | {"sorted_waves": not plan.listed}
 
     def stages(self, workload: Attention, config: Config) -> tuple[str, ...]:
         return ("survey", MAIN) if self.plan(workload, config).listed else (MAIN,)
+
+    def kept_stages(self, workload: Attention) -> tuple[str, ...]:
+        return kept_stages(workload)
 
     def compile(self, parameters: dict[str, Any], options: str) -> Any:
         from .kernel import Variant

@@ -11,7 +11,7 @@ from fa4opt.workloads.attention import Attention
 
 from ..backward import spec as backward
 from ..backward.plan import TILE_KEYS
-from ..variant.spec import EMITTERS, Survey, is_masked, program_text, variant_problems
+from ..variant.spec import EMITTERS, Survey, is_masked, kept_stages, program_text, variant_problems
 from .plan import Plan, weighty_slope
 
 LABELS = backward.LABELS.but(symbol="attention_variant_backward", helpers=EMITTERS)
@@ -74,6 +74,9 @@ class VariantBackward(WithFunctions, backward.Backward):
     def stages(self, workload: Attention, config: Config) -> tuple[str, ...]:
         usual = super().stages(workload, config)
         return ("survey", *usual) if is_masked(workload) else usual
+
+    def kept_stages(self, workload: Attention) -> tuple[str, ...]:
+        return kept_stages(workload)
 
     def bind(
         self, function: Any, workload: Attention, config: Config, sms: int, **others: Any

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fa4opt.variants import files
+from fa4opt.variants.store import program_named
 from fa4opt.worker.peers import masks
 from fa4opt.worker.peers.modes import Call, Mode
 from fa4opt.workloads.attention import Attention
@@ -16,10 +17,13 @@ RECOMPILES = 256  # each variant, shape and back end is one
 def modes(workload: Attention) -> list[Mode]:
     masks.require_plain("FlexAttention", workload)
     build = f"PyTorch {torch.__version__}"
-    return [Mode(build, name, partial(_prepare, workload, name)) for name in ("TRITON", "FLASH")]
+    ways: dict[str, dict[str, Any]] = {name: {"BACKEND": name} for name in ("TRITON", "FLASH")}
+    if "read" in program_named(workload.variant).score.inputs:  # its loads take shared memory
+        ways["TRITON, 2 stages"] = ways["TRITON"] | {"num_stages": 2}
+    return [Mode(build, name, partial(_prepare, workload, each)) for name, each in ways.items()]
 
 
-def _prepare(workload: Attention, backend: str, problem: Any) -> Call:
+def _prepare(workload: Attention, options: dict[str, Any], problem: Any) -> Call:
     from torch._functorch import config
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -33,7 +37,7 @@ def _prepare(workload: Attention, backend: str, problem: Any) -> Call:
         score_mod=score_mod,
         block_mask=mask and masks.block_mask(workload, mask, mask_mod),
         enable_gqa=workload.group > 1,
-        kernel_options={"BACKEND": backend},
+        kernel_options=options,
     )
     if not workload.backward:
         return lambda *inputs: attend(*_turned(*inputs)).transpose(1, 2)
