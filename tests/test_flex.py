@@ -317,3 +317,14 @@ def test_a_bundle_has_both_passes_of_a_variant_with_or_without_a_block_mask(
         forward = choose_dense(replace(shape, lse=True), card)
         for choice in (forward, choose_backward(replace(shape, backward=True), card)):
             assert bundle.serving(choice, exactly=True)[0] == choice.config
+
+
+def test_every_tile_goes_out_once_and_the_short_ones_last():
+    call = import_from(Kernel.named("variant").folder, "call")
+    causal = torch.arange(32).expand(32, 32)
+    entries = (2 * causal).where(causal <= causal.T, call.ABSENT)[:, None].int()
+    found = call.Surveyed(entries, torch.zeros(2, 32, dtype=torch.int32))
+    order = call._in_order(found, 1, 16, sorted_tiles=40)[-1]
+    assert sorted(order.tolist()) == list(range(16 * 32))
+    assert order[:29].tolist() == list(range(511, 482, -1))
+    assert (order[-48:] % 32).tolist() == [2] * 16 + [1] * 16 + [0] * 16

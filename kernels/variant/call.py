@@ -16,17 +16,23 @@ from ..serving import call as serving
 from .lists import Lengths, Lister, Surveyed
 from .plan import ABSENT, Plan, SurveyPlan
 
+SHORT_SHARE = 8  # a short tile has at most one part in this many of the longest one's work
+
 
 def _in_order(found: Surveyed, requests: int, kv_heads: int, sorted_tiles: int) -> Any:
-    """Tiles go out head by head, so that L2 holds their keys. The last go by their work, longest
-    first, so that the SMs end together. They have the work of `sorted_tiles` of the longest."""
+    """Tiles go out head by head, so that L2 holds their keys. Short ones wait for the end, to fill
+    its gaps. The last go by their work, longest first, so that the SMs end together. They have
+    the work of `sorted_tiles` of the longest."""
     entries, counts = (
         found.entries.sort().values,
         (found.entries < ABSENT).sum(-1, dtype=torch.int32),
     )
     work = (counts + (found.owners[0, :, None] < requests)).expand(-1, kv_heads).T.flatten()
     most = work.max()
-    rank = torch.where(work.cumsum(0) > sorted_tiles * most.long(), most + 1, work)
+    is_short, room = work * SHORT_SHARE <= most, sorted_tiles * most.long()
+    is_short &= 2 * (work * is_short).cumsum(0) <= room
+    after = (work * is_short).sum() + (work * ~is_short).cumsum(0)
+    rank = work.where(is_short | (after <= room), most + 1)
     return entries, counts, found.owners, rank.argsort(stable=True).flip(0).int()
 
 

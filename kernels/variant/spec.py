@@ -18,7 +18,7 @@ from .plan import SURVEY_WARPS, WARP_BLOCKS, Plan, SurveyPlan
 EMITTERS = (*HELPERS, "emitter.py")
 SORTED_WAVES = Knob(
     name="sorted_waves",
-    values=(0, 1, 2, 4, 1000),
+    values=(0, 1, 1.5, 2, 4, 1000),
     plain=2,
     doc="Under a mask, the last tiles go out longest first. They have as much work as this many "
     "of the longest tile for each SM.",
@@ -132,7 +132,7 @@ class Variant(serving.Serving):
 
     def launch(self, workload: Attention, config: Config, sms: int) -> Launch:
         usual, waves = super().launch(workload, config, sms), (self.info.plain | config)
-        tiles = sms * int(waves["sorted_waves"])
+        tiles = round(sms * float(waves["sorted_waves"]))
         return usual.but(arguments=usual.arguments | {"sorted_tiles": tiles})
 
     def bind(
