@@ -1,4 +1,4 @@
-"""Serves tiny random models of unusual kinds in vLLM on our backend, each from its own bundle.
+"""Serves tiny random models of unusual kinds in vLLM on our backend, most from their own bundles.
 
 Each must be as near to Transformers in float32 as Transformers is in bf16, and far from the same
 model with a wrong mask. It needs an H100, and vLLM and fa4opt in one environment. Run it as
@@ -167,6 +167,10 @@ def requests_of(name: str) -> list[dict[str, Any]]:
     return requests
 
 
+def _without_alibi(_: Any, given: Any, named: dict[str, Any]) -> Any:
+    return given, named | {"alibi": 0 * named["alibi"]}
+
+
 def reference(model: Any, tokens: list[int], pixels: Any, wrong: bool) -> Any:
     """Log-probabilities, or an encoder's unit vectors. The wrong mask is only causal where the
     right one shows more, and else shows every key, or has no ALiBi."""
@@ -183,8 +187,8 @@ def reference(model: Any, tokens: list[int], pixels: Any, wrong: bool) -> Any:
         more = {"pixel_values": pixels.to(model.dtype), "token_type_ids": in_image * int(not wrong)}
     elif wrong and model.config.model_type == "bloom":
         model = copy.deepcopy(model)
-        slopes = model.transformer.build_alibi_tensor
-        model.transformer.build_alibi_tensor = lambda *given, **named: 0 * slopes(*given, **named)
+        for block in model.transformer.h:
+            block.register_forward_pre_hook(_without_alibi, with_kwargs=True)
     elif wrong:
         more = {"attention_mask": torch.ones_like(causal)}
     logits = model(given, use_cache=False, **more).logits[0, :-1]
