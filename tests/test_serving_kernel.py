@@ -85,6 +85,7 @@ def test_lengths_and_counts_are_not_compiled_in():
 
 def test_a_tuned_config_serves_only_batches_of_its_kind(tmp_path, monkeypatch):
     monkeypatch.setenv("FA4OPT_TUNED", str(tmp_path / "tuned.json"))
+    monkeypatch.setattr(tuned, "_shipped", tuple)
     config = SERVING.default(DECODE) | {"kv_stages": 3}
     blank = dict.fromkeys(("device", "identity", "toolchain", "time"), "")
     tuned.save(tuned.Tuned(kernel="serving", shape=DECODE.key, config=config, **blank))

@@ -51,12 +51,12 @@ def entries_of(run: Path) -> Iterator[Tuned]:
             entry = next(each for each in entries if each.id == found.entry)
             speedup, worst = round(found.whole.speedup, 4), min(found.parts)
             measured = Measured(speedup=speedup, worst=worst, batches=found.batches, run=run.name)
-        is_batch = isinstance(workload := parse_workload(shape), Batch)
+        batch = workload if isinstance(workload := parse_workload(shape), Batch) else None
         yield Tuned(
             kernel=settings.kernel,
             time=entry.time or now(),
-            for_class=class_name(workload) if is_batch else None,
-            lends=is_batch,
+            for_class=class_name(batch) if batch else None,
+            lends=bool(batch and not batch.window),  # the rule fits its blocks to a window's width
             measured=measured,
             kernel_digest=settings.kernel_digest,
             **entry.model_dump(include={"shape", "config", "identity"}),
