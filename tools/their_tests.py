@@ -71,7 +71,7 @@ def their_modules(flash: Path, engine: Path) -> dict[str, ModuleType]:
 
 
 def draw(test: Any, chance: random.Random, compiled: bool) -> dict[str, Any]:
-    case = {}
+    case: dict[str, Any] = {}
     for mark in test.pytestmark:
         if mark.name == "parametrize" and mark.args[0].startswith(NOT_COMPILED) != compiled:
             names, value = mark.args[0].split(","), chance.choice(list(mark.args[1]))

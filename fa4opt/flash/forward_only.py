@@ -43,7 +43,8 @@ def attend_as_fa3(call: Call, max_keys: Any = None) -> Results:
             out, lse = attend_at_any_head_size(call, max_keys)
     operands = call.q, call.k, call.v
     if torch.is_grad_enabled() and any(each.requires_grad for each in operands):
-        out, lse = (x if x is None else _NoGradient.apply(x, *operands) for x in (out, lse))
+        out = _NoGradient.apply(out, *operands)
+        lse = None if lse is None else _NoGradient.apply(lse, *operands)
     return out, lse
 
 

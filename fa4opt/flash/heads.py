@@ -19,7 +19,7 @@ def attend_at_any_head_size(call: Call, max_keys: Any = None) -> tuple[Tensor, T
         return attend(call, max_keys)
     Checker(call).check()  # before the zeros hide a mismatch
     given = given_tensors(call)
-    filled = {
+    filled: dict[str, Any] = {
         field: pad(tensor, (0, _missing(tensor, call.k)))
         for field, tensor in given.items()
         if field in FLOATING

@@ -24,7 +24,7 @@ def with_used_queries(call: Call, used: Any) -> Call:
         raise BadInput(f"`seqused_q` must be {requests} int32 lengths on {starts.device}")
     rests = (starts[:-1] + used.clamp(min=0).minimum(starts.diff())).where(starts[:-1] >= 0, -1)
     lengths = key_starts.diff() if call.key_lengths is None else call.key_lengths
-    given = given_tensors(call) | {
+    given: dict[str, Any] = given_tensors(call) | {
         "query_starts": torch.cat([_alternate(starts[:-1], rests), starts[-1:]]),
         "key_starts": torch.cat([_alternate(key_starts[:-1], key_starts[1:]), key_starts[-1:]]),
         "key_lengths": _alternate(lengths, torch.zeros_like(lengths)),
