@@ -132,7 +132,7 @@ def test_a_finding_whose_phase_the_launch_does_not_wait_for_falls_in_rank():
     assert found["store"].bound_pct == top.bound_pct and len(found) == 1 + len(rest)
 
 
-@pytest.mark.parametrize("shape", ["decode-small"])
+@pytest.mark.parametrize("shape", ["b8s8192", "decode-small"])
 def test_with_no_gpu_a_recording_is_replayed_and_drawn(inline_cli, shape):
     words = ("whatif", "--shape", shape, "--device", "recorded")
     report, screen = inline_cli.json(*words), inline_cli(*words).stdout
