@@ -71,10 +71,11 @@ def serve(options: argparse.Namespace, engines: check.Engines, work: Path) -> di
 def tuned_share(recording: Path, file: Path, own: Path) -> float:
     """The part of the recorded steps' time that gets one of the search's own configs."""
     kernel, saved = Kernel.here("serving"), tuned.entries_in(own)
+    device = saved[0].device if saved else None
     return sum(
         each.share
         for each in read_mix([], [recording]).coverage().covered
-        if tuned.choose(kernel, parse_workload(each.shape), saved[0].device, file)[1] in saved
+        if tuned.choose(kernel, parse_workload(each.shape), device, file)[1] in saved
     )
 
 
