@@ -6,6 +6,7 @@ import pytest
 
 from fa4opt.kernel import Kernel
 from fa4opt.ledger.classes import Confirmation
+from fa4opt.ledger.run import read_run
 from fa4opt.runtime import tuned
 from fa4opt.workloads import parse_workload
 from tests.conftest import EXPERIMENTS
@@ -14,7 +15,8 @@ from tools import retune
 
 @pytest.mark.parametrize("name", retune.KERNELS)
 def test_each_row_leaves_the_rule_only_for_a_confirmed_winner(name):
-    kernel, run = Kernel.named(name), EXPERIMENTS / "runs" / f"tables-{name}"
+    kernel, runs = Kernel.named(name), EXPERIMENTS.glob(f"runs/tables*-{name}")
+    run = max(runs, key=lambda each: read_run(each)[1][-1].time)
     made = {entry.shape: entry for entry in retune.entries_of(run)}
     for row in retune.rows_of(name):
         config, entry = tuned.choose(kernel, row)
