@@ -24,6 +24,7 @@ EVERY = dict.fromkeys(auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, "encoder")
 EVERY = dict.fromkeys(tiny_models.CAUSAL_TYPES, "causal") | EVERY
 EVERY |= dict.fromkeys(auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, "images")
 TYPES = [(EVERY[name], name) for name in sorted(EVERY)] if os.environ.get("ALL_MODELS") else SAMPLE
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_head_dim": 72}  # no other is served
 BEHIND = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
 
 
@@ -76,7 +77,7 @@ def outcomes():
 @torch.no_grad()
 def test_a_config_is_read_as_its_model_s_real_calls(kind, model_type, tmp_path, outcomes):
     try:
-        config = tiny_models.small_config(kind, model_type)
+        config = tiny_models.small_config(kind, model_type, **LATENT)
         config.to_json_file(tmp_path / "config.json", use_diff=False)
         real = real_calls(kind, config)
     except Exception as error:

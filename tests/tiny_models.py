@@ -108,6 +108,10 @@ SPECIAL = {
 }
 
 
+# In these uses, real tokens read the rows of padding, which no two attentions need fill alike.
+READ_THEIR_PADDING = {"recurrent_gemma": "left padding", "kolibri1_1": "padded prefill"}
+
+
 def small_settings(config_class):
     default = config_class()
     known = default.to_dict()
@@ -135,9 +139,12 @@ def from_config(kind, config, **options):
     return AUTO[kind].from_config(config, **options)
 
 
-def small_config(kind, model_type):
+def small_config(kind, model_type, **sizes):
+    """`sizes` take the place of those of the same name."""
     config_class = CONFIG_MAPPING[model_type]
     settings = small_settings(config_class)
+    for part in (settings, settings.get("text_config") or {}):
+        part |= {name: size for name, size in sizes.items() if name in part}
     if kind == "causal" and "is_decoder" in inspect.signature(config_class.__init__).parameters:
         settings["is_decoder"] = True
     config = config_class(**settings)
@@ -191,6 +198,7 @@ def uses(kind, model_type):
             :, 5:
         ]
         found["last logits"] = lambda model: model(**inputs, logits_to_keep=4)[0]
+    found.pop(READ_THEIR_PADDING.get(model_type), None)
     return found
 
 
@@ -235,7 +243,7 @@ def stand_in(monkeypatch):
         lse = scores.logsumexp(-1)
         lse = lse if sinks is None else lse.logaddexp(sinks[:, None])
         weights = (scores - lse[..., None].clamp(min=-1e20)).exp()
-        return torch.einsum("...hqk,...khd->...qhd", weights, v), lse
+        return torch.einsum("...hqk,...khd->...qhd", weights, v).contiguous(), lse
 
     def attention(q, k, v, *, causal, window=None, **rest):
         seen.append(q.shape)
