@@ -1,6 +1,8 @@
 """Plants faults in the kernels' source, and tests whether findings and diffs name their lines.
 
-python tools/source_faults.py record FOLDER [--only NAME ...]     # needs a GPU
+python tools/source_faults.py build FOLDER [--only NAME ...] [--jobs N]
+python tools/source_faults.py record FOLDER     # needs a GPU; traces the faults that are built
+python tools/source_faults.py score FOLDER      # writes experiments/source-faults.json
 """
 
 import argparse
@@ -28,6 +30,7 @@ from fa4opt.trace.probing import Subject, built_subject
 from fa4opt.trace.record import Options, record_subject
 from fa4opt.workloads import Workload, parse_workload
 from tools.source_fault_list import FAULTS, Fault
+from tools.source_fault_scores import report
 
 ROUNDS = 5
 AT_ONCE = 8  # faults that one process takes
@@ -113,6 +116,13 @@ def changed_lines(fault: Fault) -> dict[str, list[int]]:
 
 
 def main(verb: str, folder: Path, only: Sequence[str], jobs: int) -> None:
+    if verb == "score":
+        scores = report(folder)
+        (bundled("experiments") / "source-faults.json").write_bytes(
+            to_json(scores, indent=1) + b"\n"
+        )
+        print(to_json(scores["summary"], indent=1).decode())
+        return
     folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(jobs) as processes:
         started = []
@@ -128,8 +138,8 @@ def main(verb: str, folder: Path, only: Sequence[str], jobs: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("verb", choices=("build", "record"))
+    parser.add_argument("verb", choices=("build", "record", "score"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS))
-    parser.add_argument("--jobs", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="more than one disturb the timings")
     main(**vars(parser.parse_args()))
