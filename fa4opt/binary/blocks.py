@@ -34,7 +34,7 @@ def straight_runs(binary: Binary, offsets: Collection[int]) -> list[list[int]]:
 
 def with_counters(binary: Binary) -> tuple[Binary, dict[int, int]]:
     """The binary with a site in each run that matters, and the first offset of each site's run."""
-    code, waits = binary.code, dict(binary.waits)
+    code, waits, _ = binary.code, dict(binary.waits), binary.program  # that fills `surroundings`
     in_waits = set().union(*(wait.body for wait in waits.values() if not wait.problem))
     runs = straight_runs(binary, set().union(*binary.surroundings.values()) - in_waits)
     crowded = (zone.offsets for zone in binary.spare.crowded)

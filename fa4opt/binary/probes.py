@@ -30,7 +30,7 @@ class WaitProbe:
 
     def before(self) -> list[int]:
         stamp = op.read_clock(self.temporaries.stamps)
-        settled = settle(self.unsettled) if self.temporaries.borrowed else ()
+        settled = settle(self.unsettled) if self.unsettled else ()
         return [*settled, timed(stamp, 1, wait=self.registers_busy << self.scoreboard)]
 
     def after(self, named_barrier: bool) -> list[int]:

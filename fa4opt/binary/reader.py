@@ -43,6 +43,7 @@ class Binary:
         # The offsets of each stretch, by its ends and length. Reading `program` fills it.
         self.paths: dict[tuple[int, int, int], list[int]] = {}
         self.surroundings: dict[tuple[int, int, int], set[int]] = {}  # on any way between its ends
+        self.checked: set[int] = set()  # sites whose probes have been disassembled again
         self._opcodes = Counter(each.name for each in self.code.values())
         self.graph = flow.flow_graph(self.code)
         self.regions = flow.find_regions(self.code, self.graph, cubin.registers)

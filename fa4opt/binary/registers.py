@@ -4,14 +4,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from heapq import heappop, heappush
 from itertools import takewhile
+from operator import or_
 from typing import NamedTuple
 
 import networkx as nx
 
-from fa4opt.binary.encode import signalled
+from fa4opt.binary.encode import ALL_SCOREBOARDS, signalled, wait_mask
 from fa4opt.binary.flow import Code, Region, Wait, own_code, reach, subroutine
 from fa4opt.binary.sass import Usage
 from fa4opt.binary.work import is_product
@@ -19,6 +20,7 @@ from fa4opt.binary.work import is_product
 RESERVED = 2  # ptxas never allocates the top two registers of a cap
 UNIFORM = range(4, 63)  # nor UR0 to UR3; and nvdisasm charts none past UR62
 SCOREBOARDS = 6
+MOST_TRIED = 32  # dead registers at a wait, each of which takes a walk through the code
 HMMA_CYCLES = 64  # about twice what a warp's own product takes to give its result
 ENTRY_REGISTERS, EXIT_REGISTERS = 16, 8  # the entry and exit probes write to some below these
 # Instructions that wait in a queue before they read their operands.
@@ -63,6 +65,7 @@ class Spare:
         self._code, self._graph, self._regions = code, graph, regions
         self._usage, self._mind_queues = _across_calls(code, graph, usage), mind_queues
         self._used: dict[tuple[int, tuple[int, ...]], set[int]] = {}
+        self._guards: dict[tuple[int, int], int] = {}
         self._scoreboards: dict[tuple[int, tuple[int, ...]], int] = {}
         self._cursor, self.crowded = self._place_cursors()
 
@@ -131,6 +134,9 @@ class Spare:
         if self._mind_queues or wait.kind == "probe":
             in_flight |= set().union(*(self._unread[at] for at in wait.body))
         dead = allowed - in_flight - self._occupied(wait.body) - (unused if borrow else set())
+        if self._mind_queues and wait.kind != "probe":  # the best need no wait for a scoreboard
+            quiet = {each for each in sorted(dead)[:MOST_TRIED] if not self._guarding(wait, each)}
+            dead = quiet if _triples(quiet) else dead
         for at in run:
             if not _triples(still := dead - self._usage[at].occupied):
                 break
@@ -155,6 +161,40 @@ class Spare:
     @cached_property
     def _products(self) -> list[int]:
         return [at for at in self._usage if is_product(self._code[at])]
+
+    def guarding(self, wait: Wait, temporaries: Temporaries) -> int:
+        """A mask of the scoreboards that may still stand for these dead registers at a wait."""
+        if not self._mind_queues:
+            return ALL_SCOREBOARDS
+        held = (temporaries.stamps, temporaries.stamps + 1, temporaries.offset)
+        return reduce(or_, (self._guarding(wait, register) for register in held))
+
+    def _guarding(self, wait: Wait, register: int) -> int:
+        if (key := (wait.head, register)) not in self._guards:
+            self._guards[key] = self._walk_back(wait, register)
+        return self._guards[key]
+
+    def _walk_back(self, wait: Wait, register: int) -> int:
+        """To where the register was written, noting what has been awaited since."""
+        mask, seen = 0, set()
+        todo = [(at, ALL_SCOREBOARDS, False) for at in wait.body]
+        while todo:
+            at, unawaited, was_read = state = todo.pop()
+            if state in seen or at not in self._usage:
+                continue
+            seen.add(state)
+            each, usage = self._code[at], self._usage[at]
+            writes = register in usage.written
+            if register in usage.touched and not (writes and was_read):
+                boards = sum(1 << board for board in signalled(each.word))
+                if not boards and (each.name in _QUEUED or each.name == "CALL"):
+                    return ALL_SCOREBOARDS  # it relies on that of a later one in its queue
+                mask |= boards & unawaited
+            if not writes or each.guard:
+                was_read |= register in usage.touched and not writes and not each.guard
+                unawaited &= ~wait_mask(each.word)
+                todo += ((earlier, unawaited, was_read) for earlier in self._graph.pred[at])
+        return mask
 
     def dead_until(self, temporaries: Temporaries, run: Sequence[int]) -> int | None:
         """The last instruction of `run` up to which the kernel leaves these registers alone."""

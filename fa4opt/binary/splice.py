@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from fa4opt.binary import encode as op
 from fa4opt.binary import probes
 from fa4opt.binary.buffer import Layout
 from fa4opt.binary.cubin import Cubin
@@ -27,12 +26,11 @@ def splice(
     address: int,
     shift: int = 0,
     borrow: bool = False,
-    check: bool = True,
 ) -> Cubin:
     """Probe entry, exit and `sites`, for a buffer at `address`.
 
     `shift` moves the whole kernel by that many instructions, which alone can change its speed by
-    1%. `borrow` takes the path for kernels that have no register to spare. For `check`, see `Edit`.
+    1%. `borrow` takes the path for kernels that have no register to spare.
     """
     edit, cursor = Edit(binary.roomy, binary.code), _cursor(binary, 0)
     edit.prologue = probes.entry_probe(cursor, binary.target, layout, address) + padding(shift)
@@ -74,7 +72,9 @@ def splice(
             edit.at[at].before += probes.settle()  # a record's registers may be about to go
     for at, pairs in _exits(binary, 2):
         edit.at[at].if_taken += probes.exit_probe(_cursor(binary, at), binary.target, pairs)
-    return edit.apply(check)
+    made = edit.apply(check=not sites or not binary.checked.issuperset(sites))
+    binary.checked.update(sites)
+    return made
 
 
 def splice_ends(binary: Binary, layout: Layout, address: int, shift: int = 0) -> Cubin:
@@ -137,7 +137,7 @@ def _exits(binary: Binary, count: int) -> Iterator[tuple[int, list[int]]]:
 def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[WaitProbe]:
     # To wait for asynchronous copies would stop them from overlapping the loop.
     copies = copy_scoreboards(binary.code) | copy_scoreboards(binary.code, "UTMACMDFLUSH")
-    unsettled = op.ALL_SCOREBOARDS - sum(1 << board for board in copies)
+    of_copies = sum(1 << board for board in copies)
     for site, depth in _depths(binary, sites).items():
         wait = binary.waits[site]
         cursor, regions = _cursor(binary, wait.head), binary.roles.around(wait.head)
@@ -147,9 +147,9 @@ def _probes(binary: Binary, sites: Collection[int], borrow: bool) -> Iterator[Wa
         if cursor.address is not None:
             choices = choices[:1]  # all its stores read the one address
         choice, scoreboard = depth % len(choices), binary.spare.scoreboard(regions[0])
-        yield WaitProbe(
-            site, cursor, choices[choice], scoreboard, choice == 0, binary.target, unsettled
-        )
+        own = choices[choice]
+        unsettled = binary.spare.guarding(wait, own) & ~of_copies if own.borrowed else 0
+        yield WaitProbe(site, cursor, own, scoreboard, choice == 0, binary.target, unsettled)
 
 
 def _run_after(binary: Binary, site: int) -> list[int]:

@@ -21,7 +21,25 @@ def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
         yield [[site for site in usable if program.sites[site].name == labels.tile_wait]]
         return
     yield [usable]
-    costly, markers = [], set()
+    costly, markers = _costly_and_markers(program)
+    halves = [[costly[1::2], costly[0::2]]] if len(costly) > 1 else []
+    quarters = [[costly[n::4] for n in range(4)]] if len(costly) > MOST_SHARES else []
+    shares = [costly[n::MOST_SHARES] for n in range(min(len(costly), MOST_SHARES))]
+    for own, *others in halves + quarters + ([[[], *shares]] if costly else []):
+        first = [site for site in usable if site in own or site not in costly]
+        yield [first, *(sorted({*share, *markers}) for share in others)]
+
+
+def loop_ends(program: Program, labels: Labels) -> list[int]:
+    """The fewest probes that still show whole iterations, and the time outside them."""
+    _, markers = _costly_and_markers(program)
+    firsts = {loop.spine[0] for role in program.roles for loop in role.loops}
+    tiles = {site.id for site in program.sites.values() if site.name == labels.tile_wait}
+    return sorted((markers | firsts | tiles) & set(program.probeable)) if markers else []
+
+
+def _costly_and_markers(program: Program) -> tuple[list[int], set[int]]:
+    usable, costly, markers = program.probeable, [], set()
     for role, loop in _computing_loops(program):
         costly += [site for site in loop.spine[1:] if site in usable]
         ends = {stretch.end for stretch in role.stretches if stretch.start in loop.sites}
@@ -29,12 +47,7 @@ def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
         # A warpgroup that stands by goes round a loop of its own, which every launch must show.
         idle = (each.spine[0] for each in role.loops if role.stands_by(each))
         markers |= set(usable) & set(idle)
-    halves = [[costly[1::2], costly[0::2]]] if len(costly) > 1 else []
-    quarters = [[costly[n::4] for n in range(4)]] if len(costly) > MOST_SHARES else []
-    shares = [costly[n::MOST_SHARES] for n in range(min(len(costly), MOST_SHARES))]
-    for own, *others in halves + quarters + ([[[], *shares]] if costly else []):
-        first = [site for site in usable if site in own or site not in costly]
-        yield [first, *(sorted({*share, *markers}) for share in others)]
+    return costly, markers
 
 
 def weight(program: Program, plan: Plan) -> int:

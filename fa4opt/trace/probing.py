@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from fa4opt.binary.blocks import with_counters
 from fa4opt.binary.buffer import HEADER, RECORD_BYTES, Layout
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.program import ends_only
@@ -75,12 +76,19 @@ def _binary(cubin: Path, labels: str) -> Binary:
 def reading_ahead(
     kernel: Kernel, workload: Workload, config: Config
 ) -> Iterator[Callable[[], object]]:
-    """Reads that variant, if it is built, while a worker starts. Yields what waits for the end."""
+    """Reads and splices that variant, if it is built, while a worker starts.
+
+    Yields what waits for the end of that.
+    """
 
     def read() -> None:
         if artifact := cached_artifact(kernel, workload, config):
             binary = read_binary(artifact, kernel)
-            _ = binary.program, call_stacks(binary.cubin, binary.code)
+            with ThreadPoolExecutor(1) as lines:
+                lines.submit(call_stacks, binary.cubin, binary.code)
+                counting, firsts = with_counters(binary)
+                layout = Layout(grid=(1, 1, 1), block=binary.cubin.block or (32, 1, 1))
+                splice(counting, [*binary.program.probeable, *firsts], layout, 0)
 
     with ThreadPoolExecutor(1) as thread:
         yield thread.submit(read).exception  # whoever reads it again is told what went wrong
@@ -149,7 +157,6 @@ class Probing:
     def __init__(self, subject: Subject, folder: Path, borrow: bool = False) -> None:
         self.subject, self.gpu, self.binary = subject, subject.gpu, subject.binary
         self._borrow, self._folder = borrow, folder
-        self._checked: frozenset[int] = frozenset()  # sites whose probes were disassembled again
         self.ends_only = False  # probe entry and exit, and no wait
         self._drop_capsule = False  # see `Cubin.without_capsule`
         self.tested: SelfTest | None = None
@@ -196,9 +203,7 @@ class Probing:
         if self.ends_only:
             cubin = splice_ends(self.binary, self.layout, self.address, shift)
         else:
-            place, new = (self.layout, self.address, shift), not self._checked.issuperset(sites)
-            cubin = splice(self.binary, sites, *place, self._borrow, check=new or not sites)
-            self._checked = self._checked.union(sites)
+            cubin = splice(self.binary, sites, self.layout, self.address, shift, self._borrow)
         if self._drop_capsule:
             cubin = cubin.without_capsule() or cubin
         (path := self._folder / f"{next(_serial)}.cubin").write_bytes(cubin.data)

@@ -3,7 +3,9 @@
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product, zip_longest
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from fa4opt.trace.census import as_run, take_census
 from fa4opt.trace.file import MAX_EVENTS
 from fa4opt.trace.model import Call, Level, Trace
 from fa4opt.trace.physics import is_streaming
-from fa4opt.trace.plan import Plan, plans, weight
+from fa4opt.trace.plan import Plan, loop_ends, plans, weight
 from fa4opt.trace.probing import Probed, Probing, Subject, built_subject
 from fa4opt.trace.variant_lines import with_variant_lines
 from fa4opt.trace.whatif import Effort, measure
@@ -30,6 +32,7 @@ CHOOSING_ROUNDS = 3
 CHOOSING_MARGIN = 0.85
 ALIGNMENT_PCT = 1  # about the most that another alignment can save
 GRID_OVERHEAD_PCT = 0.3
+FAR_OVER = 1.5  # times the limit, at which a kernel with no spec keeps few of its probes
 
 
 @dataclass(frozen=True)
@@ -117,13 +120,8 @@ def record_subject(
             say("counting records")
         probing.size_buffer(sites, options.buffer_bytes)
         say("timing the probes")
-        launches, overheads = _timed_launches(probing, choices, options)
-        say("recording")
-        recordings, traces = [probing.run(launch) for launch in launches], []
+        traces = _timed_traces(probing, choices, options, say)
         counts = take_census(probing) if options.listing and options.level == "roles" else {}
-    for launch, recording, cost in zip_longest(launches, recordings, overheads):
-        trace = probing.trace(launch, recording, options.level, options.max_events // len(launches))
-        traces.append(trace.with_cost(cost, cost.ms) if cost else trace)
     trace = replace(traces[0], later=tuple(traces[1:]))
     if options.listing:
         trace = _with_listing(trace, subject, counts)
@@ -139,18 +137,40 @@ def _with_listing(trace: Trace, subject: Subject, counts: Counts) -> Trace:
     return replace(first, later=tuple(later), listing=with_variant_lines(listing, subject.workload))
 
 
-def _timed_launches(
-    probing: Probing, choices: list[Plan], options: Options
-) -> tuple[list[Probed], list[Comparison]]:
+def _timed_traces(
+    probing: Probing, choices: list[Plan], options: Options, say: Callable[[str], None]
+) -> list[Trace]:
     """The short timings that choose a plan may flatter it. Then the lightest takes its place."""
     limit = GRID_OVERHEAD_PCT if options.level == "grid" else options.max_overhead_pct
-    launches = _lightest_needed(probing, choices, options.alignments, limit * CHOOSING_MARGIN)
-    overheads = _overheads(probing.subject, launches, options.rounds)
-    too_costly = any(each.gain_pct > limit for each in overheads)
-    if too_costly and options.alignments > 1 and len(launches) < len(choices[-1]):
-        launches, _ = _align(probing, choices[-1], options.alignments, limit * CHOOSING_MARGIN)
-        overheads = _overheads(probing.subject, launches, options.rounds)
-    return launches, overheads
+    aim, binary = limit * CHOOSING_MARGIN, probing.binary
+    launches = _lightest_needed(probing, choices, options.alignments, aim)
+    traces = _recorded(probing, launches, options, say)
+
+    def costs_over(most: float) -> bool:
+        return options.alignments > 1 and any(t.header.fidelity.overhead_pct > most for t in traces)
+
+    def again(plan: Plan) -> list[Trace]:
+        return _recorded(probing, _align(probing, plan, options.alignments, aim)[0], options, say)
+
+    if costs_over(limit) and len(launches) < len(choices[-1]):
+        traces = again(choices[-1])
+    if costs_over(FAR_OVER * limit) and probing.subject.foreign and options.level == "roles":
+        traces = again([ends]) if (ends := loop_ends(binary.program, binary.labels)) else traces
+    return traces
+
+
+def _recorded(
+    probing: Probing, launches: Sequence[Probed], options: Options, say: Callable[[str], None]
+) -> list[Trace]:
+    """The recordings are decoded while their probes' cost is timed."""
+    say("recording")
+    recordings, most = [*map(probing.run, launches)], options.max_events // len(launches)
+    with ThreadPoolExecutor(1) as thread:
+        decode = partial(probing.trace, level=options.level, max_events=most)
+        traces = thread.map(decode, launches, recordings)
+        costs = _overheads(probing.subject, launches, options.rounds)
+        pairs = zip_longest(traces, costs)
+        return [trace.with_cost(cost, cost.ms) if cost else trace for trace, cost in pairs]
 
 
 def _lightest_needed(

@@ -95,6 +95,8 @@ def _warnings(trace: Trace) -> Iterator[str]:
             yield f"The {stage} stage has no trace: {reason}"
     if header.fidelity.recorded_ctas < ctas:
         yield f"Waits and tiles come from {header.fidelity.recorded_ctas:,} of {ctas:,} CTAs."
+    if header.level == "roles" and (spared := set(header.program.probeable) - trace.probed):
+        yield f"To keep the probes' cost down, {len(spared)} waits have none, and count as work."
     for role in header.program.roles:
         for reason in dict.fromkeys(site.unprobed for site in role.waits if site.unprobed):
             first, *others = (site for site in role.waits if site.unprobed == reason)
