@@ -141,7 +141,7 @@ FAULTS = {
         ahead_of(CONSUMER, "self.turn.take()\n        if plan.makes_dv:", "self.ds.wait()"),
     ),
     "backward-slow-exp": on(
-        BACKWARD, swap(SCORES, "ptx.exp2(ptx.fma(scores[i]", f"{SLOW_EXP}ptx.fma(scores[i]")
+        BACKWARD, swap(SCORES, "ptx.exp2(self._exponent(", f"{SLOW_EXP}self._exponent(")
     ),
     "backward-drained": on(
         BACKWARD, swap(CONSUMER, "wait_group(0 if plan.dp_first else 1)", "wait_group(0)")
