@@ -274,7 +274,7 @@ def test_the_walk_notices_hoppers_zero_register_on_blackwell(several, monkeypatc
 
 
 def test_a_pattern_must_pick_one_kernel(several):
-    assert Cubin.read(several, "_n.t$").kernel == "divide_not"
+    assert Cubin.read(several, "_n.t$").kernel == Cubin.read(several, "#2").kernel == "divide_not"
     for pattern, complaint in {
         None: "holds 3 kernels; pick one with -k REGEX: divide, divide_not, talk",
         "^div": "holds 2 kernels that match",

@@ -13,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import read_bytes
+from fa4opt.core.symbols import kernel_name
 
 MAX_BYTES = 64 * 2**20
 MAX_SECTIONS = 4096
@@ -22,6 +23,7 @@ _SIZED = 4  # the .nv.info format whose records have a payload
 _BLOCK_SIZE, _FRAME_SIZE, _REGISTER_COUNT, _JUMP_TABLES = 0x10, 0x11, 0x2F, 0x34
 _MOST_THREADS = 0x05
 _ENTRY = 0x10  # in a symbol's st_other: it is a kernel, and no device function
+_READABLE = 100  # characters of a symbol
 _LISTED_KERNELS = 12
 _CUDA_13_ABI = 8  # of the ELF container
 # Attributes that list code offsets: the size of one record, and where the offset is in it.
@@ -137,13 +139,20 @@ class Cubin:
             raise BadInput(f"{self.name} holds no kernel")
         if pattern in kernels:
             return str(pattern)
+        numbers = {kernel: f"#{n}" for n, kernel in enumerate(sorted(kernels), 1)}
+        if numbered := [kernel for kernel in kernels if numbers[kernel] == pattern]:
+            return numbered[0]
         try:
             matches = [kernel for kernel in kernels if re.search(pattern or "", kernel)]
         except re.error as error:
             raise BadInput(f"{pattern!r} is not a regular expression: {error}") from None
         if len(matches) == 1:
             return matches[0]
-        shown = sorted(matches or kernels)
+        # Instances of one template differ somewhere in hundreds of characters.
+        shown = [
+            f"'{numbers[each]}' ({kernel_name(each)})" if len(each) > _READABLE else each
+            for each in sorted(matches or kernels)
+        ]
         listing = ", ".join(shown[:_LISTED_KERNELS] + (["..."] if shown[_LISTED_KERNELS:] else []))
         if not matches:
             raise NoSuchKernel(f"no kernel of {self.name} matches {pattern!r}; it holds: {listing}")

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from fa4opt.binary.program import MERGE, other_side
 from fa4opt.binary.work import slowness
 from fa4opt.trace.executed import Executed, Op, Span, place_of
 from fa4opt.trace.findings import Kind, Loss
+from fa4opt.trace.lanes import OPEN_BARRIER_CYCLES
 from fa4opt.trace.sensitivity import SourcePlace
 from fa4opt.trace.signals import signals_of
 from fa4opt.trace.source import Part
@@ -27,7 +29,7 @@ def culprits(roles: Mapping[str, Executed], stakes: Stakes, backward: bool) -> I
         found = [loss for part in ran.parts for loss in search.slow_code(part)]
         if ran.computes and not stakes.memory_bound:
             found += (loss for part in ran.parts for loss in search.surplus(part, backward))
-            found += (*search.early_waits(), *search.late_signals())
+            found += (*search.early_waits(), *search.early_meetings(), *search.late_signals())
         best: dict[SourcePlace | None, Loss] = {}
         for loss in sorted(found, key=lambda each: -(each.likely or 0)):
             best.setdefault(loss.source, loss)
@@ -118,6 +120,31 @@ class _Search:
                 source = self._ran.place(wait.ops[0].offset)
                 yield self._loss(("order", "early wait"), evidence, source, shares, wait.key)
 
+    def early_meetings(self) -> Iterator[Loss]:
+        """Waits for what the role's other warps share, ahead of products of a warp's own data."""
+        lap = self._ran.parts["loop"]
+        for index, wait in enumerate(lap):
+            lost = wait.cycles - OPEN_BARRIER_CYCLES
+            if wait.kind.wait != "mbarrier" or not wait.ops or wait.kind.name.endswith(" slot"):
+                continue
+            arrivals = [
+                e.op for e in signals_of(wait, self._ran, self._roles) if e.ran is self._ran
+            ]
+            around = [op for span in lap[index + 1 :] + lap[:index] for op in span.ops]
+            since = [*takewhile(lambda op: "MMA" not in op.name, reversed(around))]
+            own = takewhile(_from_registers, (op for op in around if "MMA" in op.name))
+            products = sum("gsb0" in op.text for op in own)
+            if products and lost > 0 and any(op in since for op in arrivals):
+                evidence = (
+                    f"A {self._name} spends {wait.cycles:,.0f} cycles an iteration at "
+                    f"{wait.kind.name}, straight after its own arrival there. It could first issue "
+                    f"the next {'product' if products == 1 else f'{products} products'}, whose "
+                    "left side is in its own registers."
+                )
+                shares = self._stakes.of(self._ran, "loop", lost)
+                source = self._ran.place(wait.ops[0].offset)
+                yield self._loss(("order", "early wait"), evidence, source, shares, wait.key)
+
     def late_signals(self) -> Iterator[Loss]:
         """Slots and turns that are handed over long after the last product that needs them."""
         for waiter in self._roles.values():
@@ -153,6 +180,10 @@ def _joined(found: Sequence[Surplus]) -> Iterator[Surplus]:
         opcodes = sum((Counter(each.opcodes) for each in alike), Counter[str]())
         cycles = sum(each.cycles for each in alike)
         yield top._replace(opcodes=dict(opcodes.most_common()), cycles=cycles)
+
+
+def _from_registers(product: Op) -> bool:
+    return product.text.split(", ")[1].startswith("R")
 
 
 def _closing_branch(span: Span, op: Op) -> Op | None:

@@ -9,10 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 from statistics import fmean
+from typing import get_args
 
 from fa4opt.core.records import Record
 from fa4opt.knobs import Value
-from fa4opt.trace.findings import Suggestion
+from fa4opt.trace.findings import OfLines, Suggestion
 from fa4opt.trace.lanes import Lane, Step
 from fa4opt.trace.line_diff import LineChange, traced_lines
 from fa4opt.trace.model import Trace
@@ -148,9 +149,10 @@ def _work_ratio(a: Summary, b: Summary) -> float | None:
 
 
 def _moved(a: Summary, b: Summary) -> tuple[Moved, ...]:
-    """The largest move first. Only a stall's cause makes it another finding."""
+    """The largest move first. Of the kinds that a trace has once, a new cause is no new finding."""
+    several = ("stall", "waves", *get_args(OfLines))
     mine, theirs = (
-        {(f.kind, f.cause if f.kind in ("stall", "waves") else ""): f for f in each.findings}
+        {(f.kind, f.cause if f.kind in several else ""): f for f in reversed(each.findings)}
         for each in (a, b)
     )
     moved = []

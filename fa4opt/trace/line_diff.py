@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from itertools import pairwise
+from pathlib import PurePath
 from typing import NamedTuple
 
 from fa4opt.binary.inspection import RoleReport
@@ -142,8 +143,11 @@ def _aligned(a: Listing, b: Listing) -> tuple[dict[Line, Line], set[Line], set[L
     """
     renamed: dict[Line, Line] = {}
     edited: tuple[set[Line], set[Line]] = set(), set()
-    for file in {line.file for line in a.lines} & {line.file for line in b.lines}:
-        old, new = ({e.number: e for e in side.lines if e.file == file} for side in (a, b))
+    for files in _same_files(a, b):
+        old, new = (
+            {each.number: each for each in side.lines if each.file == file}
+            for side, file in zip((a, b), files, strict=True)
+        )
         pairs = [(0, 0), *_unchanged(old, new)]
         renamed |= {old[x]: new[y] for x, y in pairs[1:]}
         last = pairs[-1][0] + (beyond := max(*old, *new) + 1), pairs[-1][1] + beyond
@@ -157,6 +161,16 @@ def _aligned(a: Listing, b: Listing) -> tuple[dict[Line, Line], set[Line], set[L
             edited[0].update(gone)
             edited[1].update(come)
     return renamed, *edited
+
+
+def _same_files(a: Listing, b: Listing) -> Iterator[tuple[str, str]]:
+    """A file's name may hold its folder's on one side only, and a copy's folder has another."""
+    mine, theirs = ({line.file for line in side.lines} for side in (a, b))
+    yield from ((file, file) for file in mine & theirs)
+    for file in mine - theirs:
+        namesakes = [each for each in theirs - mine if PurePath(each).name == PurePath(file).name]
+        if len(namesakes) == 1:
+            yield file, namesakes[0]
 
 
 def _unchanged(old: Mapping[int, Line], new: Mapping[int, Line]) -> Iterator[tuple[int, int]]:
