@@ -9,9 +9,12 @@ from source_fault_list import FAULTS
 
 from fa4opt.commands.showing import diff
 from fa4opt.core.paths import bundled
+from fa4opt.kernel import Kernel
 from fa4opt.trace.file import SUFFIX, load_trace
 from fa4opt.trace.line_diff import by_place
+from fa4opt.trace.probing import advise
 from fa4opt.trace.summary import summarize
+from fa4opt.workloads import parse_workload
 
 LEAST_PCT = 2  # a fault that costs less is listed, and not scored
 TOP, NEAR_LINES, FACTOR = 3, 5, 1.5
@@ -60,16 +63,21 @@ def source_row(name: str, folder: Path) -> Row:
 
 
 def knob_rows() -> list[Row]:
-    rows = []
+    """Each recording gets the advice of today's spec, as a new trace of its config would."""
+    rows, kernel = [], Kernel.named("hopper")
     for row in json.loads((bundled("experiments") / "faults.json").read_bytes())["faults"]:
-        summary = summarize(load_trace(bundled("traces") / "faults" / f"{row['fault']}{SUFFIX}"))
+        trace = load_trace(bundled("traces") / "faults" / f"{row['fault']}{SUFFIX}")
+        config = kernel.read_stored(trace.header.config)
+        advice = tuple(advise(kernel, parse_workload(row["shape"]), config))
+        suggestions = summarize(trace.with_header(advice=advice)).findings[0].suggestions
+        timed = (each.expected_pct for each in suggestions if each.change == row["change"])
         rows.append(
             {
                 "fault": row["fault"],
                 "shape": row["shape"],
-                "device": summary.device,
+                "device": trace.header.environment.device,
                 "measured_pct": row["timing"]["gain_pct"],
-                "predicted_pct": summary.findings[0].suggestions[0].expected_pct,
+                "predicted_pct": next(timed, None),
             }
         )
     return rows

@@ -1,7 +1,6 @@
 """Losses that one line of source causes, each with the gain to expect from putting it right."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
@@ -14,7 +13,7 @@ from fa4opt.trace.sensitivity import SourcePlace
 from fa4opt.trace.signals import signals_of
 from fa4opt.trace.source import Part
 from fa4opt.trace.stakes import Stakes
-from fa4opt.trace.surplus import Surplus, surplus
+from fa4opt.trace.surplus import surplus
 
 LEAST = 0.005  # of the launch, that a finding must be likely to win
 CONTENTION = 2  # beside other warps, code takes about this many times the compiler's count
@@ -24,16 +23,17 @@ _UNITS: dict[Part, str] = {"loop": "an iteration", "outside": "a tile outside th
 
 
 def culprits(roles: Mapping[str, Executed], stakes: Stakes, backward: bool) -> Iterator[Loss]:
+    found: list[Loss] = []
     for ran in roles.values():
         search = _Search(ran, roles, stakes)
-        found = [loss for part in ran.parts for loss in search.slow_code(part)]
+        found += (loss for part in ran.parts for loss in search.slow_code(part))
         if ran.computes and not stakes.memory_bound:
             found += (loss for part in ran.parts for loss in search.surplus(part, backward))
             found += (*search.early_waits(), *search.early_meetings(), *search.late_signals())
-        best: dict[SourcePlace | None, Loss] = {}
-        for loss in sorted(found, key=lambda each: -(each.likely or 0)):
-            best.setdefault(loss.source, loss)
-        yield from (loss for loss in best.values() if (loss.likely or 0) >= LEAST)
+    best: dict[SourcePlace | None, Loss] = {}
+    for loss in sorted(found, key=lambda each: -(each.likely or 0)):
+        best.setdefault(loss.source, loss)
+    return (loss for loss in best.values() if (loss.likely or 0) >= LEAST)
 
 
 class _Search:
@@ -52,11 +52,11 @@ class _Search:
         return Loss(*named, shares[0], evidence, source, shares[1], spans)
 
     def surplus(self, part: Part, backward: bool) -> Iterator[Loss]:
-        for each in _joined(list(surplus(self._ran, part, backward))):
+        for each in surplus(self._ran, part, backward):
             mix = ", ".join(f"{n:,.0f} {name}" for name, n in each.opcodes.items())
             evidence = (
                 f"In {_UNITS[part]}, a {self._name} runs {mix} beyond what plain attention needs. "
-                f"They hold their pipes for {each.cycles:,.0f} cycles."
+                f"They take {each.cycles:,.0f} cycles."
             )
             shares = self._stakes.of(self._ran, part, each.cycles)
             named: tuple[Kind, str] = "surplus", next(iter(each.opcodes))
@@ -167,19 +167,6 @@ class _Search:
                     cause = "late turn" if turn else "late release"
                     source = self._ran.place(signal.op.offset)
                     yield self._loss(("order", cause), evidence, source, shares, signal.span.key)
-
-
-def _joined(found: Sequence[Surplus]) -> Iterator[Surplus]:
-    """The compiler files some of a line's instructions under its neighbours. So a line takes in
-    those that have fewer of the same opcodes, in the same stretches."""
-    rest = sorted(found, key=lambda each: -each.cycles)
-    while rest:
-        top = rest[0]
-        alike = [e for e in rest if e.opcodes.keys() <= top.opcodes.keys() and e.keys & top.keys]
-        rest = [each for each in rest if each not in alike]
-        opcodes = sum((Counter(each.opcodes) for each in alike), Counter[str]())
-        cycles = sum(each.cycles for each in alike)
-        yield top._replace(opcodes=dict(opcodes.most_common()), cycles=cycles)
 
 
 def _from_registers(product: Op) -> bool:

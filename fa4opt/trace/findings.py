@@ -88,6 +88,9 @@ def ranked(losses: Iterable[Loss], advice: Sequence[Advice]) -> list[Finding]:
         for loss in losses
         if loss.share >= NEGLIGIBLE or loss.kind in ("pipe", "bandwidth")
     ]
+    # A stall that no knob answers says nothing more than a finding that blames its line.
+    blamed = {each.source for each in findings if each.expected_pct is not None}
+    findings = [f for f in findings if f.kind != "stall" or f.suggestions or f.source not in blamed]
     return sorted(findings, key=lambda finding: finding.rank)
 
 

@@ -133,14 +133,14 @@ def built_subject(
         kernel=runner.kernel.info.name,
         identity=runner.identity(workload, config),
         turned=changes(runner.kernel.info.plain, config),
-        advice=tuple(_advise(runner.kernel, workload, config)) if stage == MAIN else (),
+        advice=tuple(advise(runner.kernel, workload, config)) if stage == MAIN else (),
         stage=stage,
         deterministic=family_of(workload).deterministic(workload),
         sources=runner.kernel.sources,
     )
 
 
-def _advise(kernel: Kernel, workload: Workload, config: Config) -> Iterator[Advice]:
+def advise(kernel: Kernel, workload: Workload, config: Config) -> Iterator[Advice]:
     """The remedies that would change this config into one that can run."""
     for remedy in kernel.info.remedies:
         if any(config.get(name) in values for name, values in remedy.unless.items()):

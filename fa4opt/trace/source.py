@@ -99,10 +99,24 @@ class RoleCode:
     def line_to_change(self, offset: int) -> Line:
         """Waits, signals and products come from code that many callers share, so theirs is the
         role's own line. For any other instruction it is the innermost that is not a helper's."""
-        opcode = self._listing.instructions[offset].opcode
-        return (
-            self.own_line(offset) if _SHARED.match(opcode) else self._line(self._own_stack(offset))
-        )
+        opcode, stack = self._listing.instructions[offset].opcode, self._own_stack(offset)
+        if not _SHARED.match(opcode):
+            return self._line(stack)
+        depth = self._depth_of(stack, self._opened)
+        if opcode.startswith("SYNCS"):  # its own code goes on until it calls that of barriers
+            files = [self._listing.lines[n].file for n in stack]
+            depth = max(depth, [*files, self._barriers_file].index(self._barriers_file))
+        return self._line(stack[:depth])
+
+    def callers(self, offset: int) -> list[Line]:
+        """The lines that an instruction was reached through, from the innermost outward."""
+        return [self._listing.lines[n] for n in reversed(self._own_stack(offset))]
+
+    @cached_property
+    def _barriers_file(self) -> str:
+        """The one that most waits come from."""
+        files = Counter(self._line(self._own_stack(at)).file for at in self._listing.waits.values())
+        return max(files, key=files.__getitem__, default="")
 
     @cached_property
     def _opened(self) -> set[Stack]:

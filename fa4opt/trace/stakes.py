@@ -11,8 +11,9 @@ from fa4opt.trace.source import Part
 from fa4opt.trace.stream import Stream
 
 BEST_PACE = 1.01  # the best loops take this many times their tensor core's cycles
-# A card at its power limit lowers its clock as it gets busier. On an H100, this much is left.
-AFTER_CLOCK = 0.6
+# Once its tensor cores are this busy, a card is at its power limit and lowers its clock. On an
+# H200, its speed then grows with this power of their share.
+POWER_LIMIT, AFTER_CLOCK = 0.65, 0.5
 
 
 class Stakes:
@@ -21,6 +22,7 @@ class Stakes:
     def __init__(self, lanes: Sequence[Lane], grid: Grid, stream: Stream | None) -> None:
         self._workers = [lane for lane in lanes if lane.computes and lane.iterations]
         self._grid, self._stream = grid, stream
+        self._busy = physics.tensor_share(lanes, grid) or 0
         self.memory_bound = bool(stream and stream.memory_bound)
 
     def of(self, ran: Executed, part: Part, cycles: float) -> tuple[float, float]:
@@ -33,7 +35,7 @@ class Stakes:
             share = min(share, self._stream.excess_us / self._stream.total_us) if feeds else 0
             return share, share
         if part == "outside":
-            return (share, AFTER_CLOCK * share) if ran.computes else (0, 0)
+            return (share, self._in_time(share)) if ran.computes else (0, 0)
         if not ran.computes:
             cycles = min(cycles, self.starved()) if self._keeps_pace(ran) else 0
         length = physics.iteration_length(self._workers)
@@ -41,7 +43,13 @@ class Stakes:
         steady = self._grid.occupied_share * fmean(lane.steady_share for lane in self._workers)
         slack = max(0, length - needs.get("tensor", 0))
         likely = min(cycles, max(0, length - BEST_PACE * needs.get("tensor", 0)))
-        return steady * min(slack, 2 * cycles) / length, AFTER_CLOCK * steady * likely / length
+        return steady * min(slack, 2 * cycles) / length, self._in_time(steady * likely / length)
+
+    def _in_time(self, share: float) -> float:
+        """The share of the time that goes with that share of the cycles."""
+        faster = 1 / max(0.01, 1 - share)
+        freely = min(faster, max(1, POWER_LIMIT / self._busy)) if self._busy else faster
+        return float(1 - 1 / (freely * (faster / freely) ** AFTER_CLOCK))
 
     def at_the_end(self, cycles: float) -> tuple[float, float]:
         """Of cycles that only the last CTA spends."""

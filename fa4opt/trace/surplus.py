@@ -10,6 +10,7 @@ from fa4opt.trace.executed import Executed, Op
 from fa4opt.trace.source import Part
 
 FEWEST = 16  # instructions; fewer are bookkeeping, and no work on a fragment
+NEARLY_ALL = 0.8
 NARROW = "narrow "
 _MEMORY = ("LDS", "STS", "LDG", "STG")
 _NOT_ARITHMETIC = ("HGMMA", "QGMMA", "HMMA", "WARPGROUP", "SYNCS", "BAR", "LDSM", "STSM", *_MEMORY)
@@ -18,20 +19,23 @@ _NOT_ARITHMETIC = ("HGMMA", "QGMMA", "HMMA", "WARPGROUP", "SYNCS", "BAR", "LDSM"
 class Surplus(NamedTuple):
     line: Line
     opcodes: dict[str, float]  # in an iteration, or outside the loop in a tile
-    cycles: float  # for which they hold their pipes
+    cycles: float  # for which they hold their pipes; outside the loop, that they take
     keys: set[int]  # of the spans that run them
 
 
 def surplus(ran: Executed, part: Part, backward: bool) -> Iterator[Surplus]:
-    ops = [(op, span.key) for span in ran.parts[part] for op in span.ops]
+    ops = [(op, span) for span in ran.parts[part] for op in span.ops]
     if not (allowed := _needs(ran, [op for op, _ in ops], part, backward)):
         return
     lines: defaultdict[Line, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    spent: Counter[tuple[Line, str]] = Counter()
     keys = defaultdict(set)
-    for op, key in ops:
+    for op, span in ops:
         if name := _counted_as(op):
             lines[line := ran.code.line_to_change(op.offset)][name] += op.passes
-            keys[line].add(key)
+            if not span.kind.tensor:
+                spent.update({(line, name): span.cycles * op.issue / span.issue})
+            keys[line].add(span.key)
 
     def oddness(line: Line) -> float:
         return sum(max(0, n - allowed[name]) for name, n in lines[line].items())
@@ -42,12 +46,54 @@ def surplus(ran: Executed, part: Part, backward: bool) -> Iterator[Surplus]:
         more = {name: n - allowed[name] for name, n in lines[line].items()}
         allowed.update({name: -min(n, allowed[name]) for name, n in lines[line].items()})
         beyond[line] = {name: n for name, n in more.items() if n >= FEWEST / 2}
+    found = []
     for line, opcodes in beyond.items():
         if line.file and sum(opcodes.values()) >= FEWEST:
             # A multiply and an add stand in for an FFMA that is missing.
             fused = min(allowed["FFMA"], opcodes.get("FMUL", 0), opcodes.get("FADD", 0))
             cycles = sum(n * _cost(name) for name, n in opcodes.items()) - fused
-            yield Surplus(line, dict(Counter(opcodes).most_common()), cycles, keys[line])
+            if part == "outside":  # no product hides their latency there
+                measured = (
+                    spent[line, name] * n / lines[line][name] for name, n in opcodes.items()
+                )
+                cycles = max(cycles, sum(measured))
+            found.append(Surplus(line, dict(Counter(opcodes).most_common()), cycles, keys[line]))
+    yield from _by_call(_with_neighbours(found), ran, part)
+
+
+def _with_neighbours(found: Sequence[Surplus]) -> list[Surplus]:
+    """The compiler files some of a line's instructions under its neighbours. So a line takes in
+    those that have fewer of the same opcodes, in the same stretches."""
+    rest, joined = sorted(found, key=lambda each: -each.cycles), []
+    while rest:
+        top = rest[0]
+        alike = [e for e in rest if e.opcodes.keys() <= top.opcodes.keys() and e.keys & top.keys]
+        rest = [each for each in rest if each not in alike]
+        joined.append(_sum(top.line, alike))
+    return joined
+
+
+def _by_call(found: list[Surplus], ran: Executed, part: Part) -> Iterator[Surplus]:
+    """Where several lines make up nearly all of a call, it is the call that is not needed."""
+    sizes: Counter[Line] = Counter()
+    beneath: defaultdict[Line, Counter[Line]] = defaultdict(Counter)  # by the innermost line
+    for op in ran.ops(part):
+        for call in (callers := ran.code.callers(op.offset)):
+            sizes.update({call: op.passes})
+            beneath[call].update({callers[0]: op.passes})
+    for call in sorted(sizes, key=sizes.__getitem__):
+        own = [e for e in found if 2 * beneath[call][e.line] > sum(e.opcodes.values())]
+        counts = [sum(each.opcodes.values()) for each in own]
+        if own and NEARLY_ALL * sizes[call] <= sum(counts) > max(counts) / NEARLY_ALL:
+            found = [each for each in found if each not in own]
+            yield _sum(call, own)
+    yield from found
+
+
+def _sum(line: Line, parts: Sequence[Surplus]) -> Surplus:
+    opcodes = sum((Counter(each.opcodes) for each in parts), Counter[str]())
+    keys = {key for each in parts for key in each.keys}
+    return Surplus(line, dict(opcodes.most_common()), sum(each.cycles for each in parts), keys)
 
 
 def _needs(ran: Executed, ops: Sequence[Op], part: Part, backward: bool) -> Counter[str]:
@@ -75,7 +121,8 @@ def _counted_as(op: Op) -> str | None:
         return NARROW + op.name
     if op.name == "FMNMX" and not op.text.split(", ")[2].lstrip("-|").startswith("R"):
         return "clamp"  # against a constant, so it is no part of the search for a maximum
-    return None if op.name in _NOT_ARITHMETIC else op.name
+    uniform = op.name.startswith("U") or op.name == "R2UR"  # for the products' descriptors
+    return None if uniform or op.name in _NOT_ARITHMETIC else op.name
 
 
 def _cost(name: str) -> float:
