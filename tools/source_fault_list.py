@@ -130,9 +130,9 @@ FAULTS = {
     ),
     "serving-serial-merge": on(
         DECODE,
-        swap(MERGE, "const_expr(pieces == AT_ONCE[-1])", "const_expr(quads == 1)"),
-        swap(MERGE, "range(0, round.count, pieces,", "range(0, round.count, 1,"),
-        swap(MERGE, "index, done, pieces, round.count", "index, done, 1, round.count"),
+        swap(MERGE, "const_expr(pieces == AT_ONCE[-1])", "const_expr(each == 1)"),
+        swap(MERGE, "range(0, piece.pieces, pieces,", "range(0, piece.pieces, 1,"),
+        swap(MERGE, "index, done, pieces, piece.pieces", "index, done, 1, piece.pieces"),
     ),
     "serving-loader-fence": on(DECODE, behind(LOADERS, "self.channel.expect(size)", FENCE)),
     "backward-early-wait": on(
