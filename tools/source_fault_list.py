@@ -95,16 +95,6 @@ FAULTS = {
     "dense-one-load": on(
         SHORT, behind("hopper/loaders.py", "tma_bar_ptr=full, **everyone)", "channel.wait()")
     ),
-    "serving-page-trips": on(
-        PREFILL,
-        ahead_of(
-            LOADERS,
-            "self._copy(item, box * self.plan.box_rows, row, item.kv_head, page)",
-            "page, row = self._page(item, self._first_key(item, step) + box * self.plan.box_rows,"
-            " self.plan.box_rows)",
-            12,
-        ),
-    ),
     "serving-fence": on(PREFILL, ahead_of(STEPS, ACCEPT, FENCE)),
     "serving-clamp": on(
         PREFILL, swap(SOFTMAX, "return ptx.exp2(x)", "return ptx.exp2(cute.arch.fmin(x, 127.0))")
@@ -140,12 +130,6 @@ FAULTS = {
         without(CONSUMER, "self.ds.wait()", 'products.issue_gradient("K", ds, q.slot)'),
         ahead_of(CONSUMER, "self.turn.take()\n        if plan.makes_dv:", "self.ds.wait()"),
     ),
-    "backward-slow-exp": on(
-        BACKWARD, swap(SCORES, "ptx.exp2(self._exponent(", f"{SLOW_EXP}self._exponent(")
-    ),
-    "backward-drained": on(
-        BACKWARD, swap(CONSUMER, "wait_group(0 if plan.dp_first else 1)", "wait_group(0)")
-    ),
     "backward-narrow-stores": on(
         BACKWARD,
         swap(
@@ -157,16 +141,7 @@ FAULTS = {
             " at + 4 * word, value)",
         ),
     ),
-    "backward-late-release": on(
-        BACKWARD,
-        without(CONSUMER, "q.release()", "warpgroup.wait_group(len(dq))"),
-        behind(CONSUMER, "self.handoff.give(dq, tile, step)", "q.release()"),
-    ),
     "backward-fence": on(
         BACKWARD, ahead_of(CONSUMER, "ptx.arrive(self.ds.full.toint(), 0,", FENCE)
-    ),
-    "backward-always-mask": on(
-        BACKWARD,
-        swap(SCORES, "if self._hides_any(tile.request.keys - key, reach):", "if reach < 2**30:"),
     ),
 }

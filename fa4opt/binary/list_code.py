@@ -1,5 +1,6 @@
 """Makes a binary's `Listing`."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -9,12 +10,15 @@ from fa4opt.binary.blocks import straight_runs
 from fa4opt.binary.encode import INSTRUCTION
 from fa4opt.binary.listing import Block, Line, Listed, Listing, Route
 from fa4opt.binary.reader import Binary
-from fa4opt.binary.sass import Instruction, call_stacks
+from fa4opt.binary.sass import Instruction, Stack, call_stacks
 from fa4opt.core.errors import BadInput
 from fa4opt.core.records import read_bytes
 
 MAX_SOURCE_BYTES = 4 * 2**20
 MAX_LINE_CHARACTERS = 160
+LINES_ABOVE = 3
+_WAITS = re.compile(r"(wait|acquire)(?!_group)\w*\(")
+_PINNED = re.compile(r"SYNCS|BAR|MEMBAR|FENCE|WARPGROUP|UTMA|STS")
 
 # By the ends of a stretch and the first offset of a straight run: its passes for each visit.
 Counts = Mapping[tuple[int, int], Mapping[int, float]]
@@ -31,12 +35,13 @@ def list_code(
     detours = (block.offsets for each in blocks.values() for block in each)
     offsets = sorted({*waits.values()}.union(*paths.values(), *detours))
     stacks = call_stacks(binary.cubin, binary.code)
-    places = sorted({place for at in offsets for place in stacks.get(at, ())})
-    index = {place: number for number, place in enumerate(places)}
-    names = _short_names(dict.fromkeys(file for file, _ in places))
+    names = _short_names(sorted({file for at in offsets for file, _ in stacks.get(at, ())}))
     tops = Counter(stack[0][0] for stack in stacks.values() if stack)
     known = known_sources(names, max(tops, key=tops.__getitem__, default=""), sources)
     texts = {file: _numbered(known.get(file) or _read(file)) for file in names}
+    stacks |= _lost_waits(binary, stacks, texts)
+    places = sorted({place for at in offsets for place in stacks.get(at, ())})
+    index = {place: number for number, place in enumerate(places)}
     helpers = binary.labels.helpers
     lines = (Line(file=names[file], number=n, text=texts[file].get(n, "")) for file, n in places)
     routes = (
@@ -53,6 +58,33 @@ def list_code(
         waits=waits,
         helpers=(*helpers, *(n for n in names.values() if n.partition("/")[2] in helpers)),
     )
+
+
+def _lost_waits(
+    binary: Binary, stacks: Mapping[int, Stack], texts: Mapping[str, Mapping[int, str]]
+) -> dict[int, Stack]:
+    """ptxas may file a wait at an mbarrier under the line before it. Its own line is then one that
+    waits and has no code, just above the next instruction that cannot be moved past it."""
+
+    def waits(file: str, line: int) -> bool:
+        return bool(_WAITS.search(texts.get(file, {}).get(line, "")))
+
+    found, with_code = {}, {place for stack in stacks.values() for place in stack}
+    for at in (wait.blocker.offset for wait in binary.waits.values() if wait.kind == "mbarrier"):
+        if any(waits(*place) for place in stacks.get(at, ())):
+            continue
+        later = (e.offset for e in binary.code.values() if e.offset > at and _PINNED.match(e.name))
+        after = stacks.get(next(later, at), ())
+        above = (
+            (*after[:depth], (file, line - up))
+            for depth, (file, line) in reversed([*enumerate(after)])
+            if after[: depth + 1] != stacks.get(at, ())[: depth + 1]
+            for up in range(1, LINES_ABOVE + 1)
+            if waits(file, line - up) and (file, line - up) not in with_code
+        )
+        if stack := next(above, None):
+            found[at] = stack
+    return found
 
 
 def _blocks(

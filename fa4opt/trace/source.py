@@ -105,7 +105,7 @@ class RoleCode:
         depth = self._depth_of(stack, self._opened)
         if opcode.startswith("SYNCS"):  # its own code goes on until it calls that of barriers
             files = [self._listing.lines[n].file for n in stack]
-            depth = max(depth, [*files, self._barriers_file].index(self._barriers_file))
+            depth = [*files, self._barriers_file].index(self._barriers_file) or depth
         return self._line(stack[:depth])
 
     def callers(self, offset: int) -> list[Line]:

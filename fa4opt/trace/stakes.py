@@ -13,7 +13,7 @@ from fa4opt.trace.stream import Stream
 BEST_PACE = 1.01  # the best loops take this many times their tensor core's cycles
 # Once its tensor cores are this busy, a card is at its power limit and lowers its clock. On an
 # H200, its speed then grows with this power of their share.
-POWER_LIMIT, AFTER_CLOCK = 0.65, 0.5
+POWER_LIMIT, AFTER_CLOCK = 0.66, 0.55
 
 
 class Stakes:

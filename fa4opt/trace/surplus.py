@@ -19,7 +19,7 @@ _NOT_ARITHMETIC = ("HGMMA", "QGMMA", "HMMA", "WARPGROUP", "SYNCS", "BAR", "LDSM"
 class Surplus(NamedTuple):
     line: Line
     opcodes: dict[str, float]  # in an iteration, or outside the loop in a tile
-    cycles: float  # for which they hold their pipes; outside the loop, that they take
+    cycles: float  # that they take
     keys: set[int]  # of the spans that run them
 
 
@@ -52,11 +52,10 @@ def surplus(ran: Executed, part: Part, backward: bool) -> Iterator[Surplus]:
             # A multiply and an add stand in for an FFMA that is missing.
             fused = min(allowed["FFMA"], opcodes.get("FMUL", 0), opcodes.get("FADD", 0))
             cycles = sum(n * _cost(name) for name, n in opcodes.items()) - fused
-            if part == "outside":  # no product hides their latency there
-                measured = (
-                    spent[line, name] * n / lines[line][name] for name, n in opcodes.items()
-                )
-                cycles = max(cycles, sum(measured))
+            # Only the loop's arithmetic has other work to hide its latency, and no bank conflicts.
+            if part == "outside" or any(name.startswith(NARROW) for name in opcodes):
+                shares = (spent[line, name] * n / lines[line][name] for name, n in opcodes.items())
+                cycles = max(cycles, sum(shares))
             found.append(Surplus(line, dict(Counter(opcodes).most_common()), cycles, keys[line]))
     yield from _by_call(_with_neighbours(found), ran, part)
 
