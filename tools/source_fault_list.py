@@ -145,3 +145,47 @@ FAULTS = {
         BACKWARD, ahead_of(CONSUMER, "ptx.arrive(self.ds.full.toint(), 0,", FENCE)
     ),
 }
+
+CHAIN, SUMS = "hopper/chain.py", "backward/sums.py"
+# These were written once the analysis was fixed, and it has not been changed to suit them.
+HELD_OUT = {
+    "dense-rounded-sums": on(
+        DENSE, swap(SOFTMAX, "[w for i, w in", "[w.to(cute.BFloat16).to(Float32) for i, w in")
+    ),
+    "dense-tile-fence": on(SHORT, ahead_of(CHAIN, "self.await_output()", FENCE)),
+    "serving-polynomial": on(
+        PREFILL, swap(SOFTMAX, "return ptx.exp2(x)", "return polynomial_exp2(x, 3)")
+    ),
+    "serving-unused-maximum": on(
+        PREFILL,
+        behind(
+            STEPS,
+            "ptx.compute_first(*row_sums(weights))",
+            "ptx.compute_first(*(top * top for top in self.softmax.tops(scores)))",
+            12,
+        ),
+    ),
+    "backward-division": on(
+        BACKWARD,
+        swap(
+            SCORES,
+            "slopes[i] * (dp[i] - delta)",
+            "(dp[i] - delta) * cute.arch.rcp_approx(cute.arch.rcp_approx(slopes[i]))",
+        ),
+    ),
+    "backward-adder-nap": on(
+        BACKWARD,
+        ahead_of(
+            SUMS,
+            "self._tell(ALLOWED, consumer, count + 1)",
+            'ptx.run("nanosleep.u32 1500;")',
+            12,
+        ),
+    ),
+    "backward-late-turn": on(
+        BACKWARD,
+        without(CONSUMER, "self.turn.give()", "products.issue_dq(k.slot, self.ds.slot)"),
+        behind(CONSUMER, "self.handoff.give(dq, tile, step)", "self.turn.give()"),
+    ),
+}
+FAULTS |= {name: fault._replace(held_out=True) for name, fault in HELD_OUT.items()}
