@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import networkx as nx
 
-from fa4opt.binary.flow import Region, Wait, reach
+from fa4opt.binary.flow import Code, Region, Wait, reach
 from fa4opt.binary.program import Loop, Stretch
 
 
@@ -23,6 +23,22 @@ def innermost_loops(
     ] or innermost
     loops = (_with_spine(hops, sites) for sites in innermost)
     return tuple(sorted(filter(None, loops), key=lambda loop: loop.spine))
+
+
+def within_products(code: Code) -> set[int]:
+    """The code of loops that only multiply, inside a loop that has the softmax too. Each is one
+    product of that main loop, and too tight for probes, so its waits count as its work."""
+    if any(each.name == "SYNCS" for each in code.values()):  # their retries jump back as well
+        return set()
+    back = (e for e in code.values() if e.name == "BRA" and e.target and e.target < e.offset)
+    loops = [{at for at in code if (each.target or 0) <= at <= each.offset} for each in back]
+    attending = [loop for loop in loops if any(code[at].opcode == "MUFU.EX2" for at in loop)]
+    products = (
+        loop
+        for loop in loops
+        if loop not in attending and any(code[at].name == "HMMA" for at in loop)
+    )
+    return set().union(*(loop for loop in products if any(loop < main for main in attending)))
 
 
 def _sites_in_cycles(

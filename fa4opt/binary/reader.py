@@ -12,7 +12,7 @@ import networkx as nx
 from fa4opt.binary import flow, work
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.flow import Region, Wait, literal_offset
-from fa4opt.binary.loops import innermost_loops
+from fa4opt.binary.loops import innermost_loops, within_products
 from fa4opt.binary.marks import marks_at
 from fa4opt.binary.naming import guessed_labels, name_by_use
 from fa4opt.binary.program import ENTRY, EXIT, MAX_WAITS, MERGE, Program, Role, Site, Stretch
@@ -48,7 +48,8 @@ class Binary:
         self.graph = flow.flow_graph(self.code)
         self.regions = flow.find_regions(self.code, self.graph, cubin.registers)
         in_roles = set().union(*(region.offsets for region in self.regions))
-        waits = [wait for wait in flow.find_waits(self.code, self.graph) if wait.head in in_roles]
+        apart = in_roles - within_products(self.code)
+        waits = [wait for wait in flow.find_waits(self.code, self.graph) if wait.head in apart]
         for text in probes:
             usable = in_roles.difference(*(wait.body for wait in waits))
             waits += marks_at(text, cubin, self.code, usable)

@@ -69,9 +69,11 @@ def trace(
             likely = patched_config(source, copy, workload, start, settings)
             say("starting the GPU")
             with reading_ahead(copy, workload, likely) as wait, open_runner(copy, device) as runner:
-                wait()
                 card, original = runner.environment.device, source.for_arch(runner.kernel.arch)
                 config = patched_config(original, runner.kernel, workload, start, settings, card)
+                if runner.builder.has_built(runner.kernel, workload, config):
+                    runner.gpu.launch(runner.variant(workload, config), workload, 1)  # warms it up
+                wait()
                 made = record_trace(runner, workload, config, options, say)
                 if counters:
                     say("reading counters")

@@ -33,9 +33,10 @@ def plans(program: Program, labels: Labels, level: Level) -> Iterator[Plan]:
 def loop_ends(program: Program, labels: Labels) -> list[int]:
     """The fewest probes that still show whole iterations, and the time outside them."""
     _, markers = _costly_and_markers(program)
-    firsts = {loop.spine[0] for role in program.roles for loop in role.loops}
+    loops = [loop for role in program.roles for loop in role.loops]
+    firsts, inside = {loop.spine[0] for loop in loops}, {s for loop in loops for s in loop.sites}
     tiles = {site.id for site in program.sites.values() if site.name == labels.tile_wait}
-    return sorted((markers | firsts | tiles) & set(program.probeable)) if markers else []
+    return sorted((markers - inside | firsts | tiles) & set(program.probeable)) if markers else []
 
 
 def _costly_and_markers(program: Program) -> tuple[list[int], set[int]]:

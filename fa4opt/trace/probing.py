@@ -22,6 +22,7 @@ from fa4opt.build.artifact import Artifact
 from fa4opt.build.builder import cached_artifact
 from fa4opt.core.errors import BadInput, GpuLost, KernelFailed, RunFailed
 from fa4opt.core.records import now
+from fa4opt.core.stats import margin_of
 from fa4opt.device.gpu import Gpu
 from fa4opt.device.messages import Variant
 from fa4opt.device.runner import GpuRunner
@@ -84,7 +85,8 @@ def reading_ahead(
     def read() -> None:
         if artifact := cached_artifact(kernel, workload, config):
             binary = read_binary(artifact, kernel)
-            with ThreadPoolExecutor(1) as lines:
+            with ThreadPoolExecutor(2) as lines:
+                lines.submit(margin_of, (0, 1))  # which imports SciPy
                 lines.submit(call_stacks, binary.cubin, binary.code)
                 counting, firsts = with_counters(binary)
                 layout = Layout(grid=(1, 1, 1), block=binary.cubin.block or (32, 1, 1))

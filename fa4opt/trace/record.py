@@ -32,7 +32,7 @@ CHOOSING_ROUNDS = 3
 CHOOSING_MARGIN = 0.85
 ALIGNMENT_PCT = 1  # about the most that another alignment can save
 GRID_OVERHEAD_PCT = 0.3
-FAR_OVER = 1.5  # times the limit, at which a kernel with no spec keeps few of its probes
+FOREIGN_PCT = 3  # past this and past the limit, a kernel with no spec loses some of its probes
 
 
 @dataclass(frozen=True)
@@ -154,9 +154,12 @@ def _timed_traces(
 
     if costs_over(limit) and len(launches) < len(choices[-1]):
         traces = again(choices[-1])
-    if costs_over(FAR_OVER * limit) and probing.subject.foreign and options.level == "roles":
-        traces = again([ends]) if (ends := loop_ends(binary.program, binary.labels)) else traces
-    return traces
+    most = max(limit, FOREIGN_PCT)
+    if not (costs_over(most) and probing.subject.foreign and options.level == "roles"):
+        return traces
+    if traces[0].header.fidelity.overhead_pct <= most:
+        return [each for each in traces if each.header.fidelity.overhead_pct <= most]
+    return again([ends]) if (ends := loop_ends(binary.program, binary.labels)) else traces
 
 
 def _recorded(
