@@ -170,7 +170,7 @@ HELD_OUT = {
         swap(
             SCORES,
             "slopes[i] * (dp[i] - delta)",
-            "(dp[i] - delta) * cute.arch.rcp_approx(cute.arch.rcp_approx(slopes[i]))",
+            "(dp[i] - delta) * cute.arch.rcp_approx(ptx.exp2(-ptx.log2(slopes[i])))",
         ),
     ),
     "backward-adder-nap": on(
