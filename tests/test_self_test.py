@@ -105,6 +105,25 @@ def test_probes_that_cost_more_than_they_seemed_to_are_shared_out(monkeypatch, c
     assert bool(trace.later) == shared
 
 
+@pytest.mark.parametrize("first", [1.01, 1.04])
+def test_a_kernel_with_no_spec_keeps_only_the_launches_that_cost_little(monkeypatch, first):
+    def time(self, contenders, workload, rounds, regime="burst"):
+        costs = [1, first, 1.02, 1.04] if len(contenders) > 2 else [1, 1.02]
+        if regime == "short":
+            costs = [1.05 if each.cubin else 1 for each in contenders]
+        return Timings(
+            ms=[[costs[min(n, len(costs) - 1)]] * rounds for n in range(len(contenders))]
+        )
+
+    monkeypatch.setattr(ScriptedGpu, "time", time)
+    gpu = ScriptedGpu("hopper", [])
+    with noting_moves(), GpuRunner(gpu.kernel, gpu) as runner:
+        subject = built_subject(runner, gpu.workload, gpu.config)._replace(foreign=True)
+        trace = record_subject(subject, replace(QUICK, alignments=2))
+    assert trace.fidelity.overhead_pct == pytest.approx(2)
+    assert len(trace.launches) == (2 if first < 1.03 else 1)
+
+
 def test_a_kernel_with_no_spec_tests_its_probes_and_is_named_from_its_binary():
     gpu = ScriptedGpu("hopper", [])
     with noting_moves(), GpuRunner(gpu.kernel, gpu) as runner:

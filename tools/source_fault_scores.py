@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from source_fault_list import FAULTS
-
 from fa4opt.commands.showing import diff
 from fa4opt.core.paths import bundled
 from fa4opt.kernel import Kernel
@@ -15,6 +13,7 @@ from fa4opt.trace.line_diff import by_place
 from fa4opt.trace.probing import advise
 from fa4opt.trace.summary import summarize
 from fa4opt.workloads import parse_workload
+from tools.source_fault_list import FAULTS
 
 LEAST_PCT = 2  # a fault that costs less is listed, and not scored
 TOP, NEAR_LINES, FACTOR = 3, 5, 1.5

@@ -1,8 +1,8 @@
 """Plants faults in the kernels' source, and tests whether findings and diffs name their lines.
 
-python tools/source_faults.py build FOLDER [--only NAME ...] [--jobs N]
-python tools/source_faults.py record FOLDER     # needs a GPU; traces the faults that are built
-python tools/source_faults.py score FOLDER      # writes experiments/source-faults.json
+python -m tools.source_faults build FOLDER [--only NAME ...] [--jobs N]
+python -m tools.source_faults record FOLDER     # needs a GPU; traces the faults that are built
+python -m tools.source_faults score FOLDER      # writes experiments/source-faults.json
 """
 
 import argparse

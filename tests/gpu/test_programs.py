@@ -61,3 +61,13 @@ def test_a_launch_in_a_graph_is_traced_from_expandable_segments(tmp_path, monkey
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     fidelity = traced(tmp_path, GRAPH, Choice("sdpa|fmha|flash", limit=1, in_graphs=True)).fidelity
     assert fidelity.in_graph and fidelity.bit_identical
+
+
+def test_the_bytes_of_a_kernel_that_streams_are_counted_and_bound_its_findings(tmp_path):
+    command = [sys.executable, "-c", f"{SETUP}a.repeat(4, 2).softmax(-1)\ntorch.cuda.synchronize()"]
+    choice, output = Choice("[sS]oft[mM]ax", limit=1), tmp_path / "t.fa4trace"
+    found = trace_launches(command, choice=choice, output=output, options=QUICK)
+    if (size := found.traces[0].header.dram_bytes) is None:
+        pytest.skip("Nsight Compute cannot count here")
+    assert size == pytest.approx(2 * 8 * 4096**2 * 2, rel=0.1)
+    assert ("bandwidth", "memory") in {(e.kind, e.cause) for e in found.kernels[0].findings}
