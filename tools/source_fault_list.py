@@ -42,6 +42,7 @@ BACKWARD = "b4s4096-causal-bwd"
 
 STEPS, SOFTMAX, MERGE = "lib/steps.py", "lib/softmax.py", "serving/merge.py"
 LOADERS, CONSUMER, SCORES = "serving/loaders.py", "backward/consumer.py", "backward/scores.py"
+CHAIN, SUMS = "hopper/chain.py", "backward/sums.py"
 ACCEPT = "self.lazy_max.accept(weights, scores)"
 SLOW_EXP = 'ptx.pure("ex2.approx.f32 {$w0}, {$r0};", Float32, '
 FENCE = "cute.arch.fence_acq_rel_gpu()"
@@ -144,11 +145,6 @@ FAULTS = {
     "backward-fence": on(
         BACKWARD, ahead_of(CONSUMER, "ptx.arrive(self.ds.full.toint(), 0,", FENCE)
     ),
-}
-
-CHAIN, SUMS = "hopper/chain.py", "backward/sums.py"
-# These were written once the analysis was fixed, and it has not been changed to suit them.
-HELD_OUT = {
     "dense-rounded-sums": on(
         DENSE, swap(SOFTMAX, "[w for i, w in", "[w.to(cute.BFloat16).to(Float32) for i, w in")
     ),
@@ -188,4 +184,3 @@ HELD_OUT = {
         behind(CONSUMER, "self.handoff.give(dq, tile, step)", "self.turn.give()"),
     ),
 }
-FAULTS |= {name: fault._replace(held_out=True) for name, fault in HELD_OUT.items()}

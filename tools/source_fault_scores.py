@@ -35,11 +35,12 @@ def rank_of(places: Iterable[Any], lines: dict[str, list[int]]) -> int | None:
 
 
 def source_row(name: str, folder: Path) -> Row:
-    """The prediction is that of the finding that names the line, from the faulty trace alone."""
+    """The prediction is that of the first finding at the line to make one, from the faulty trace alone."""
     fault, facts = FAULTS[name], json.loads((folder / f"{name}.json").read_bytes())
     found, traces = diff(folder / f"{fault.shape}{SUFFIX}", folder / f"{name}{SUFFIX}")
     findings, changes = found.b.findings[:TOP], [each[0] for each in by_place(found.lines)[:TOP]]
     rank = rank_of((each.source for each in findings), facts["lines"])
+    gains = (e.expected_pct for e in findings if rank_of([e.source], facts["lines"]))
     told = {"kind", "cause", "bound_pct", "expected_pct", "source"}
     return {
         "fault": name,
@@ -51,7 +52,7 @@ def source_row(name: str, folder: Path) -> Row:
         "same_output": facts["same_output"],
         "measured_pct": facts["timing"]["gain_pct"],
         "interval_pct": (facts["timing"]["low_pct"], facts["timing"]["high_pct"]),
-        "predicted_pct": findings[rank - 1].expected_pct if rank else None,
+        "predicted_pct": next(filter(None, gains), None),
         "finding_rank": rank,
         "diff_rank": rank_of(changes, facts["lines"]),
         "findings": [each.model_dump(include=told) for each in findings],
@@ -96,7 +97,9 @@ def counts(rows: Sequence[Row]) -> Row:
 
 
 def report(folder: Path) -> Row:
-    rows = [source_row(name, folder) for name in FAULTS if (folder / f"{name}.json").exists()]
+    """Its subfolders count too. Each needs the sound kernels' traces beside its faults'."""
+    found = {path.stem: path.parent for path in sorted(folder.rglob("*.json"))}
+    rows = [source_row(name, found[name]) for name in FAULTS if name in found]
     scored, knobs = [row for row in rows if row["measured_pct"] >= LEAST_PCT], knob_rows()
     groups = {g: [r for r in scored if r["group"] == g] for g in ("dense", "serving", "backward")}
     groups |= {"held out": [row for row in scored if row["held_out"]], "all": scored}

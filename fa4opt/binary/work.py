@@ -40,7 +40,7 @@ _ACTIVITIES = (
 
 def issue_cycles(name: str) -> float:
     """For which an instruction holds its pipe."""
-    if name.startswith("MUFU"):
+    if name.startswith("MUFU") or name in ("F2F", "F2I", "I2F"):
         return _SPECIAL_CYCLES
     return _WORD_CYCLES if name in ("LDS", "STS", "LDG", "STG") else (_FMA | _ALU).get(name, 1)
 

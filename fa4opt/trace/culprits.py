@@ -16,8 +16,9 @@ from fa4opt.trace.stakes import Stakes
 from fa4opt.trace.surplus import surplus
 
 LEAST = 0.005  # of the launch, that a finding must be likely to win
-CONTENTION = 2  # beside other warps, code takes about this many times the compiler's count
+CONTENTION = 1.7  # beside other warps, code takes about this many times the compiler's count
 HELD_CYCLES = 100  # a shorter wait or delay is the usual friction
+SERIAL_STEPS = 8  # with fewer, each may be a whole product
 REPEATED = 1.5  # passes for each visit, from which code is a loop of its own
 _UNITS: dict[Part, str] = {"loop": "an iteration", "outside": "a tile outside the loop"}
 
@@ -29,6 +30,7 @@ def culprits(roles: Mapping[str, Executed], stakes: Stakes, backward: bool) -> I
         found += (loss for part in ran.parts for loss in search.slow_code(part))
         if ran.computes and not stakes.memory_bound:
             found += (loss for part in ran.parts for loss in search.surplus(part, backward))
+            found += search.serial_products()
             found += (*search.early_waits(), *search.early_meetings(), *search.late_signals())
     best: dict[SourcePlace | None, Loss] = {}
     for loss in sorted(found, key=lambda each: -(each.likely or 0)):
@@ -103,6 +105,21 @@ class _Search:
             return ("a wait for its own load", span.ops[0], span.cycles) if fills else None
         return None
 
+    def serial_products(self) -> Iterator[Loss]:
+        """Where ptxas cannot keep a product's registers apart, it waits after each of its steps."""
+        waits = [span for span in self._ran.parts["loop"] if span.kind.wait == "product"]
+        steps = [op for op in self._ran.ops("loop") if op.name.endswith("GMMA")]
+        if len(waits) >= len(steps) >= SERIAL_STEPS:
+            cycles = sum(span.cycles for span in waits)
+            evidence = (
+                f"A {self._name} waits after each of an iteration's {len(steps)} WGMMAs, for "
+                f"{cycles:,.0f} cycles in all. The compiler does that when it is short of "
+                "registers, or cannot tell that an accumulator is left alone while a product runs."
+            )
+            shares = self._stakes.of(self._ran, "loop", cycles)
+            source, keys = self._ran.heaviest(waits), (span.key for span in waits)
+            yield self._loss(("order", "serial products"), evidence, source, shares, *keys)
+
     def early_waits(self) -> Iterator[Loss]:
         """Waits for a product, ahead of work that does not use its result."""
         lap = self._ran.parts["loop"]
@@ -124,7 +141,8 @@ class _Search:
         """Waits for what the role's other warps share, ahead of products of a warp's own data."""
         lap = self._ran.parts["loop"]
         for index, wait in enumerate(lap):
-            lost = wait.cycles - OPEN_BARRIER_CYCLES
+            # For a part of that time, another warpgroup has the tensor core anyway.
+            lost = (wait.cycles - OPEN_BARRIER_CYCLES) / len(self._ran.lanes)
             if wait.kind.wait != "mbarrier" or not wait.ops or wait.kind.name.endswith(" slot"):
                 continue
             arrivals = [

@@ -114,8 +114,10 @@ class RoleCode:
 
     @cached_property
     def _barriers_file(self) -> str:
-        """The one that most waits come from."""
-        files = Counter(self._line(self._own_stack(at)).file for at in self._listing.waits.values())
+        """The one that most waits at mbarriers come from."""
+        listed = self._listing.instructions
+        waits = (at for at in self._listing.waits.values() if listed[at].name == "SYNCS")
+        files = Counter(self._line(self._own_stack(at)).file for at in waits)
         return max(files, key=files.__getitem__, default="")
 
     @cached_property

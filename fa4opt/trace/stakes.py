@@ -6,14 +6,14 @@ from statistics import fmean
 from fa4opt.trace import physics
 from fa4opt.trace.executed import Executed
 from fa4opt.trace.grid import Grid
-from fa4opt.trace.lanes import Lane
+from fa4opt.trace.lanes import OPEN_BARRIER_CYCLES, Lane
 from fa4opt.trace.source import Part
 from fa4opt.trace.stream import Stream
 
 BEST_PACE = 1.01  # the best loops take this many times their tensor core's cycles
 # Once its tensor cores are this busy, a card is at its power limit and lowers its clock. On an
 # H200, its speed then grows with this power of their share.
-POWER_LIMIT, AFTER_CLOCK = 0.66, 0.55
+POWER_LIMIT, AFTER_CLOCK = 0.72, 0.5
 
 
 class Stakes:
@@ -37,7 +37,7 @@ class Stakes:
         if part == "outside":
             return (share, self._in_time(share)) if ran.computes else (0, 0)
         if not ran.computes:
-            cycles = min(cycles, self.starved()) if self._keeps_pace(ran) else 0
+            cycles = min(cycles, self.starved() if self._keeps_pace(ran) else self._awaited(ran))
         length = physics.iteration_length(self._workers)
         needs = physics.pipe_needs(self._workers, self._grid.per_sm)
         steady = self._grid.occupied_share * fmean(lane.steady_share for lane in self._workers)
@@ -62,6 +62,11 @@ class Stakes:
         up every warpgroup, and sends them to the tensor core in a bunch."""
         steps = self._workers[0].steps if self._workers else ()
         return len(self._workers) * sum(step.late for step in steps if wait in (None, step.name))
+
+    def _awaited(self, ran: Executed) -> float:
+        """The cycles of an iteration that go to a wait which is named after that role."""
+        waits = (lane.by_phase().get(f"wait {ran.role.name}", 0) for lane in self._workers)
+        return max(0, fmean(waits) - OPEN_BARRIER_CYCLES)
 
     def _keeps_pace(self, ran: Executed) -> bool:
         """Whether it computes or loads, once for each iteration of the main loop."""

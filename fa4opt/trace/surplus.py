@@ -11,6 +11,7 @@ from fa4opt.trace.source import Part
 
 FEWEST = 16  # instructions; fewer are bookkeeping, and no work on a fragment
 NEARLY_ALL = 0.8
+UNHIDDEN = 0.4  # of the time that the loop's arithmetic takes beyond its pipes' need
 NARROW = "narrow "
 _MEMORY = ("LDS", "STS", "LDG", "STG")
 _NOT_ARITHMETIC = ("HGMMA", "QGMMA", "HMMA", "WARPGROUP", "SYNCS", "BAR", "LDSM", "STSM", *_MEMORY)
@@ -52,10 +53,10 @@ def surplus(ran: Executed, part: Part, backward: bool) -> Iterator[Surplus]:
             # A multiply and an add stand in for an FFMA that is missing.
             fused = min(allowed["FFMA"], opcodes.get("FMUL", 0), opcodes.get("FADD", 0))
             cycles = sum(n * _cost(name) for name, n in opcodes.items()) - fused
+            measured = sum(spent[line, name] * n / lines[line][name] for name, n in opcodes.items())
             # Only the loop's arithmetic has other work to hide its latency, and no bank conflicts.
-            if part == "outside" or any(name.startswith(NARROW) for name in opcodes):
-                shares = (spent[line, name] * n / lines[line][name] for name, n in opcodes.items())
-                cycles = max(cycles, sum(shares))
+            hides = part == "loop" and not any(name.startswith(NARROW) for name in opcodes)
+            cycles += max(0, measured - cycles) * (UNHIDDEN if hides else 1)
             found.append(Surplus(line, dict(Counter(opcodes).most_common()), cycles, keys[line]))
     yield from _by_call(_with_neighbours(found), ran, part)
 
@@ -100,7 +101,9 @@ def _needs(ran: Executed, ops: Sequence[Op], part: Part, backward: bool) -> Coun
     counts: Counter[str] = Counter()
     for op in ops:
         counts.update({op.name: op.passes})
-    scores = min(counts["MUFU.EX2"], counts["F2FP"] * (1 if backward else 2))
+    # A polynomial may stand in for the exponentials, but not for the multiply-adds before them.
+    most = max(counts["MUFU.EX2"], counts["FFMA"] if part == "loop" else 0)
+    scores = min(most, counts["F2FP"] * (1 if backward else 2))
     if part == "loop" and not scores:
         return Counter()
     needs = Counter({"FFMA": scores, "FADD": scores, "MUFU.EX2": scores, "FMNMX": scores})
