@@ -184,3 +184,43 @@ FAULTS = {
         behind(CONSUMER, "self.handoff.give(dq, tile, step)", "self.turn.give()"),
     ),
 }
+
+# These were written once the analysis was fixed, and it has not been changed to suit them.
+HELD_OUT = {
+    "dense-guarded-exp": on(
+        DENSE,
+        swap(
+            SOFTMAX, "return ptx.exp2(x)", "return ptx.select(x < -99.0, Float32(0), ptx.exp2(x))"
+        ),
+    ),
+    "dense-nap": on(DENSE, behind(STEPS, ACCEPT, 'ptx.run("nanosleep.u32 300;")')),
+    "serving-slow-pack": on(
+        PREFILL,
+        swap(
+            "lib/products.py",
+            "ptx.pack(weights[2 * i], weights[2 * i + 1], self.plan.dtype)",
+            'ptx.pure("{ .reg .b16 a, b; cvt.rn.bf16.f32 a, {$r0}; cvt.rn.bf16.f32 b, {$r1};'
+            ' mov.b32 {$w0}, { a, b }; }", Int32, weights[2 * i], weights[2 * i + 1])',
+        ),
+    ),
+    "serving-one-load": on(
+        PREFILL,
+        behind(
+            LOADERS,
+            "self._copy(item, box * self.plan.box_rows, row, item.kv_head, page)",
+            "self.channel.wait()",
+        ),
+    ),
+    "backward-rounded-weights": on(
+        BACKWARD,
+        swap(
+            SCORES,
+            "if self.plan.capped else weight",
+            "if self.plan.capped else weight.to(cute.BFloat16).to(Float32)",
+        ),
+    ),
+    "backward-handoff-fence": on(
+        BACKWARD, ahead_of(SUMS, "self._tell(WRITTEN, consumer, self.passed[0])", FENCE)
+    ),
+}
+FAULTS |= {name: fault._replace(held_out=True) for name, fault in HELD_OUT.items()}
