@@ -105,8 +105,11 @@ def test_probes_that_cost_more_than_they_seemed_to_are_shared_out(monkeypatch, c
     assert bool(trace.later) == shared
 
 
-@pytest.mark.parametrize("first", [1.01, 1.04])
-def test_a_kernel_with_no_spec_keeps_only_the_launches_that_cost_little(monkeypatch, first):
+@pytest.mark.parametrize(("first", "loops"), [(1.01, True), (1.04, True), (1.04, False)])
+def test_a_kernel_with_no_spec_keeps_only_the_probes_that_cost_little(monkeypatch, first, loops):
+    if not loops:
+        monkeypatch.setattr("fa4opt.trace.record.loop_ends", lambda *_: [])
+
     def time(self, contenders, workload, rounds, regime="burst"):
         costs = [1, first, 1.02, 1.04] if len(contenders) > 2 else [1, 1.02]
         if regime == "short":
@@ -122,6 +125,7 @@ def test_a_kernel_with_no_spec_keeps_only_the_launches_that_cost_little(monkeypa
         trace = record_subject(subject, replace(QUICK, alignments=2))
     assert trace.fidelity.overhead_pct == pytest.approx(2)
     assert len(trace.launches) == (2 if first < 1.03 else 1)
+    assert (trace.header.level == "grid") == ("cost 4%" in shown(trace)) == (not loops)
 
 
 def test_a_kernel_with_no_spec_tests_its_probes_and_is_named_from_its_binary():

@@ -177,7 +177,7 @@ def _tables(lanes: Sequence[Lane], everything: bool, empty_pair: int) -> Lines:
         (e.name, e.iteration_cycles, *_tail(e)[2:], e.busy_cycles, e.waiting_cycles, _waits(e))
         for e in lanes
     ]
-    headers = ("cycles", "mean", "p99", "busy", "waiting", waits)
+    headers = ("iteration", "cycles", "p99", "busy", "waiting", waits)
     lines: Lines = ["", table(headers, rows, "lnrnnw")]
     detailed = (lane for lane in lanes if everything or lane.computes or len(lanes) == 1)
     for role in dict.fromkeys(lane.role for lane in detailed):

@@ -44,7 +44,7 @@ class SelfTest(Record):
     def warning(self) -> str:
         outcome = "The self-test passed here: the probes record and change no output."
         if self.failure:
-            outcome = f"The self-test fell back to entry and exit probes: {self.failure}."
+            outcome = f"The trace fell back to entry and exit probes: {self.failure}."
         if self.dropped_capsule:
             outcome += " The binary's Mercury sections had to be left out."
         return f"{self.caveat} {outcome}" if self.caveat else outcome

@@ -173,6 +173,12 @@ class Probing:
         other.binary = binary
         return other
 
+    def keep_to_ends(self, reason: str) -> None:
+        """Give up the probes at the waits, after they have passed their self-test."""
+        assert self.tested
+        self.ends_only, self.tested = True, self.tested.but(failure=reason)
+        self._allocate()
+
     def _allocate(self, capacity: int = 0, ctas: int = 0) -> None:
         """Room for that many records in each slot of that many CTAs: those of mid-grid, or the
         first where later ones may never start. Variants that were made before are void."""

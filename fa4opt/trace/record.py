@@ -121,6 +121,8 @@ def record_subject(
         probing.size_buffer(sites, options.buffer_bytes)
         say("timing the probes")
         traces = _timed_traces(probing, choices, options, say)
+        if probing.ends_only:
+            options = replace(options, listing=False)
         counts = take_census(probing) if options.listing and options.level == "roles" else {}
     trace = replace(traces[0], later=tuple(traces[1:]))
     if options.listing:
@@ -159,7 +161,10 @@ def _timed_traces(
         return traces
     if traces[0].header.fidelity.overhead_pct <= most:
         return [each for each in traces if each.header.fidelity.overhead_pct <= most]
-    return again([ends]) if (ends := loop_ends(binary.program, binary.labels)) else traces
+    if ends := loop_ends(binary.program, binary.labels):
+        return again([ends])
+    probing.keep_to_ends(f"probes at its waits cost {traces[0].header.fidelity.overhead_pct:.0f}%")
+    return _timed_traces(probing, [[[]]], replace(options, level="grid"), say)
 
 
 def _recorded(

@@ -64,8 +64,8 @@ def test_a_launch_in_a_graph_is_traced_from_expandable_segments(tmp_path, monkey
 
 
 def test_the_bytes_of_a_kernel_that_streams_are_counted_and_bound_its_findings(tmp_path):
-    command = [sys.executable, "-c", f"{SETUP}a.repeat(4, 2).softmax(-1)\ntorch.cuda.synchronize()"]
-    choice, output = Choice("[sS]oft[mM]ax", limit=1), tmp_path / "t.fa4trace"
+    command = [sys.executable, "-c", f"{SETUP}a.repeat(4, 2) + 1\ntorch.cuda.synchronize()"]
+    choice, output = Choice("OnSelf_add", limit=1), tmp_path / "t.fa4trace"
     found = trace_launches(command, choice=choice, output=output, options=QUICK)
     if (size := found.traces[0].header.dram_bytes) is None:
         pytest.skip("Nsight Compute cannot count here")
