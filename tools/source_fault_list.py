@@ -199,7 +199,7 @@ HELD_OUT = {
         swap(
             "lib/products.py",
             "ptx.pack(weights[2 * i], weights[2 * i + 1], self.plan.dtype)",
-            'ptx.pure("{ .reg .b16 a, b; cvt.rn.bf16.f32 a, {$r0}; cvt.rn.bf16.f32 b, {$r1};'
+            'ptx.pure("{ .reg .b16 a, b; cvt.rn.bf16.f32 a, {$r0}; cvt.rz.bf16.f32 b, {$r1};'
             ' mov.b32 {$w0}, { a, b }; }", Int32, weights[2 * i], weights[2 * i + 1])',
         ),
     ),
