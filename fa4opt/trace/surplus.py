@@ -103,7 +103,8 @@ def _needs(ran: Executed, ops: Sequence[Op], part: Part, backward: bool) -> Coun
         counts.update({op.name: op.passes})
     # A polynomial may stand in for the exponentials, but not for the multiply-adds before them.
     most = max(counts["MUFU.EX2"], counts["FFMA"] if part == "loop" else 0)
-    scores = min(most, counts["F2FP"] * (1 if backward else 2))
+    # A backward loop converts both P and dS, but a second one that makes dQ converts only dS.
+    scores = min(most, counts["F2FP"] * (1 if backward and part == "loop" else 2))
     if part == "loop" and not scores:
         return Counter()
     needs = Counter({"FFMA": scores, "FADD": scores, "MUFU.EX2": scores, "FMNMX": scores})
