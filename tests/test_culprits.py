@@ -21,7 +21,7 @@ SOUND, SLOW_EXP = RECORDINGS / "b4s4096.fa4trace", RECORDINGS / "dense-slow-exp.
         ("dense-slow-exp", "FMUL", "ex2.approx.f32", 3.3),
         ("dense-drained", "early wait", "self.products.wait()", 5.7),
         ("dense-late-turn", "late turn", "self.turn.give()", 28.5),
-        ("dense-always-mask", "ISETP", "blocks.hide(", 4.5),
+        ("dense-always-mask", "FSEL", "blocks.hide(", 4.5),
         ("dense-one-load", "wait for its own load", "cute.copy(", 9.8),
     ],
 )
