@@ -55,7 +55,8 @@ def draw_diff(
     wanted = [each for each in diff.roles if (_means(role, *each.names) if role else each.computes)]
     for each in wanted or diff.roles[-1:]:
         lines.append(_attribution(each.name, _ordered(each, diff), 1000 * diff.a.ms))
-    lines += draw_line_changes(diff.lines, "in an iteration, or outside it in a tile")
+    if not diff.knobs:  # a knob changes many lines, and is itself the cause
+        lines += draw_line_changes(diff.lines, "in an iteration, or outside it in a tile")
     if rivals or compare:
         lines += _comparison(diff)
     return lines if rivals else lines + _outlook(diff)
