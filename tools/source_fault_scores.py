@@ -35,7 +35,7 @@ def rank_of(places: Iterable[Any], lines: dict[str, list[int]]) -> int | None:
 
 
 def source_row(name: str, folder: Path) -> Row:
-    """The prediction is that of the first finding at the line to make one, from the faulty trace alone."""
+    """The prediction is the first that a finding at the line makes, from the faulty trace alone."""
     fault, facts = FAULTS[name], json.loads((folder / f"{name}.json").read_bytes())
     found, traces = diff(folder / f"{fault.shape}{SUFFIX}", folder / f"{name}{SUFFIX}")
     findings, changes = found.b.findings[:TOP], [each[0] for each in by_place(found.lines)[:TOP]]
