@@ -181,8 +181,11 @@ class Consumer(roles.Consumer):
         shared = request_place(emitter, item.request, queries, item.keys)
         shared |= scale_place(self.scale_log2)
         lines: list[dict[str, Any]] = []
+        # The second row may be of the same head, some queries later. What it then takes from the
+        # first is rounded otherwise, so its bits would depend on its place in the tile.
+        follows = 8 % group == 0 and not self.plan.batch_invariant
         for row in own_rows(self.warp * WARP_ROWS):
-            if lines and 8 % group == 0:  # it is then of the same head, some queries later
+            if lines and follows:
                 lines.append(lines[0] | {"q": lines[0]["q"].after(8 // group)})
             else:
                 query, head = divide(row, group)
