@@ -125,11 +125,10 @@ def flex_backward() -> None:
 
 
 def flashinfer_decode() -> None:
-    from flashinfer import BatchDecodeWithPagedKVCacheWrapper
-
+    decoder = import_module("flashinfer").BatchDecodeWithPagedKVCacheWrapper
     requests, pages, page = 32, 256, 16
     workspace = torch.zeros(2**27, dtype=torch.uint8, device="cuda")
-    wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True, backend="fa2")
+    wrapper = decoder(workspace, use_tensor_cores=True, backend="fa2")
     starts, last = pages * numbers(requests + 1), page + 0 * numbers(requests)
     table = starts, numbers(requests * pages), last
     wrapper.plan(*table, 16, 4, HEAD_DIM, page, q_data_type=torch.bfloat16)
@@ -141,8 +140,9 @@ def streaming() -> None:
 
 
 def efficient() -> None:
+    q, k, v = heads_first()
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        scaled_dot_product_attention(*heads_first())
+        scaled_dot_product_attention(q, k, v)
 
 
 def mla_prefill() -> None:
