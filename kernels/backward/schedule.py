@@ -121,7 +121,7 @@ class TileRing:
         else:
             request = self.geometry.request(*self.mailbox.read(2))
         part = self.splits and self.splits.part(*self.mailbox.read(2 + len(Request._fields)))
-        return Place(request, *self.mailbox.read(0, 2), part)
+        return Place(request, *self.mailbox.read(0, 2), part)  # type: ignore[call-arg]
 
     def release(self) -> None:
         self.mailbox.channel.release()
