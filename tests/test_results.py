@@ -30,7 +30,7 @@ def identities(builder, kernel, configs):
         ("core", "hopper", ""),
         pytest.param("serving", "serving", "", marks=CHANGED),
         pytest.param("fp8", "fp8", "", marks=CHANGED),
-        pytest.param("invariant", "serving", "1x1over32768", marks=CHANGED),
+        ("invariant", "serving", "1x1over32768"),
         # All twelve kinds of binary would take minutes.
         pytest.param("backward", "backward", "h16kv16d128", marks=CHANGED),
     ],
