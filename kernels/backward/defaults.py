@@ -81,6 +81,5 @@ def _heights(workload: Attention) -> tuple[int, ...]:
     if _is_narrow(workload):
         return (96,) if workload.softcap else (128,)
     seen = min(workload.total_keys // max(1, workload.request_count), workload.window or LONG)
-    least = LONG if workload.deterministic else LONG // 2
-    is_low = workload.softcap or (workload.causal and seen < least)
+    is_low = workload.softcap or (workload.causal and (workload.deterministic or seen < LONG // 2))
     return (64, 48, 32) if is_low else (80, 64, 48, 32)
