@@ -132,7 +132,8 @@ class LatentProblem(AttentionProblem):
             self._spoil()
         for name in self._written if self._guarded else ():
             _storage(getattr(given, name)).fill_(CANARY)
-        self.truth = truth.ForwardTruth(*self._as_ordinary(Random(seed)), Random(seed))
+        if not self.case.timed_only:
+            self.truth = truth.ForwardTruth(*self._as_ordinary(Random(seed)), Random(seed))
 
     def _choose(self, generator: Generator) -> None:
         """Each query gets some of the keys that it sees, in no order, and -1 if they run out."""

@@ -31,7 +31,7 @@ from fa4opt.workloads.weightless import Weightless
 TOKENS = 13  # no model has so many experts or streams, so a square of them is attention's
 PATCHES = 32  # along each side of an image, for a tower that takes any size
 MAX_KINDS_OF_LAYER = 32
-_SPARSE = "indexed_attention"
+_SPARSE = ("indexed_attention", "deepseek_sparse_attention")  # by the version of Transformers
 _PLAIN = ("full_attention", "sliding_attention", "chunked_attention", "hybrid", "hybrid_sliding")
 _RECURRENT = {"linear_attention", "mamba", "recurrent", "conv", "hybrid", "hybrid_sliding"}
 # These hold no attention, are slow to run, and may call kernels that need a GPU.
@@ -261,7 +261,7 @@ def _checked(call: Seen, kinds: Any) -> Seen:
     """A short prompt does not show what a layer does with its cache, or at length."""
     objection = call.objection
     kind = kinds[call.layer] if call.layer is not None and call.layer < len(kinds) else None
-    if kind and kind not in (*_PLAIN, *_RECURRENT) and not (call.chosen and kind == _SPARSE):
+    if kind and kind not in (*_PLAIN, *_RECURRENT) and not (call.chosen and kind in _SPARSE):
         objection = objection or f"its layers are of the type {kind!r}"
     if call.lengths != (1, TOKENS, TOKENS):
         objection = objection or "its queries and keys are not its tokens"
