@@ -9,6 +9,7 @@ from ..fp8.instructions import unpack_bf16
 from ..lib import ptx
 from ..lib.hardware import WARPGROUP_THREADS
 from ..lib.ptx import vector
+from ..lib.tma import EVICT_FIRST
 from .plan import CONSUMERS
 
 SCORER_BARRIER, CONSUMER_BARRIER = 1, 2
@@ -87,13 +88,18 @@ def transpose(word: Int32) -> Int32:
     return ptx.run("movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};", word, results=[Int32])
 
 
-def copy_or_zero(target: Int32, source: Int64, present: Boolean, fetch_bytes: int = 128) -> None:
-    """Start copying 16 bytes to shared memory, or zeros if they are not `present`."""
-    size, hint = ptx.select(present, Int32(16), Int32(0)), f".L2::{fetch_bytes}B"
-    code = (
-        f"cp.async.cg.shared.global{hint if fetch_bytes else ''} [{{$r0}}], [{{$r1}}], 16, {{$r2}};"
-    )
-    ptx.run(code, target, source, size)
+def copy_or_zero(
+    target: Int32, source: Int64, present: Boolean, fetch_bytes: int = 128, once: bool = False
+) -> None:
+    """Start copying 16 bytes to shared memory, or zeros if they are not `present`. L2 evicts first
+    what is read only `once`."""
+    size = ptx.select(present, Int32(16), Int32(0))
+    hints = (".L2::cache_hint" if once else "") + (f".L2::{fetch_bytes}B" if fetch_bytes else "")
+    code = f"cp.async.cg.shared.global{hints} [{{$r0}}], [{{$r1}}], 16, {{$r2}}"
+    if once:
+        ptx.run(f"{code}, {{$r3}};", target, source, size, Int64(EVICT_FIRST))
+    else:
+        ptx.run(f"{code};", target, source, size)
 
 
 def arrive_after_copies(barrier: Int32) -> None:

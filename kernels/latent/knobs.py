@@ -55,7 +55,7 @@ KNOBS = (
     ),
     Knob(
         name="producer_registers",
-        values=(32, 40, 56, 72, 88, 112, 120, 144),
+        values=(32, 40, 56, 72, 88, 112, 120, 128, 144),
         plain=120,
         doc="Registers a producer thread keeps; the scorer has what the consumers leave.",
     ),
@@ -83,6 +83,12 @@ KNOBS = (
         values=lib.OFF_ON,
         plain=False,
         doc="Tell L2 that the keys are read only once.",
+    ),
+    Knob(
+        name="prefetch_queries",
+        values=lib.OFF_ON,
+        plain=False,
+        doc="Bring the next request's Q into L2 near a tile's end.",
     ),
     Knob(
         name="l2_fetch_bytes",

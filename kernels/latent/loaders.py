@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +20,13 @@ from ..lib.memory import store_shared
 from ..lib.tma import EVICT_FIRST, EVICT_NORMAL, copy_box, prefetch_box
 from . import instructions
 from .cache import Place, Places, rotary_bytes, rotary_offset
-from .instructions import bf16_to_fp16, copy_or_zero, load_words, multiply_pairs
+from .instructions import (
+    bf16_to_fp16,
+    copy_or_zero,
+    load_word,
+    load_words,
+    multiply_pairs,
+)
 from .plan import LATENT_PANELS, SCALED_GAIN, Plan
 from .schedule import Blocks, Walk
 
@@ -111,28 +118,28 @@ class RowLoader(Loader):
     def locate(self, place: Place) -> tuple[Int64, Boolean]:
         return self.places.address(place, cute.arch.lane_idx() >= _ROTARY_LANES)
 
-    def spread(self, place: Place, lanes: int) -> list[tuple[Int64, Int64, Boolean]]:
+    def spread(self, place: Place, lanes: int) -> Iterator[tuple[Int64, Int64, Boolean]]:
         """With `lanes` lanes to a key: the addresses of each of this lane's keys, and whether it
         is there."""
         address, present = self.locate(place)
         first = cute.arch.lane_idx() // lanes
         found = cute.arch.vote_ballot_sync(present) >> first
-        return [
+        return (
             (
                 cute.arch.shuffle_sync(address, first + row),
                 cute.arch.shuffle_sync(address, first + row + _ROTARY_LANES),
                 (found >> row) & 1 == 1,
             )
             for row in range(0, self.rows, 32 // lanes)
-        ]
+        )
 
-    def finish(self, place: Place) -> None:
+    def note_absent(self, place: Place) -> None:
         """Tell the scorer which keys are absent. Their rows hold zeros."""
         if self.plan.chosen:
             bias = ptx.select(self.locate(place)[1], Float32(0), Float32(-math.inf))
             address = self.kv.shared.toint() + self.plan.biases(self.kv.slot) + 4 * self.places.key
-            instructions.write_floats(address, [bias], cute.arch.lane_idx() < self.rows)
-        publish(self.kv)
+            when = cute.arch.lane_idx() < self.rows
+            instructions.write_floats(address, [bias], when)
 
     def prefetch(self, place: Place) -> None:
         (address, present), plan = self.locate(place), self.plan
@@ -148,12 +155,12 @@ class CopyLoader(RowLoader):
     """cp.async, where eight lanes copy 128 bytes of a key."""
 
     def fill(self, place: Place) -> None:
-        plan, lane, keys = self.plan, cute.arch.lane_idx(), self.spread(place, 8)
+        plan, lane, keys = self.plan, cute.arch.lane_idx(), list(self.spread(place, 8))
         self.kv.acquire()
         for index, (latent, rotary, present) in enumerate(keys):
             target = self.kv.data + ptx.swizzled(self.top + 4 * index + (lane >> 3), lane & 7)
             latent, rotary = (each + Int64(16 * (lane & 7)) for each in (latent, rotary))
-            copy = partial(copy_or_zero, fetch_bytes=plan.l2_fetch_bytes)
+            copy = partial(copy_or_zero, fetch_bytes=plan.l2_fetch_bytes, once=plan.evict_first)
             for panel in range(plan.latent_panels):
                 copy(target + panel * plan.panel_bytes("KV"), latent + panel * ROW_BYTES, present)
             if rotary_bytes(plan) < ROW_BYTES:
@@ -163,7 +170,8 @@ class CopyLoader(RowLoader):
         if plan.row_scales:
             self._copy_scales(place)
         instructions.arrive_after_copies(self.kv.full.toint())
-        self.finish(place)
+        self.note_absent(place)
+        publish(self.kv)
 
     @cute.jit
     def _copy_scales(self, place: Place) -> None:
@@ -194,51 +202,68 @@ class WideningLoader(RowLoader):
     def fill(self, place: Place) -> None:
         keys = self.spread(self.places.ahead(0), 4)
         self.kv.acquire()
-        for index, key in enumerate(keys):
+        self.note_absent(place)
+        for index in range(self.rows // 8):
             self._store(index)
-            self._load(index, *key)
-        self.finish(place)
+            if index == self.rows // 8 - 1:
+                publish(self.kv)
+            self._load(index, *next(keys))
 
     def _load(self, index: int, latent: Int64, second: Int64, present: Boolean) -> None:
-        plan, own = self.plan, Int64(16 * (cute.arch.lane_idx() & 3))
-        in_e4m3 = LATENT_CHANNELS - ROTARY_CHANNELS * plan.page_scales
-        parts = [(latent + own, offset, 4) for offset in range(0, in_e4m3, PANEL_COLUMNS)]
-        if plan.page_scales:
-            parts += [*((latent + 2 * own, in_e4m3 + at, 4) for at in (0, 16)), (second, 0, 2)]
-        elif plan.row_scales:
-            parts += [*((second + 2 * own, at, 4) for at in (0, 16)), (latent, in_e4m3, 4)]
+        """Each lane holds one word of the scales."""
+        plan, lane = self.plan, cute.arch.lane_idx() & 3
+        in_e4m3, own = LATENT_CHANNELS - ROTARY_CHANNELS * plan.page_scales, Int64(16 * lane)
+        parts = [(latent + own, offset) for offset in range(0, in_e4m3, PANEL_COLUMNS)]
+        if plan.row_scales:
+            rotary = latent + in_e4m3 if plan.page_scales else second
+            parts += [(rotary + 2 * own, at) for at in (0, 16)]
+            scales = second if plan.page_scales else latent + in_e4m3
+            word = 4 * (lane & 1 if plan.page_scales else lane)
+            self.state[0, len(parts), index] = load_word(scales + Int64(word), present, 0)
         elif plan.rotary:
-            parts.append((second + own, 0, 4))
-        for part, place in enumerate(parts):
-            for at, word in enumerate(load_words(*place, present)):
+            parts.append((second + own, 0))
+        for part, (address, offset) in enumerate(parts):
+            for at, word in enumerate(load_words(address, offset, 4, present)):
                 self.state[at, part, index] = word
 
     def _store(self, index: int) -> None:
         plan, lane = self.plan, cute.arch.lane_idx()
         row = self.top + 8 * index + (lane >> 2)
         targets = [self.kv.data + ptx.swizzled(row, 2 * (lane & 3) + half) for half in (0, 1)]
-        for panel in range(plan.panels("KV")):
-            words = self._widened(index, panel)
+        for panel, words in enumerate(self._widened(index)):
             for half, target in enumerate(targets):
-                store_shared(
-                    target + panel * plan.panel_bytes("KV"), words[4 * half : 4 * half + 4]
-                )
+                place = target + panel * plan.panel_bytes("KV")
+                store_shared(place, words[4 * half : 4 * half + 4])
 
-    def _widened(self, index: int, panel: int) -> list[Int32]:
+    def _widened(self, index: int) -> Iterator[list[Int32]]:
+        """A panel at a time."""
+
         def held(part: int) -> list[Int32]:
             return [self.state[at, part, index] for at in range(4)]
 
-        plan, scales = self.plan, held(self.parts(self.plan) - 1)
-        if plan.row_scales and panel == plan.panels("KV") - 1:
-            return [bf16_to_fp16(pair, SCALED_GAIN) for pair in held(panel) + held(panel + 1)]
-        pairs = [pair for word in held(panel) for pair in widen(word)]
-        if not plan.row_scales:
-            return pairs
-        bits = scales[panel // 2]
-        if plan.page_scales:  # a scale is the exponent of a float32
-            bits = ((scales[panel // 4] >> 8 * (panel % 4)) & 0xFF) << 23
-        factor = bits.bitcast(Float32) * SCALED_GAIN
-        return [multiply_pairs(pair, ptx.pack(factor, factor, "fp16")) for pair in pairs]
+        plan, in_e4m3 = self.plan, self.plan.panels("KV") - self.plan.row_scales
+        factors = self._factors(index)
+        for panel in range(in_e4m3):
+            pairs = [pair for word in held(panel) for pair in widen(word)]
+            factor = next(factors) if plan.row_scales else None
+            yield pairs if factor is None else [multiply_pairs(each, factor) for each in pairs]
+        if plan.row_scales:
+            yield [bf16_to_fp16(pair, SCALED_GAIN) for pair in held(in_e4m3) + held(in_e4m3 + 1)]
+
+    def _factors(self, index: int) -> Iterator[Int32]:
+        """Each panel's scale, as a pair."""
+
+        def paired(bits: Int32) -> Int32:
+            factor = bits.bitcast(Float32) * SCALED_GAIN
+            return ptx.pack(factor, factor, "fp16")
+
+        own, first = self.state[0, self.parts(self.plan) - 1, index], cute.arch.lane_idx() & ~3
+        for lane in range(4):
+            if self.plan.page_scales:  # a byte is the exponent of a float32
+                word = cute.arch.shuffle_sync(own, first + lane)
+                yield from (paired(((word >> 8 * at) & 0xFF) << 23) for at in range(4))
+            else:
+                yield from [cute.arch.shuffle_sync(paired(own), first + lane)] * 2
 
 
 @cute.jit

@@ -22,7 +22,7 @@ from ..lib.softmax import LOWEST, Combine, own_rows
 from . import instructions
 from .instructions import read_floats, scorer_barrier, write_floats
 from .operands import block
-from .outputs import Outputs, Tile, store_sixteen
+from .outputs import Outputs, Tile
 from .plan import OWN_CHANNELS, Plan
 
 
@@ -201,7 +201,7 @@ class NarrowValues:
             for panel, part in enumerate(self.parts):
                 words = ptx.pack_all([part[4 * step + i] for i in range(4)], self.plan.output_dtype)
                 turned = [instructions.transpose(word) for word in words]
-                store_sixteen(start, 2 * panel * PANEL_COLUMNS, turned, row < tile.rows)
+                outputs.store_sixteen(start + 2 * panel * PANEL_COLUMNS, turned, row < tile.rows)
 
     def deposit(self, outputs: Outputs, tile: Tile, first_channel: Int32) -> None:
         channel, rows = first_channel + own_rows(self.warp * WARP_ROWS)[0], self.rows()

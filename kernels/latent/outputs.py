@@ -63,12 +63,11 @@ class Outputs:
         query, head = divide(tile.first_row + row, self.plan.heads)
         return tile.query_start + query, head
 
-
-def store_sixteen(start: Int64, offset: int, words: Sequence[Int32], when: Boolean) -> None:
-    """Four lanes hold 16 channels, each a pair of the first eight and a pair of the last.
-    Neighbours swap one, so that a store fills a whole sector."""
-    lane = cute.arch.lane_idx()
-    odd = lane & 1 == 1
-    other = cute.arch.shuffle_sync_bfly(ptx.select(odd, *words), 1)
-    mine = [ptx.select(odd, other, words[0]), ptx.select(odd, words[1], other)]
-    store_global(start + Int64(16 * (lane & 1) + 4 * (lane & 2)) + offset, mine, when)
+    def store_sixteen(self, start: Int64, words: Sequence[Int32], when: Boolean) -> None:
+        """Four lanes hold 16 channels, each a pair of the first eight and a pair of the last.
+        Neighbours swap one, so that a store fills a whole sector."""
+        lane = cute.arch.lane_idx()
+        odd = lane & 1 == 1
+        other = cute.arch.shuffle_sync_bfly(ptx.select(odd, *words), 1)
+        mine = [ptx.select(odd, other, words[0]), ptx.select(odd, words[1], other)]
+        store_global(start + Int64(16 * (lane & 1) + 4 * (lane & 2)), mine, when)

@@ -71,6 +71,7 @@ class Plan(CtaPlan):
     rescale_threshold: int
     l2_fetch_bytes: int
     evict_first: bool
+    prefetch_queries: bool
     early_launch: bool
 
     @property

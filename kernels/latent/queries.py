@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
-from fa4opt.workloads.features import ROTARY_CHANNELS
+from fa4opt.workloads.features import LATENT_CHANNELS, ROTARY_CHANNELS
 
 from ..lib import ptx
-from ..lib.hardware import ROW_BYTES, WARP_ROWS
+from ..lib.hardware import ROW_BYTES, WARP_ROWS, WARP_THREADS
 from ..lib.integers import address_of, divide
 from ..lib.memory import load_matrices, load_shared, store_shared
-from .instructions import bf16_to_fp16, copy_or_zero, load_words, scorer_barrier
+from .instructions import bf16_to_fp16, copy_or_zero, load_words, prefetch_line, scorer_barrier
 from .plan import LATENT_PANELS, Plan
 from .schedule import Item
 
@@ -55,6 +55,18 @@ class QueryLoader:
             self._copy(rows, others)
         cute.arch.fence_view_async_shared()
         scorer_barrier()
+
+    def prefetch(self, item: Item) -> None:
+        """Bring the same rows of the next request into L2. Two threads share a row."""
+        plan, thread = self.plan, self.warp * WARP_THREADS + cute.arch.lane_idx()
+        (latent, rotary), half = self.queries, LATENT_CHANNELS * self._bytes // 2
+        query, head = divide(item.first_row + (thread >> 1), plan.heads)
+        query += item.query_start + item.queries
+        present = (query < latent.shape[0]) & (thread < 2 * plan.tile_m)
+        start = address_of(latent, query, head) + Int64(half * (thread & 1))
+        for offset in range(0, half, ROW_BYTES):
+            prefetch_line(start + offset, present)
+        prefetch_line(address_of(rotary, query, head, rotary.shape[2] - 1), present)
 
     @property
     def _bytes(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, const_expr
+from cutlass import Boolean, Int32
 
 from ..lib import ptx
 from ..lib.hardware import WARP_THREADS
@@ -28,6 +28,8 @@ from .instructions import load_word
 from .plan import Plan
 
 AT_ONCE = 4  # requests that a lane reads in one trip to memory
+# To merge tiles of 64 rows costs an H200 about 8 blocks. A share grows by a 32nd at most.
+MERGE_BLOCKS, MERGE_SHARE = 8, 32
 
 
 class Batch(NamedTuple):
@@ -87,8 +89,11 @@ class Walk:
     def start(plan: Plan, batch: Batch, policy: Policy) -> "Walk":
         zero = Int32(0)
         cells = [ptx.variable(zero) for _ in range(3)]
-        total = Walk(plan, batch, policy, zero, zero, *cells)._total()
+        survey = Walk(plan, batch, policy, zero, zero, *cells)
+        total = survey._total()
         length = at_least(policy.shares.covering(total), 1)
+        if not plan.narrow:
+            length = survey._in_whole_units(length, total)
         begin = own_share(policy)[0] * length
         walk = Walk(plan, batch, policy, length, at_most(begin + length, total), *cells)
         walk.position[0] = begin
@@ -151,12 +156,21 @@ class Walk:
         extra = batch.extra_lengths.shape[0] if self.plan.extra else 0
         return batch.key_lengths.shape[0] + extra == 0
 
+    @property
+    def _count(self) -> Int32:
+        return self.batch.query_rows if self.plan.chosen else self.batch.key_lengths.shape[0]
+
+    def _in_whole_units(self, length: Int32, total: Int32) -> Int32:
+        """Among equal requests, slightly longer shares may split no tile, and need no merge."""
+        unit = self._blocks(self._request(Int32(0))) + self.policy.unit_cost
+        more = divide_up(length, unit) * unit - length
+        pays = more <= at_most(length // MERGE_SHARE, MERGE_BLOCKS)
+        alike = total == self._count * self._cost(Int32(0))
+        return ptx.select(pays & alike, length + more, length)
+
     @cute.jit
     def _total(self) -> Int32:
-        total, lane = Int32(0), cute.arch.lane_idx()
-        count = self.batch.key_lengths.shape[0]
-        if const_expr(self.plan.chosen):
-            count = self.batch.query_rows
+        total, lane, count = Int32(0), cute.arch.lane_idx(), self._count
         if self._all_alike():
             total = count * self._cost(Int32(0))
         else:

@@ -96,6 +96,9 @@ class Scorer:
     def _step(self, item: Item, step: Int32) -> None:
         plan, kv, p, scores = self.plan, self.kv, self.p, self.scores
         slot = kv.slot
+        if const_expr(plan.prefetch_queries):  # noqa: SIM102 (only this is known early)
+            if step == item.blocks - 2:
+                self.loader.prefetch(item)
         kv.wait()
         values = scores.issue(kv.data, slot)
         kv.advance()

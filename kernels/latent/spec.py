@@ -76,7 +76,7 @@ class Latent(PlannedKernel[Plan]):
             "cluster": plan.cluster == 1,
             "pv_panels": plan.narrow or plan.packed,
             "q_register_panels": plan.narrow,
-            "evict_first": not plan.boxed,
+            "evict_first": plan.widened,
             "l2_fetch_bytes": plan.widened,
         }
 

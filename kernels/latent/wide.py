@@ -16,7 +16,7 @@ from ..lib.softmax import LOWEST, ROWS, Softmax, own_rows, row_sums
 from ..lib.staging import stage
 from .instructions import read_floats, write_floats
 from .operands import block
-from .outputs import Outputs, Tile, store_sixteen
+from .outputs import Outputs, Tile
 from .plan import OWN_CHANNELS, Plan
 
 
@@ -155,7 +155,9 @@ class WideValues:
             words = ptx.pack_all(self._row(index), self.plan.output_dtype)
             start = outputs.address(tile, row, first_channel)
             for step in range(OWN_CHANNELS // 16):
-                store_sixteen(start, 32 * step, words[2 * step : 2 * step + 2], row < tile.rows)
+                outputs.store_sixteen(
+                    start + 32 * step, words[2 * step : 2 * step + 2], row < tile.rows
+                )
 
     def deposit(self, outputs: Outputs, tile: Tile, first_channel: Int32) -> None:
         for index, row in enumerate(self.rows()):

@@ -16,8 +16,9 @@ CASES = [
     "h20p48-fp16-sinks",
     "h32p16-fp8",
     "h64p1-fp8kv",
+    "h128p16-fp8kv",
     "h16d512p64-fp8ds-top512-extra128-sinks",
-    "h64d512p64-fp8ds-top512-extra128-sinks",
+    "h128d512p64-fp8ds-top512-extra128-sinks",
     "h64d512p1-bf16-top640-sinks",
 ]
 
