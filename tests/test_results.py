@@ -28,6 +28,7 @@ def identities(builder, kernel, configs):
     ("suite", "name", "part"),
     [
         ("core", "hopper", ""),
+        ("latent", "latent", "h128p64-fp8-"),  # tests/test_latent.py builds this one too
         pytest.param("serving", "serving", "", marks=CHANGED),
         pytest.param("fp8", "fp8", "", marks=CHANGED),
         ("invariant", "serving", "1x1over32768"),
