@@ -198,7 +198,8 @@ def test_gemma_s_images_match_eager(how):
 
     def run(model, images):
         given = model.config, model.model.embed_tokens(tokens), None, None, None
-        return model(tokens, attention_mask=create_masks_for_vision_model(*given, images)).logits
+        masks = create_masks_for_vision_model(*given, images)
+        return model(tokens, attention_mask=masks, use_cache=False).logits
 
     ours = partial(run, models[1])
     if how == "captured":
@@ -238,5 +239,6 @@ def test_a_padded_batch_trains_in_memory_that_is_linear_in_its_length():
         ours(tokens, real, labels=tokens.where(real, -100), use_cache=False).loss.backward()
         peaks.append((torch.cuda.max_memory_allocated() - before) / 2**20)
     print("MiB at 16,384, 32,768 and 65,536 tokens a row:", [round(each) for each in peaks])
-    assert peaks[2] < 2.1 * peaks[1] and peaks[2] < 2**32 / 2**20
+    # The middle length splits no backward tile, and so lacks the others' scratch for that.
+    assert peaks[1] < 2.1 * peaks[0] and peaks[2] < 4.2 * peaks[0] and peaks[2] < 2**32 / 2**20
     assert all(weight.grad.isfinite().all() for weight in ours.parameters())
