@@ -56,14 +56,19 @@ class _Rounding(torch.autograd.Function):
 
 def error_ratios(results, q, k, v, d_out, *functions, **how):
     """The errors of O, and of dQ, dK and dV if they follow it in `results`, as multiples of the
-    errors that rounding alone makes."""
+    errors that rounding alone makes. As in the gate, that includes a backward pass's reading of
+    the 16-bit O, which moves each row's delta as a gradient of its LSE would."""
 
-    def passes(dtype):
+    def passes(dtype, exact_out=None):
         given = [each.detach().to(dtype).requires_grad_(len(results) > 1) for each in (q, k, v)]
-        out = reference(*given, *functions, **how, dtype=dtype)[0]
-        return [out, *(torch.autograd.grad(out, given, d_out.to(dtype)) if results[1:] else ())]
+        out, lse = reference(*given, *functions, **how, dtype=dtype)
+        if not results[1:]:
+            return [out]
+        d_lse = (((out if exact_out is None else exact_out) - out) * d_out).sum(-1).detach()
+        return [out, *torch.autograd.grad((out, lse), given, (d_out.to(dtype), d_lse))]
 
-    exact, rounded = passes(torch.float64), passes(q.dtype)
+    exact = passes(torch.float64)
+    rounded = passes(q.dtype, exact[0])
     floors = [1e-4 * max(1.0, float(each.detach().norm())) for each in exact]
     return [
         ((ours - true).norm() / ((near - true).norm() + floor)).item()
