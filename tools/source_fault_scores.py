@@ -109,4 +109,5 @@ def report(folder: Path) -> Row:
         "faults": scored,
         "knob_faults": knobs,
         "too_cheap": {row["fault"]: row["measured_pct"] for row in rows if row not in scored},
+        "not_recorded": [name for name in FAULTS if name not in found],
     }

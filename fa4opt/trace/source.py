@@ -105,7 +105,10 @@ class RoleCode:
         depth = self._depth_of(stack, self._opened)
         if opcode.startswith("SYNCS"):  # its own code goes on until it calls that of barriers
             files = [self._listing.lines[n].file for n in stack]
-            depth = [*files, self._barriers_file].index(self._barriers_file) or depth
+            if self._barriers_file in files:
+                depth = files.index(self._barriers_file) or depth
+            elif not any(each.computes for each in self._role.stretches):
+                depth = len(stack)  # it is filed under the copy before it, and under no product
         return self._line(stack[:depth])
 
     def callers(self, offset: int) -> list[Line]:
