@@ -179,12 +179,20 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, partial(torch.compile, backend="eager")])
-def test_a_gradient_of_the_users_own_is_not_ignored(qkv, wrap):
-    def score_mod(score, b, h, q, k):
-        return Reversed.apply(score) / 2
+class ReversedAsItIs(Reversed):
+    @staticmethod
+    def forward(ctx, score):
+        return score
 
-    with pytest.raises(BadInput, match=r"autograd\.Function.*score\.clone"):
+
+@pytest.mark.parametrize("function, line", [(Reversed, r"score\.clone"), (ReversedAsItIs, "")])
+@pytest.mark.parametrize("wrap", [lambda f: f, partial(torch.compile, backend="eager")])
+def test_a_gradient_of_the_users_own_is_not_ignored(qkv, wrap, function, line):
+    def score_mod(score, b, h, q, k):
+        return function.apply(score) / 2
+
+    torch.compiler.reset()
+    with pytest.raises(BadInput, match=rf"autograd\.Function.*{line}"):
         wrap(fa4opt.attention)(*qkv, score_mod=score_mod)
     with torch.no_grad():
         assert_attends(fa4opt.attention(*qkv, score_mod=score_mod), qkv, lambda s, *_: s / 2)

@@ -6,12 +6,12 @@ to the real tracer while the graph is compiled.
 """
 
 import json
-import sys
 from collections.abc import Callable
-from traceback import walk_stack
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.misc import AutogradFunctionContextVariable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.overrides import TorchFunctionMode
 
@@ -27,7 +27,10 @@ def trace_by_tape(
 ) -> Traced | None:
     """None if a function is refused. Only the real tracer can say at which line."""
     tensors: list[Tensor] = []
-    tapes = _taped(score_mod, 5, tensors, device), _taped(mask_mod, 4, tensors, device)
+    applied, of_score = _applied(), _taped(score_mod, 5, tensors, device)
+    if torch.is_grad_enabled() and _applied() != applied:
+        return None
+    tapes = of_score, _taped(mask_mod, 4, tensors, device)
     forms = [(each.dtype, each.ndim, bool(each.numel() == 1)) for each in tensors]
     of_blocks = None
     if blocks is not None:
@@ -42,21 +45,21 @@ def trace_by_tape(
 
 
 @torch.compiler.assume_constant_result
-def _applying() -> int:
-    """How many of `autograd.Function` TorchDynamo is inside. With no tensor among the arguments, it
-    follows their `forward` as any other code, and leaves no other sign."""
-    return sum(frame.f_code.co_name == "call_apply" for frame, _ in walk_stack(sys._getframe()))
+def _applied() -> int:
+    """How many of `autograd.Function` TorchDynamo has met. With no tensor among the arguments, it
+    follows their `forward` as any other code, and their contexts are the only sign."""
+    objects = InstructionTranslator.current_tx().output.side_effects.id_to_variable.values()
+    return sum(type(each) is AutogradFunctionContextVariable for each in objects)
 
 
 class _Tape:
     def __init__(self, tensors: list[Tensor], device: Any) -> None:
         self.tensors, self.device = tensors, device
         self.steps: list[Any] = []
-        self._depth = _applying()
 
     def note(self, what: Any, args: Any, kwargs: Any) -> "_Noted":
         """`what` is one of PyTorch's functions, or the name of the first argument's attribute."""
-        recorded = torch.is_grad_enabled() and _applying() == self._depth
+        recorded = torch.is_grad_enabled()
         self.steps.append((what, recorded, self.code(args), self.code(list(kwargs.items()))))
         return _Noted(self, "step", len(self.steps) - 1)
 

@@ -31,6 +31,7 @@ Function = Callable[..., Any]
 Traced = tuple[str, str, tuple[torch.Tensor, ...]]  # a program's name, numbers in JSON, and tensors
 _PLACES = {name: node(name, "int") for name in PLACES}
 _program = cache(Program)
+_autograd_nodes = torch.autograd._get_sequence_nr  # how many this thread has made
 
 
 class Blocks(NamedTuple):
@@ -93,7 +94,14 @@ def trace(
         if mask.kind != "bool":
             raise BadInput(f"mask_mod must return a bool, not {mask.kind} values")
     if score_mod is not None:
+        before = _autograd_nodes()
         score = _result(tracer, "score_mod", score_mod, Value(tracer, SCORE), *place)
+        # One that returns its input as it is does no operation that could be refused.
+        if _autograd_nodes() != before and torch.is_grad_enabled():
+            raise BadInput(
+                "fa4opt cannot compile an autograd.Function in score_mod, nor any other "
+                "operation there that records gradients of its own"
+            )
     if blocks is not None:
         program = _program(as_kind(score, "float"), mask, _block(tracer, blocks), blocks.size)
     elif score is SCORE and mask is TRUE:
