@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from fa4opt.agent import idea_judge
 from fa4opt.agent.change import unpaired_in
 from fa4opt.agent.idea import Idea
 from fa4opt.agent.idea_judge import _outcome
@@ -57,7 +58,11 @@ def test_an_edit_of_the_library_changes_the_binary_of_a_kernel_that_imports_it(i
     assert built["reason"] is None and not built["change"]["same_code"]
 
 
-def test_such_a_patch_never_reaches_the_gpu_unless_that_is_asked_for(tmp_path, kernel, builder):
+def test_such_a_patch_never_reaches_the_gpu_unless_that_is_asked_for(
+    tmp_path, kernel, builder, monkeypatch
+):
+    raced = []
+    monkeypatch.setattr(idea_judge, "new_race", lambda *given: raced.append(given) or ("", None))
     runner = object.__new__(GpuRunner)  # it can build, and has no GPU to run anything on
     runner.kernel, runner.builder, runner.gpu = kernel, builder, SimpleNamespace(index=0)
     runner.environment = SimpleNamespace(arch="sm_90a")
@@ -66,13 +71,14 @@ def test_such_a_patch_never_reaches_the_gpu_unless_that_is_asked_for(tmp_path, k
         judge = SimpleNamespace(
             lab=MeasuredLab(runner, LONG, sources),
             history=SimpleNamespace(incumbent=SimpleNamespace(id=0, config=config, patches=())),
-            evaluate=lambda proposal: "judged",
+            evaluate=lambda proposal: SimpleNamespace(reason="slower"),
         )
         proposal = Proposal(config=config, proposer="", why="", patches=(sources.store(DEADLOCK),))
         idea = Idea(why="x", patch=DEADLOCK)
         outcome = _outcome(idea, judge, proposal)
-        assert outcome.reason == "invalid" and "`wait V`" in outcome.detail
-        assert _outcome(idea.but(check_barriers=False), judge, proposal) == "judged"
+        assert outcome.reason == "invalid" and "`wait V`" in outcome.detail and not raced
+        assert _outcome(idea.but(check_barriers=False), judge, proposal).reason == "slower"
+        assert raced
 
 
 def test_build_takes_a_patch_and_refuses_one_that_does_not_fit(tmp_path, shipped):

@@ -69,9 +69,10 @@ class Builder(Closing):
     def has_built(self, kernel: Kernel, workload: Workload, config: Config) -> bool:
         """Whether `build` would return or fail at once, as after an earlier run's compile."""
         kernel = kernel.for_arch(self.arch)
+        entries = _entries(kernel, workload, tuple(config.items()), cache_folder())  # type: ignore[arg-type]
         return all(
             build.done() if (build := self._builds.get(key)) else folder.exists()
-            for key, folder in _entries(kernel, workload, tuple(config.items()), cache_folder())
+            for key, folder in entries
         )
 
     def submit(self, kernel: Kernel, workload: Workload, config: Config) -> Future[Artifact]:

@@ -51,7 +51,8 @@ class Report(Record):
 def make_report(folder: Path, settings: Settings, histories: Iterable[ShapeHistory]) -> Report:
     histories, mix = list(histories), StoredMix.of(folder)
     results = [history.result() for history in histories]
-    known = {e.shape: e.calls for e in (*mix.coverage.covered, *mix.classes)} if mix else {}
+    known = {each.shape: each.calls for each in mix.coverage.covered} if mix else {}
+    known |= {each.shape: each.calls for each in mix.classes} if mix else {}
     calls = {result.shape: known.get(result.shape, 1) for result in results}
     found = (read_survey(folder, each.winner.shape, each.winner.identity) for each in histories)
     surveys = {survey.shape: survey for survey in found if survey}

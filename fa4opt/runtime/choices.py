@@ -65,8 +65,8 @@ def choose_dense(shape: Shape, card: Card, overrides: Overrides = ()) -> Choice 
     call = as_ragged(shape)
     if ragged and not overrides:
         config, entry = tuned.choose(ragged, shape, card.name, card.tuned_file)
-        tuned_for = entry and parse_workload(entry.shape)
-        if isinstance(tuned_for, Shape) and as_ragged(tuned_for) == call:
+        timed = entry and parse_workload(entry.shape)
+        if isinstance(timed, Shape) and as_ragged(timed) == call:
             return call._replace(tuned_config=tuple(config.items()))
     return call
 

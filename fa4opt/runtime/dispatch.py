@@ -61,7 +61,7 @@ def _attend_with_gradients(call: Call) -> tuple[Tensor, Tensor]:
     """The backward pass needs LSE, and takes tensors that are all dense or all packed."""
     given, q, k, options = given_tensors(call), call.q, call.k, call.options
     _require_trainable(call, given)
-    options = Options(*options[:_LSE], True, *options[_LSE + 1 :])  # type: ignore[call-arg]
+    options = Options(*options[:_LSE], True, *options[_LSE + 1 :])  # type: ignore[call-arg, arg-type]
     is_dense = call.query_starts is call.key_starts is call.key_lengths is None
     if is_dense or 4 not in (q.ndim, k.ndim):
         return operators.apply(Call(options, *call[1:]), trains=True)

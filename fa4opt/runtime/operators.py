@@ -124,7 +124,7 @@ class _Direct(torch.autograd.Function):
         fields = len(TENSOR_FIELDS)
         call = Call._make([*ctx.settings, *saved[:fields], tuple(saved[fields:])])
         dq, dk, dv, *more = apply_backward(call, out, lse, d_out, d_lse)
-        return None, dq, dk, dv, *(more or [None])
+        return None, dq, dk, dv, more[0] if more else None
 
 
 def apply(call: Call, trains: bool) -> tuple[Tensor, Tensor]:

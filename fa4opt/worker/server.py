@@ -133,7 +133,7 @@ class Worker:
     def time_batches(
         self, variants: list[dict[str, Any]], shapes: list[str], rounds: int, regime: Regime
     ) -> list[Timings]:
-        binders = {
+        binders: dict[Any, Any] = {
             (index if variants.count(each) > 1 else 0, repr(each)): partial(self._bind, each)
             for index, each in enumerate(variants)
         }

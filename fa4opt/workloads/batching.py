@@ -90,7 +90,7 @@ class _Engine:
                     head, done = head + 1, None
 
             count, queries = len(decoding), sum(chunk for chunk, _ in prompts)
-            cost = LAUNCH_KEYS + bases + count * self._step
+            cost: float = LAUNCH_KEYS + bases + count * self._step
             cost += sum(k + q * (k - q / 2) / QUERIES_PER_READ for q, k in prompts)
             ms = traffic.step_ms * max(1, (count + queries) / FREE_TOKENS) + cost * self._ms_a_key
             steps = 1 if prompts else decoding[0][0] - self._step

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +61,9 @@ def allocate(case: Setup, device: str) -> Arguments:
         "out": (*queries, work.heads, work.head_dim_v),
     }
     *batch, rows = queries
-    given = {n: torch.zeros(size, dtype=torch.int32, device=device) for n, size in tables.items()}
+    given: dict[str, Any] = {
+        name: torch.zeros(size, dtype=torch.int32, device=device) for name, size in tables.items()
+    }
     if work.backward:
         operands |= zip(("dq", "dk", "dv", "d_out"), [*operands.values()], strict=True)
         for name in ("lse", "d_lse") if case.d_lse or work.lse else ("lse",):
