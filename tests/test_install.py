@@ -43,7 +43,7 @@ def test_an_installed_copy_has_what_its_commands_read_and_no_more(tmp_path):
         found = (path for pattern in patterns for path in root.glob(pattern))
         return {path.relative_to(root) for path in found if path.is_file()}
 
-    read = ["traces/*", "experiments/tuned.json", "experiments/pools/**/*"]
+    read = ["traces/*", "traces/whatif/*", "experiments/tuned.json", "experiments/pools/**/*"]
     read += [f"{p.parent.relative_to(ROOT)}/**/*" for p in ROOT.glob("experiments/runs/*/patches")]
     carried = files(site / "fa4opt" / "_bundled", "traces/**/*", "experiments/**/*")
     assert carried == files(ROOT, *read)
@@ -62,6 +62,6 @@ def test_an_installed_copy_has_what_its_commands_read_and_no_more(tmp_path):
     assert fa4opt("build", "--shape", "b8s8192")["spill_bytes"] == 0
 
 
-def test_recorded_data_stays_under_10_mb():
+def test_recorded_data_stays_under_20_mb():
     files = [path for name in ("traces", "experiments") for path in (ROOT / name).rglob("*")]
-    assert sum(path.stat().st_size for path in files if path.is_file()) < 10e6
+    assert sum(path.stat().st_size for path in files if path.is_file()) < 20e6

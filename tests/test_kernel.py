@@ -71,7 +71,8 @@ def test_code_shift_moves_the_same_code_and_the_library_carries_it(kernel, build
 
 
 def test_shipped_configs_still_compile_to_the_binaries_that_were_measured(kernel, builder):
-    entries = tuned.Store.read(EXPERIMENTS / "tuned.json").entries
+    shipped = tuned.Store.read(EXPERIMENTS / "tuned.json").entries
+    entries = [each for each in shipped if each.kernel == kernel.reference]
     builds = [builder.submit(kernel, parse_workload(e.shape), e.config) for e in entries]
     for entry, build in zip(entries, builds, strict=True):
         launch = kernel.launch(parse_workload(entry.shape), entry.config, 132)

@@ -49,11 +49,16 @@ def test_a_profiler_sees_one_warm_launch(events, monkeypatch, kernel):
     assert events == ["launch", "profile", "launch"]
 
     events.clear()
-    relaunch = SimpleNamespace(restore=lambda: events.append("restore"), launch_as_is=events.append)
+    relaunch = SimpleNamespace(
+        restore=lambda: events.append("restore"),
+        run=lambda _: events.append("warm"),
+        put_back=lambda: events.append("put back"),
+        launch_as_is=events.append,
+    )
     monkeypatch.setattr(once, "read_captured", str)
     monkeypatch.setattr(once, "Relaunch", lambda *_: relaunch)
     counters.read_counters(variant)
-    assert events == ["restore", "profile", variant.library]
+    assert events == ["restore", "warm", "put back", "profile", variant.library]
 
 
 def test_a_peer_is_called_once(events, monkeypatch):

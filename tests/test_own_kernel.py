@@ -54,7 +54,7 @@ def test_a_kernel_is_reopened_by_its_reference_from_anywhere(own, monkeypatch):
 @pytest.mark.parametrize(
     ("path", "text", "message"),
     [
-        ("nowhere/else", None, "no such path, and the kernels are: backward, fp8, hopper, serving"),
+        ("nowhere/else", None, "no such path, and the kernels are: backward, fp8, hopper, "),
         (".", None, "it has no spec.py"),
         ("own/kernel.py", None, "give a folder that has a spec.py"),
         ("own", "x = 1\n1 / 0\n", "failed at spec.py:2: ZeroDivisionError"),

@@ -21,6 +21,7 @@ from fa4opt.worker.rotation import Rotation
 from fa4opt.workloads import attention, parse_workload
 from fa4opt.workloads.arguments import RAGGED
 from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.sample import Sample
 from fa4opt.workloads.suites import read_suite
 from tests import pretend
 from tests.test_ragged_gate import plain
@@ -144,7 +145,8 @@ def test_bench_reports_times_floors_and_each_peers_build(monkeypatch, tmp_path):
 def test_the_judge_refuses_a_cache_that_is_read_faster_than_memory_allows():
     def timed(ms):
         lab = SimpleNamespace(
-            workload=parse_workload("decode-wide"),  # 1.2 GB, and few FLOPs
+            workload=(wide := parse_workload("decode-wide")),  # 1.2 GB, and few FLOPs
+            sample=Sample.of(wide),
             environment=SimpleNamespace(arch="sm_90a", sms=132),
             time=lambda *_: Timings(ms=((ms, ms * 1.01), (0.4, 0.41))),
         )

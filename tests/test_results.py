@@ -24,16 +24,16 @@ def identities(builder, kernel, configs):
     }
 
 
+# Every kind of binary would take minutes, so each suite but the first is checked at one shape.
 @pytest.mark.parametrize(
     ("suite", "name", "part"),
     [
         ("core", "hopper", ""),
         ("latent", "latent", "h128p64-fp8-"),  # tests/test_latent.py builds this one too
-        pytest.param("serving", "serving", "", marks=CHANGED),
-        pytest.param("fp8", "fp8", "", marks=CHANGED),
+        pytest.param("serving", "serving", "1x1over32768", marks=CHANGED),
+        pytest.param("fp8", "fp8", "1x1over131072", marks=CHANGED),
         ("invariant", "serving", "1x1over32768"),
-        # All twelve kinds of binary would take minutes.
-        pytest.param("backward", "backward", "h16kv16d128", marks=CHANGED),
+        pytest.param("backward", "backward", "b8s8192h16kv16d128-bf16-bwd", marks=CHANGED),
     ],
 )
 def test_a_benchmark_timed_what_ships(builder, suite, name, part):

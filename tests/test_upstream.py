@@ -210,8 +210,8 @@ def test_every_16_bit_row_of_the_suites_is_taken_on_hopper_and_gated_on_its_own_
     spec = load_spec(UPSTREAM.folder)
     for name, workload in ((n, w) for n, w in named_rows().items() if not w.backward):
         assert not B200.takes(workload)
-        assert UPSTREAM.takes(workload) == (workload.dtype != "fp8"), name
-        if workload.dtype != "fp8":
+        assert UPSTREAM.takes(workload) == (workload.dtype != "fp8" and not workload.latent), name
+        if UPSTREAM.takes(workload):
             config = UPSTREAM.default(workload)
             cases = [case.workload for case in spec.hard_cases(workload, True)]
             binaries = {str(spec.code_parameters(each, config)) for each in (workload, *cases)}
