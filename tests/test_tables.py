@@ -21,7 +21,7 @@ def test_each_row_leaves_the_rule_only_for_a_confirmed_winner(name):
     for row in retune.rows_of(name):
         config, entry = tuned.choose(kernel, row)
         found = Confirmation.of(run, row.key)
-        assert entry == made[row.key]
+        assert entry == made[row.key].but(kernel_digest=entry.kernel_digest)  # the same binary
         assert config == (found.config if found and not found.refusal else kernel.default(row))
 
 

@@ -20,6 +20,7 @@ SHAPES = (
     "1x512over2048+8x1over4096-h32kv8p16-fp8kv",
     "8x1over4096-h8p64-fp8ds-mla-top2048",
 )
+UNUSED = ("upstream_backward",)  # no engine calls it, and it is slow to compile
 
 
 def main(version: str) -> None:
@@ -30,7 +31,7 @@ def main(version: str) -> None:
             )
             for kernel in map(Kernel.named, bundled_kernels())
             for shape in map(parse_workload, SHAPES)
-            if kernel.takes(shape)
+            if kernel.takes(shape) and kernel.info.name not in UNUSED
         }
         for name, build in builds.items():
             for stage in build.result().stages.values():

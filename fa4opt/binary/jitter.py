@@ -12,10 +12,10 @@ from fa4opt.binary import probes
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.delays import LONGEST_STALL, Scratch, registers_at, scratch_at
 from fa4opt.binary.encode import timed
-from fa4opt.binary.protocol import ARRIVALS
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.registers import Cursor
 from fa4opt.binary.rewrite import Edit
+from fa4opt.binary.sass import ARRIVALS
 from fa4opt.core.errors import BadInput
 
 # One pause in 16 lasts up to 512 laps, which is about ten iterations of an attention's main loop.

@@ -19,13 +19,12 @@ from fa4opt.binary import flow
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.flow import Code, Region, descendants, literal_offset
 from fa4opt.binary.program import other_side
-from fa4opt.binary.sass import Instruction, disassemble, target_of
+from fa4opt.binary.sass import ARRIVALS, Instruction, disassemble, target_of
 from fa4opt.binary.work import is_product
 from fa4opt.core.records import Record
 from fa4opt.spec import Labels
 
 MOST_HELD = 16  # no ring has as many slots, so a count that gets here grows without end
-ARRIVALS = ("SYNCS.ARRIVE", "ARRIVES.LDGSTSBAR")
 _NAME = re.compile(r"\b(?:U?[RP]\d+|SR_[\w.]+)\b|c\[")
 
 Fault = Literal["missing arrival", "missing wait"]

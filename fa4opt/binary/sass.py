@@ -21,6 +21,7 @@ from fa4opt.core import children
 from fa4opt.core.cards import ARCHS, Arch
 from fa4opt.core.errors import BadInput, RunFailed
 
+ARRIVALS = ("SYNCS.ARRIVE", "ARRIVES.LDGSTSBAR")
 TIMEOUT = 120
 Stack = tuple[tuple[str, int], ...]
 

@@ -2,13 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtr
-from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF, Kernel
 
 from fa4opt.knobs import Config, Knob, Value
 
@@ -64,6 +61,8 @@ class Surrogate:
 
     def hopes(self, configs: Sequence[Config]) -> Vector:
         """By how many percent each is expected to improve on the best, where a loss counts as 0."""
+        from scipy.special import ndtr
+
         mean, spread = self._process.predict(self._own_rows(configs), return_std=True)
         spread = np.maximum(spread, 1e-6)
         z = (mean + self._priors(configs) - self._best) / spread
@@ -71,14 +70,18 @@ class Surrogate:
         return hopes
 
     def _fit(self, rows: Vector, values: Vector, errors: Vector) -> None:
+        from sklearn.gaussian_process import GaussianProcessRegressor  # which takes over a second
+
         process = GaussianProcessRegressor(self._kernel(), alpha=errors**2, optimizer=None)
         self._process = process.fit(rows, values)
 
     def _priors(self, configs: Sequence[Config]) -> Vector:
         return np.array([*map(self._prior, configs)])
 
-    def _kernel(self) -> Kernel:
-        def term(size: float, knobs: float, shape: float, series: float) -> Kernel:
+    def _kernel(self) -> Any:
+        from sklearn.gaussian_process.kernels import RBF
+
+        def term(size: float, knobs: float, shape: float, series: float) -> Any:
             return size**2 * RBF([knobs] * self._width + [shape] * self._axes + [series])
 
         # The third term also gives each series a level of its own.

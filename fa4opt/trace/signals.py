@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from fa4opt.binary.protocol import ARRIVALS
+from fa4opt.binary.sass import ARRIVALS
 from fa4opt.trace.executed import Executed, Op, Span
 
 RING_BYTES = 32  # the compiler may fold a slot's index into a barrier's address

@@ -18,7 +18,6 @@ from fa4opt.core.records import Record
 from fa4opt.trace.lanes import Lane, whole_iterations
 from fa4opt.trace.model import Trace
 from fa4opt.trace.spans import KEYS, Kind, in_code_order, kinds_of
-from fa4opt.trace.tables import take
 
 Part = Literal["loop", "outside"]
 Stack = tuple[int, ...]
@@ -262,8 +261,9 @@ def _outside(trace: Trace, role: Role, lanes: Sequence[Lane]) -> dict[int, Use]:
     """Of the first launch, which probes every wait outside the main loop."""
     totals, loops = np.zeros((2, KEYS)), {lane.name: lane.loop for lane in lanes}
     for warp in trace.warps(role.name):
-        spans = take(warp.spans, ~whole_iterations(warp.spans["key"], loops[warp.name]))
-        totals += [np.bincount(spans["key"], each, KEYS) for each in (spans["cycles"], None)]
+        rows = np.flatnonzero(~whole_iterations(warp.spans["key"], loops[warp.name]))
+        key, cycles = warp.spans["key"][rows], warp.spans["cycles"][rows]
+        totals += [np.bincount(key, each, KEYS) for each in (cycles, None)]
     totals /= sampled_tiles(trace) * max(1, len(lanes))
     keys = in_code_order(np.flatnonzero(totals[0]).tolist())
     return {key: Use(*totals[:, key].tolist()) for key in keys}

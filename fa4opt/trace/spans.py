@@ -94,5 +94,5 @@ def spans_of(events: Table) -> Table:
         "start": (events["start"], end),
         "cycles": (events["cycles"], np.maximum(0, np.roll(events["start"], -1) - end)),
     }
-    real = np.stack([(site != ENTRY) & (site != EXIT), site != EXIT], axis=1)
-    return {name: np.stack(pair, axis=1)[real] for name, pair in pairs.items()}
+    real = np.flatnonzero(np.stack([(site != ENTRY) & (site != EXIT), site != EXIT], axis=1))
+    return {name: np.stack(pair, axis=1).take(real) for name, pair in pairs.items()}

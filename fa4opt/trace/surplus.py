@@ -75,14 +75,17 @@ def _with_neighbours(found: Sequence[Surplus]) -> list[Surplus]:
 
 def _by_call(found: list[Surplus], ran: Executed, part: Part) -> Iterator[Surplus]:
     """Where several lines make up nearly all of a call, it is the call that is not needed."""
-    sizes: Counter[Line] = Counter()
-    beneath: defaultdict[Line, Counter[Line]] = defaultdict(Counter)  # by the innermost line
+    if len(found) < 2:
+        yield from found
+        return
+    sizes: defaultdict[Line, float] = defaultdict(float)
+    beneath: defaultdict[tuple[Line, Line], float] = defaultdict(float)  # by call and inner line
     for op in ran.ops(part):
         for call in (callers := ran.code.callers(op.offset)):
-            sizes.update({call: op.passes})
-            beneath[call].update({callers[0]: op.passes})
+            sizes[call] += op.passes
+            beneath[call, callers[0]] += op.passes
     for call in sorted(sizes, key=sizes.__getitem__):
-        own = [e for e in found if 2 * beneath[call][e.line] > sum(e.opcodes.values())]
+        own = [e for e in found if 2 * beneath[call, e.line] > sum(e.opcodes.values())]
         counts = [sum(each.opcodes.values()) for each in own]
         if own and NEARLY_ALL * sizes[call] <= sum(counts) > max(counts) / NEARLY_ALL:
             found = [each for each in found if each not in own]
