@@ -95,6 +95,13 @@ def test_a_peer_is_not_given_a_feature_that_it_lacks(installed, monkeypatch):
         fa3.modes(row)
 
 
+@pytest.mark.parametrize("peer", ["flashmla", "fa3"])
+@pytest.mark.parametrize("feature", ["sinks", "softcap30", "w128", "invariant"])
+def test_a_latent_peer_is_not_given_a_feature_that_it_lacks(installed, peer, feature):
+    with pytest.raises(RunFailed, match="does not take"):
+        peers.modes_of(peer, parse_workload(f"4x1over512-p64-mla-{feature}"), None)
+
+
 def test_memory_bound_launches_take_turns_on_equal_caches(monkeypatch):
     assert parse_workload("decode-small").cache_copies * 59 > 400
     assert parse_workload("prefill-paged").cache_copies == 1

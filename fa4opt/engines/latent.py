@@ -1,11 +1,11 @@
 """What the engines' backends for a latent cache share."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from fa4opt.engines.recorder import Steps
 from fa4opt.engines.startup import prepare, refuse
 from fa4opt.flash.mla import flash_mla_with_kvcache
 from fa4opt.flash.vllm import flash_attn_varlen_func
@@ -39,22 +39,22 @@ def cached_features(
     return Features(heads=heads, dtype=dtype, causal=True, latent=True, **given)
 
 
-class Prepared:
-    """Some layers whose binaries are loaded, and whose steps are recorded if that is asked for."""
+class LatentSteps(NamedTuple):
+    layer: LatentLayer
+    by_call: list[Steps]
 
-    def __init__(self, layer: LatentLayer, count: int, device: torch.device) -> None:
-        self._layer = layer
-        self._steps = [prepare([features] * count, device) for features in layer]
-
-    @property
-    def records(self) -> bool:
-        return self._steps[0] is not None
-
-    def note(self, queries: Sequence[int], keys: Sequence[int]) -> None:
-        parts = self._layer.requests_of(list(zip(queries, keys, strict=False)))
-        for steps, requests in zip(self._steps, parts, strict=True):
-            if steps and requests:
+    def note(self, queries: Any, keys: Any) -> None:
+        """As `Steps.note`."""
+        parts = self.layer.requests_of(list(zip(queries.tolist(), keys.tolist(), strict=False)))
+        for steps, requests in zip(self.by_call, parts, strict=True):
+            if requests:
                 steps.note(*np.array(requests).T)
+
+
+def prepare_latent(layer: LatentLayer, count: int, device: torch.device) -> LatentSteps | None:
+    """As `prepare`, for that many such layers."""
+    by_call = [steps for call in layer if (steps := prepare([call] * count, device))]
+    return LatentSteps(layer, by_call) if by_call else None
 
 
 def attend_to_chosen(

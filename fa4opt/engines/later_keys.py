@@ -61,12 +61,10 @@ def attend_around(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, reach: int, **options: Any
 ) -> Tensor:
     """Each query sees its own key, and `reach` keys on either side, in packed requests."""
-    sinks, sizes = options.pop("s_aux"), (longest, starts, longest, starts)
     earlier, lse = flash_attn_varlen_func(
-        *(q, k, v, *sizes),
+        *(q, k, v, longest, starts, longest, starts),
         causal=True,
         window_size=[reach, 0],
-        s_aux=sinks,
         return_softmax_lse=True,
         **options,
     )
@@ -78,11 +76,16 @@ def attend_around(
     return merge_attention([earlier, later.flip(0)], [lse, later_lse.flip(1)])[0]
 
 
+def of_further_call(options: dict[str, Any]) -> dict[str, Any]:
+    """From a call's arguments, those of its `Features.further_call`."""
+    return options | {"s_aux": None, "return_softmax_lse": True}
+
+
 def _attend_backwards(operands: Any, starts: Tensor, longest: int, options: Any) -> Any:
     others = (starts.diff() - 1).clamp(min=0)  # with one key fewer, no query sees its own
     sizes = longest, starts, longest, starts, others
     q, k, v = operands
-    return flash_attn_varlen_func(q, k, v, *sizes, causal=True, return_softmax_lse=True, **options)
+    return flash_attn_varlen_func(q, k, v, *sizes, causal=True, **of_further_call(options))
 
 
 def _picked(tensor: Tensor, index: Any) -> Tensor:

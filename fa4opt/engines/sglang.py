@@ -17,6 +17,7 @@ from sglang.srt.layers.attention.flashattention_backend import (
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
 from fa4opt.engines.later_keys import Images, add_images, images_in
+from fa4opt.engines.sglang_parts import InPlaceOfFA3, Recording
 from fa4opt.engines.startup import load, prepare, refuse, takes_head_size
 from fa4opt.engines.variants import window_around
 from fa4opt.flash import flash_attn_with_kvcache
@@ -24,8 +25,6 @@ from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.later_keys import calls_for_images
 from fa4opt.workloads.quantizing import E4M3
-
-FA3 = 3  # the version under which SGLang looks its kernels up
 
 
 def backend_for(runner: Any, **draft: Any) -> Any:
@@ -36,7 +35,7 @@ def backend_for(runner: Any, **draft: Any) -> Any:
     return sglang_latent.backend_for(runner, **draft)
 
 
-class Backend(FlashAttentionBackend):
+class Backend(Recording, InPlaceOfFA3, FlashAttentionBackend):
     def __init__(self, runner: Any, **draft: Any) -> None:
         model, text = runner.model_config, runner.model_config.hf_text_config
         refuse(
@@ -62,8 +61,7 @@ class Backend(FlashAttentionBackend):
             }
         )
         layers, device = list(self._layers(runner)), self.req_to_token.device
-        self._steps = prepare(layers, device)
-        self.needs_cpu_seq_lens |= self._steps is not None
+        self._record_in(prepare(layers, device))
         self._dtype = runner.dtype
         self._images: Images | None = None
         # SGLang writes masks for images only for Triton and FA4, so we find the images ourselves.
@@ -99,25 +97,13 @@ class Backend(FlashAttentionBackend):
                         variant="" if causal or reach < 0 else window_around(reach),
                     )
 
-    def _init_flash_attention_functions(self, device_capability: Any) -> None:
-        self._get_scheduler_metadata = self._get_fa_runtime_policy = None
-        self._fa_kernels = {FA3: (None, self._attend)}
-
-    def _ver_for(self, layer: Any, *, needs_fa4: bool = False) -> int:
-        if needs_fa4:
-            refuse({"masks that SGLang writes for FlashAttention-4": True})
-        return FA3
-
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
-        self._record(forward_batch)
         self._images = self._find_images(forward_batch) if self._sees_images else None
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         super().init_forward_metadata_out_graph(forward_batch, in_capture)
         self._images = None
-        if not in_capture:
-            self._record(forward_batch)
 
     def forward_extend(self, *given: Any, **named: Any) -> Any:
         metadata = self.forward_metadata
@@ -147,10 +133,7 @@ class Backend(FlashAttentionBackend):
         keys = queries + batch.extend_prefix_lens_cpu
         return images_in(spans, queries, keys, self.req_to_token.device)
 
-    def _attend(
-        self, *, cu_seqlens_k_new: Any = None, max_seqlen_k: Any = None, **arguments: Any
-    ) -> Any:
-        """SGLang has written the new keys itself, so their starts mean nothing here."""
+    def _with_cache(self, **arguments: Any) -> Any:
         narrows = arguments["k_cache"].dtype == E4M3 and self._dtype != torch.bfloat16
         is_global = arguments["window_size"][0] < 0
         images = None if is_global and self._only_in_windows else self._images
@@ -168,18 +151,6 @@ class Backend(FlashAttentionBackend):
             add_images(out, lse, arguments["q"], cache, arguments["page_table"], images, **options)
         out = out.to(self._dtype) if given is None else given.copy_(out)
         return (out, lse) if wants_lse else out
-
-    def _record(self, batch: Any) -> None:
-        if not self._steps or batch.seq_lens_cpu is None:
-            return
-        keys = batch.seq_lens_cpu.numpy()[: batch.batch_size]
-        if batch.forward_mode.is_target_verify():
-            drafted = self.speculative_num_draft_tokens
-            self._steps.note(np.full_like(keys, drafted), keys + drafted)
-        elif batch.forward_mode.is_decode():
-            self._steps.note(np.ones_like(keys), keys)
-        elif queries := getattr(batch, "extend_seq_lens_cpu", None):
-            self._steps.note(np.array(queries[: len(keys)]), keys[: len(queries)])
 
 
 class DraftBackend(FlashAttentionMultiStepBackend):
@@ -199,7 +170,7 @@ def _calls_for_trees(layer: Features) -> list[Features]:
     if layer.window:
         return [replace(layer, lse=True)]
     prefix = replace(layer, causal=False, lse=True)
-    return [prefix, replace(prefix, page_size=1, sinks=False)]
+    return [prefix, prefix.further_call(page_size=1)]
 
 
 def _require_supported(layer: Any) -> None:

@@ -12,18 +12,17 @@ from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTIO
 from fa4opt.engines import SGLANG_NAME
 from fa4opt.engines.latent import (
     SCALED,
-    Prepared,
     attend_expanded,
     attend_to_chosen,
     cached_features,
+    prepare_latent,
 )
+from fa4opt.engines.sglang_parts import InPlaceOfFA3, Recording
 from fa4opt.engines.startup import refuse
-from fa4opt.flash import flash_attn_with_kvcache
 from fa4opt.runtime.call import DTYPES
 from fa4opt.workloads.latent_layers import LatentLayer
 
 Tensor = torch.Tensor
-FA3 = 3  # the version under which SGLang looks its kernels up
 _SPARSE_WAYS = ("flashmla_auto", "flashmla_sparse", "flashmla_kv", "fa3")
 
 
@@ -38,9 +37,8 @@ def backend_for(runner: Any, **draft: Any) -> Any:
     return SparseBackend(runner) if is_sparse else Backend(runner, **draft)
 
 
-class _Recording:
+class _Latent(Recording):
     num_splits: int
-    needs_cpu_seq_lens: bool
 
     def _prepare(self, runner: Any, heads: int, cache: str, top_k: int = 0) -> None:
         model = runner.model_config
@@ -50,31 +48,12 @@ class _Recording:
         size = model.qk_nope_head_dim + model.qk_rope_head_dim
         layer = LatentLayer.of(cached, size, model.v_head_dim, DTYPES[runner.dtype])
         device = runner.req_to_token_pool.req_to_token.device
-        self._prepared = Prepared(layer, model.num_hidden_layers, device)
-        self.needs_cpu_seq_lens |= self._prepared.records
-
-    def init_forward_metadata(self, forward_batch: Any) -> None:
-        super().init_forward_metadata(forward_batch)  # type: ignore[misc]
-        self._record(forward_batch)
-
-    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        super().init_forward_metadata_out_graph(forward_batch, in_capture)  # type: ignore[misc]
-        if not in_capture:
-            self._record(forward_batch)
-
-    def _record(self, batch: Any) -> None:
-        if self._prepared.records and batch.seq_lens_cpu is not None:
-            keys = batch.seq_lens_cpu[: batch.batch_size].tolist()
-            queries = batch.extend_seq_lens_cpu or []
-            if batch.forward_mode.is_target_verify():
-                drafted = self.speculative_num_draft_tokens  # type: ignore[attr-defined]
-                queries, keys = [drafted] * len(keys), [each + drafted for each in keys]
-            self._prepared.note(
-                [1] * len(keys) if batch.forward_mode.is_decode() else queries, keys
-            )
+        self._record_in(prepare_latent(layer, model.num_hidden_layers, device))
 
 
-class Backend(_Recording, FlashAttentionBackend):
+class Backend(_Latent, InPlaceOfFA3, FlashAttentionBackend):
+    _without_cache = staticmethod(attend_expanded)
+
     def __init__(self, runner: Any, **draft: Any) -> None:
         super().__init__(runner, **draft)
         refuse(
@@ -88,21 +67,8 @@ class Backend(_Recording, FlashAttentionBackend):
         )
         self._prepare(runner, self.num_attention_heads, "auto")
 
-    def _init_flash_attention_functions(self, device_capability: Any) -> None:
-        self._get_scheduler_metadata = self._get_fa_runtime_policy = None
-        self._fa_kernels = {FA3: (attend_expanded, _attend)}
 
-    def _ver_for(self, layer: Any, *, needs_fa4: bool = False) -> int:
-        refuse({"masks that SGLang writes for FlashAttention-4": needs_fa4})
-        return FA3
-
-
-def _attend(*, cu_seqlens_k_new: Any = None, max_seqlen_k: Any = None, **arguments: Any) -> Any:
-    """SGLang has written the new keys itself, so their starts mean nothing here."""
-    return flash_attn_with_kvcache(**arguments)
-
-
-class SparseBackend(_Recording, DeepseekSparseAttnBackend):
+class SparseBackend(_Latent, DeepseekSparseAttnBackend):
     """All three of SGLang's ways on Hopper come to one call here, with no padding of heads."""
 
     def __init__(self, runner: Any) -> None:

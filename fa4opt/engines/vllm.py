@@ -301,13 +301,14 @@ class Attention(AttentionImpl):
         options = {
             "softmax_scale": self.scale,
             "softcap": self.logits_soft_cap,
+            "s_aux": self.sinks,
             "batch_invariant": self.features.batch_invariant,
         }
         if self.is_encoder:
             self._encode(q, key[:rows], value[:rows], step, out, options)
         elif step.cached_here is not None and (shards := self.shards):
             own, cache = (key[:rows], value[:rows]), self._keys_and_values(kv_cache)
-            out.copy_(shards.attend(q, own, cache, step, self.sinks, options))
+            out.copy_(shards.attend(q, own, cache, step, options))
         else:
             self._attend_to_cache(layer, q, kv_cache, step, out, options)
         return output
@@ -334,7 +335,6 @@ class Attention(AttentionImpl):
             block_table=step.block_table,
             causal=True,
             window_size=list(self.sliding_window),
-            s_aux=self.sinks,
             alibi_slopes=self.alibi_slopes,
             return_softmax_lse=images is not None,
             out=written,
@@ -352,7 +352,6 @@ class Attention(AttentionImpl):
         self, q: Tensor, k: Tensor, v: Tensor, step: Step, out: Tensor, options: Any
     ) -> None:
         starts, longest = step.query_start_loc, step.max_query_len
-        options["s_aux"] = self.sinks
         if self.reach is not None:
             out.copy_(attend_around(q, k, v, starts, longest, self.reach, **options))
         else:

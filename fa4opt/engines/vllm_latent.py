@@ -17,10 +17,10 @@ from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from fa4opt.engines.latent import (
     FP8_CACHES,
     SCALED,
-    Prepared,
     attend_expanded,
     attend_to_chosen,
     cached_features,
+    prepare_latent,
 )
 from fa4opt.engines.startup import refuse
 from fa4opt.flash import flash_attn_with_kvcache
@@ -166,8 +166,7 @@ class _Builder:
         )
         size = layer.qk_nope_head_dim + layer.qk_rope_head_dim
         calls = LatentLayer.of(cached, size, layer.v_head_dim, DTYPES[dtype])
-        self._prepared = Prepared(calls, len(layer_names), device)
-        self._captures = False
+        self._steps = prepare_latent(calls, len(layer_names), device)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -175,16 +174,16 @@ class _Builder:
         step, keys = common_attn_metadata, common_attn_metadata.seq_lens_cpu_upper_bound
         if step.causal is not True:
             refuse({"a latent cache under a mask that is not causal": True})
-        if self._prepared.records and keys is not None and not self._captures:
-            self._prepared.note(step.query_start_loc_cpu.diff().tolist(), keys.tolist())
+        if self._steps and keys is not None:
+            self._steps.note(step.query_start_loc_cpu.diff(), keys)
         return super().build(common_prefix_len, step, fast_build)  # type: ignore[misc]
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Any:
-        self._captures = True
+        steps, self._steps = self._steps, None
         try:
             return super().build_for_cudagraph_capture(common_attn_metadata)  # type: ignore[misc]
         finally:
-            self._captures = False
+            self._steps = steps
 
 
 @dataclass

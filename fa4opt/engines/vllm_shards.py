@@ -7,6 +7,7 @@ import torch
 from vllm.distributed import parallel_state
 from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 
+from fa4opt.engines.later_keys import of_further_call
 from fa4opt.flash import merge_attention
 from fa4opt.flash.vllm import flash_attn_varlen_func
 from fa4opt.workloads.features import Features
@@ -23,7 +24,7 @@ class Shards(NamedTuple):
         """Over this GPU's share of the cache, and over the step's own keys."""
         heads = layer.heads * self.gpus
         return [
-            replace(layer, heads=heads, causal=False, sinks=False, lse=True),
+            layer.further_call(heads=heads, causal=False),
             replace(layer, page_size=0, lse=True),
         ]
 
@@ -31,9 +32,7 @@ class Shards(NamedTuple):
         run = self.config.cp_kv_cache_interleave_size
         return get_dcp_local_seq_lens(lengths.clamp(min=0), self.gpus, self.rank, run)
 
-    def attend(
-        self, q: Tensor, own: Any, cache: Any, step: Any, sinks: Any, options: Any
-    ) -> Tensor:
+    def attend(self, q: Tensor, own: Any, cache: Any, step: Any, options: Any) -> Tensor:
         """Every GPU's heads attend to this one's share, and vLLM sends each its sum."""
         from vllm.v1.attention.backends import flash_attn as theirs  # their own modules move
 
@@ -45,13 +44,13 @@ class Shards(NamedTuple):
             *(everyone, cache[0], cache[1], longest, starts, step.max_seq_len),
             seqused_k=step.cached_here,
             block_table=step.block_table,
-            **options,
+            **of_further_call(options),
         )
         by_pairs = self.config.dcp_comm_backend == "a2a"
         combine = theirs.dcp_a2a_lse_reduce if by_pairs else theirs.cp_lse_ag_out_rs
         earlier, earlier_lse = combine(part, part_lse.T, group, return_lse=True)
         new, new_lse = flash_attn_varlen_func(
-            q, own[0], own[1], longest, starts, longest, starts, causal=True, s_aux=sinks, **options
+            q, own[0], own[1], longest, starts, longest, starts, causal=True, **options
         )
         # With no cached key on any GPU, vLLM's sum of log-sum-exps need not be -inf.
         earlier_lse = earlier_lse.T.nan_to_num(-torch.inf, -torch.inf, -torch.inf)

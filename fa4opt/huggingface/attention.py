@@ -145,18 +145,18 @@ def _on_kernel(
     gradients: bool,
     settings: dict[str, Any],
 ) -> Tensor | None:
-    varlen = partial(flash.flash_attn_varlen_func, **settings)
+    varlen = partial(flash.flash_attn_varlen_func, learnable_sink=sinks, **settings)
     if mask is None:
         return fa4opt.attention(q, k, v, causal=bool(causal), sinks=sinks, **settings)
     if requests is not None and requests.queries is None:
         form = {"causal": mask.form.causal, "window": mask.form.window or None}
         return fa4opt.attention(q, k, v, sinks=sinks, **form, **settings)
     if requests is not None:
-        return ragged.attend_requests(varlen, q, k, v, sinks, mask, requests)
+        return ragged.attend_requests(varlen, q, k, v, mask, requests)
     if not (isinstance(mask, Parts) or gradients or q.shape[1] > 1):
         fits = len(mask) in (1, len(q)) and mask.shape[1:] == (1, 1, k.shape[1])
         if fits and mask.dtype == torch.bool and mask.device == q.device:
-            return ragged.decode(varlen, q, k, v, sinks, mask)
+            return ragged.decode(varlen, q, k, v, mask)
     function = any_mask.function_of(mask, q, k.shape[1])
     if function is None or _refusal(q.device, q.dtype, int(q.shape[3]), gradients, False, True):
         return None

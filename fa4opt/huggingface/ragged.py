@@ -10,7 +10,7 @@ from fa4opt.huggingface.pattern import Parts
 from fa4opt.huggingface.step import can_read, counts_up_to, once, require
 
 Tensor = torch.Tensor
-Varlen = Callable[..., Any]
+Varlen = Callable[..., Any]  # `flash_attn_varlen_func`, with the layer's own arguments
 
 
 class Rows(NamedTuple):
@@ -95,7 +95,7 @@ def _spans(joins: Tensor, real: Tensor, count: int) -> Rows:
 
 
 def attend_requests(
-    varlen: Varlen, q: Tensor, k: Tensor, v: Tensor, sinks: Any, parts: Parts, requests: Requests
+    varlen: Varlen, q: Tensor, k: Tensor, v: Tensor, parts: Parts, requests: Requests
 ) -> Tensor:
     """Tensors are (batch, length, heads, head size)."""
     form, (queries, keys, trailing, spans) = parts.form, requests
@@ -103,8 +103,8 @@ def attend_requests(
     packed = keys.of(k), keys.of(v)
 
     def attend(rows: Rows, causal: bool, window: int) -> tuple[Tensor, Any]:
-        options = {"learnable_sink": sinks, "return_lse": spans is not None}
-        return _call(varlen, rows.of(q), *packed, rows, keys, causal, window, **options)
+        with_lse = spans is not None
+        return _call(varlen, rows.of(q), *packed, rows, keys, causal, window, return_lse=with_lse)
 
     out, lse = attend(queries, form.causal, form.window)
     if trailing is not None:
@@ -116,6 +116,7 @@ def attend_requests(
         operands = spans.of(q), spans.of(own[0]), spans.of(own[1])
         others = (spans.starts.diff() - 1).clamp(min=0)  # this leaves out each query's own key
         options: dict[str, Any] = {"seqused_k": others, "return_lse": True}
+        options["learnable_sink"] = None  # `lse` has counted it
         later, later_lse = _call(
             varlen, *operands, spans, spans, True, max(form.reach, 0), **options
         )
@@ -149,7 +150,7 @@ def _call(
     return queries.put_back(out), queries.put_back(lse.T) if options["return_lse"] else None
 
 
-def decode(varlen: Varlen, q: Tensor, k: Tensor, v: Tensor, sinks: Any, mask: Tensor) -> Tensor:
+def decode(varlen: Varlen, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     """One query a row, under any boolean mask: the keys that it sees are pages of one."""
     batch, length, heads, size = k.shape
     if k.transpose(1, 2).is_contiguous() and v.transpose(1, 2).is_contiguous():
@@ -160,8 +161,7 @@ def decode(varlen: Varlen, q: Tensor, k: Tensor, v: Tensor, sinks: Any, mask: Te
     else:
         k, v, apart = k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None], length
     table, lengths = once(mask, (batch, apart), lambda: _pages(mask[:, 0, 0], batch, apart))
-    options = {"page_table": table, "seqused_k": lengths, "learnable_sink": sinks}
-    return varlen(q, k, v, max_seqlen_k=length, causal=True, **options)[0]
+    return varlen(q, k, v, max_seqlen_k=length, causal=True, page_table=table, seqused_k=lengths)[0]
 
 
 def _pages(seen: Tensor, batch: int, apart: int) -> tuple[Tensor, Tensor]:

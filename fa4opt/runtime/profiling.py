@@ -12,7 +12,7 @@ import torch
 
 from fa4opt.runtime.call import DIFFERENTIABLE, UNBOUNDED, Call, mask_of, max_queries, variant_of
 from fa4opt.workloads.arguments import DENSE, RAGGED
-from fa4opt.workloads.latent_calls import OURS
+from fa4opt.workloads.signatures import OUR_LATENT
 
 is_profiling = torch._C._autograd._profiler_enabled
 _recorded = torch._C._profiler._RecordFunctionFast  # `record_function` would keep no argument
@@ -26,7 +26,7 @@ def recorded_forward(call: Call, max_keys: Any) -> AbstractContextManager[Any]:
     if call.qv is not None:
         tables = call.query_starts, call.page_table, call.chosen_keys, call.extra_keys, call.sinks
         plain = options.max_queries % UNBOUNDED, options.causal, options.lse
-        return _recorded(OURS, (call.q, call.k, *tables, *plain))
+        return _recorded(OUR_LATENT, (call.q, call.k, *tables, *plain))
     left, right = (-1 if side >= UNBOUNDED else side for side in (options.left, options.right))
     same_keys = options.same_key_length or 0
     if same_keys and call.new_k is not None and call.new_starts is None:

@@ -6,7 +6,7 @@ description and in a table's header, and the readers and writers of all three fo
 
 import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from decimal import Decimal
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
@@ -175,6 +175,10 @@ class Features:
     def runs_as_batch(self) -> bool:
         """Whether it needs the arguments of a ragged batch: dense ones have no place for these."""
         return bool(self.sinks or self.page_size or self.batch_invariant) and not self.backward
+
+    def further_call(self, **changes: Any) -> "Features":
+        """Over more keys, to be merged with this call by LSE. A sink counts in only one of them."""
+        return replace(self, lse=True, sinks=False, **changes)
 
     def first_visible_key(self, queries: int, keys: int) -> int:
         """No query of such a request sees a key before this one."""

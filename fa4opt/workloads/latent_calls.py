@@ -5,18 +5,16 @@ from typing import Any
 from fa4opt.core.errors import BadInput
 from fa4opt.workloads import estimates
 from fa4opt.workloads.cells import dtype_named
-from fa4opt.workloads.features import LATENT_CHANNELS, LATENT_SIZES, MAX_SIZE, ROTARY_CHANNELS
+from fa4opt.workloads.features import (
+    FLAGS,
+    LATENT_CHANNELS,
+    LATENT_SIZES,
+    MAX_SIZE,
+    ROTARY_CHANNELS,
+)
 from fa4opt.workloads.ragged import Batch
+from fa4opt.workloads.signatures import LATENT_SIGNATURES
 
-OURS = "fa4opt::latent"
-# The role of each argument after Q and the cache.
-LATENT_SIGNATURES = {
-    OURS: "starts table chosen extra sinks max_q causal lse",
-    "_flashmla_C::dense_decode_fwd": "_ _ table _ causal",
-    "_flashmla_extension_C::fwd_kvcache_mla_fp8": "_ _ table _ causal",
-    "_flashmla_C::sparse_decode_fwd": "chosen _ sinks _ _ _ extra",
-    "_flashmla_C::sparse_prefill_fwd": "chosen _ _ sinks",
-}
 CHOSEN_SHARE = 4  # a request is taken to have this many times the keys that its queries choose
 
 
@@ -41,16 +39,16 @@ def describe_latent(name: str, arguments: dict[str, Any]) -> Batch:
     if stored != dtype and (dtype, stored) != ("bf16", "fp8"):
         raise BadInput(f"its cache is {stored} and its queries are {dtype}")
     head_dim = q[-1] + (LATENT_CHANNELS if q[-1] == ROTARY_CHANNELS else 0)
+    given: dict[str, Any] = LATENT_SIZES | {"kv_heads": cache[-2], "head_dim": head_dim}
+    given |= {role: role in sizes or values.get(role) == "True" for role in roles if role in FLAGS}
     return Batch(
         estimates.from_maxima(count, rows, longest, min(keys, MAX_SIZE), None),
-        **LATENT_SIZES | {"kv_heads": cache[-2], "head_dim": head_dim},  # type: ignore[arg-type]
+        **given,
         heads=heads,
         dtype=str(stored),
         wide_queries=stored != dtype,
         causal=bool(top_k) or values.get("causal") == "True",
         page_size=page_size,
-        sinks="sinks" in sizes,
-        lse=values.get("lse") == "True",
         latent=True,
         top_k=top_k,
         row_scales=cache[-1] > q[-1],

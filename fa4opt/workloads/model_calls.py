@@ -44,8 +44,7 @@ class Seen(NamedTuple):
     head_dim: int
     head_dim_v: int
     mask: Mask
-    softcap: float
-    sinks: bool
+    scores: tuple[tuple[str, Any], ...]  # the fields of `Features` that change them, with values
     latent: tuple[int, int] | None  # its cache's latent and rotary channels
     chosen: int  # the keys that each query of a sparse layer picks
     borrows: bool  # it reads an earlier layer's cache
@@ -143,8 +142,8 @@ def _attention(
     mask = plain if is_sparse else mask  # the model has made its mask from the chosen keys
     notes.calls.append(
         Seen(
-            *(heads, key.shape[1], size, value.shape[3], mask or plain, float(softcap or 0)),
-            sinks=s_aux is not None,
+            *(heads, key.shape[1], size, value.shape[3], mask or plain),
+            scores=(("softcap", float(softcap or 0)), ("sinks", s_aux is not None)),
             latent=(rank, getattr(module, "qk_rope_head_dim", 0)) if rank else None,
             chosen=picks if is_sparse else 0,
             borrows=bool(getattr(module, "is_kv_shared_layer", False)),

@@ -259,8 +259,7 @@ def _share(seen: "Seen", base: Features, tp: int) -> Features:
         head_dim_v=seen.head_dim_v,
         causal=kind not in ("all", "around"),
         window=size if kind == "window" else 0,
-        softcap=seen.softcap,
-        sinks=seen.sinks,
+        **dict(seen.scores),
     )
 
 

@@ -16,12 +16,13 @@ from fa4opt.workloads.features import (
     MAX_SIZE,
     ROTARY_CHANNELS,
 )
-from fa4opt.workloads.latent_calls import LATENT_SIGNATURES, describe_latent
+from fa4opt.workloads.latent_calls import describe_latent
 from fa4opt.workloads.mix import Call, Foreign
 from fa4opt.workloads.ragged import Batch
 from fa4opt.workloads.signatures import (
     D_OUT_FIRST,
     FLASHINFER_LEADING,
+    LATENT_SIGNATURES,
     SIGNATURES,
     flashinfer_roles,
 )

@@ -87,6 +87,16 @@ SIGNATURES = {
     ),
 }
 
+OUR_LATENT = "fa4opt::latent"
+# These have one cache in place of K and V, and no layout.
+LATENT_SIGNATURES = {
+    OUR_LATENT: "starts table chosen extra sinks max_q causal lse",
+    "_flashmla_C::dense_decode_fwd": "_ _ table _ causal",
+    "_flashmla_extension_C::fwd_kvcache_mla_fp8": "_ _ table _ causal",
+    "_flashmla_C::sparse_decode_fwd": "chosen _ sinks _ _ _ extra",
+    "_flashmla_C::sparse_prefill_fwd": "chosen _ _ sinks",
+}
+
 # FlashInfer 0.2 makes operators for each variant, and has two workspaces and a plan before Q.
 FLASHINFER_LEADING = 3
 _FLASHINFER = {

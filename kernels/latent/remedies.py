@@ -1,23 +1,12 @@
 """Which knob answers which finding."""
 
-from itertools import pairwise
-
 from fa4opt.spec import Remedy
 
-from ..lib.remedies import EARLY_LAUNCH
+from ..lib.remedies import EARLY_LAUNCH, READ_ONCE, SLOW_RESCALES, deeper_rings
 from .knobs import STAGES
 
 REMEDIES = (
-    *(
-        Remedy(
-            kind="bandwidth",
-            causes=("too few loads",),
-            options=({"kv_stages": more},),
-            unless={"kv_stages": tuple(n for n in STAGES if n != stages)},
-            why="more bytes are then on their way at once",
-        )
-        for stages, more in pairwise(STAGES)
-    ),
+    *deeper_rings(STAGES),
     Remedy(
         kind="bandwidth",
         causes=("too few loads",),
@@ -25,18 +14,8 @@ REMEDIES = (
         unless={"prefetch_blocks": (3,)},
         why="a block is then in L2 by the time that a slot is free for it",
     ),
-    Remedy(
-        kind="bandwidth",
-        causes=("slow consumer",),
-        options=({"rescale_threshold": 8},),
-        unless={"rescale_threshold": tuple(range(1, 13))},
-        why="most blocks then skip the rescale of O",
-    ),
-    Remedy(
-        kind="bandwidth",
-        options=({"evict_first": True},),
-        why="keys that are read once then push nothing else out of L2",
-    ),
+    SLOW_RESCALES,
+    READ_ONCE,
     Remedy(
         kind="merge",
         causes=("split keys",),

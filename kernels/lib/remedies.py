@@ -1,5 +1,9 @@
 """Which of the shared knobs answers which finding. Earlier remedies are suggested first."""
 
+from collections.abc import Iterator
+from itertools import pairwise
+
+from fa4opt.knobs import Config
 from fa4opt.spec import Remedy
 
 # `recovers` is rounded from the recorded pools and from planted faults, on an H100.
@@ -164,3 +168,23 @@ TAKE_MORE = Remedy(
     unless={"persistence": ("off",)},
     why="a CTA that is done early takes more tiles",
 )
+
+# For launches that are bound by memory.
+READ_ONCE = Remedy(
+    kind="bandwidth",
+    options=({"evict_first": True},),
+    why="keys that are read once then push nothing else out of L2",
+)
+SLOW_RESCALES = FEWER_RESCALES.but(kind="bandwidth", causes=("slow consumer",), recovers=None)
+
+
+def deeper_rings(depths: tuple[int, ...], *savings: Config) -> Iterator[Remedy]:
+    """From each of the values of `kv_stages` to the next, alone or with one of the savings."""
+    for stages, more in pairwise(depths):
+        yield Remedy(
+            kind="bandwidth",
+            causes=("too few loads",),
+            options=tuple({"kv_stages": more} | each for each in ({}, *savings)),
+            unless={"kv_stages": tuple(n for n in depths if n != stages)},
+            why="more bytes are then on their way at once",
+        )

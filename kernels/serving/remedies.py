@@ -1,10 +1,16 @@
 """Which knob answers which finding. The main loop's answers hold too."""
 
-from itertools import pairwise
-
 from fa4opt.spec import Remedy
 
-from ..lib.remedies import EARLY_LAUNCH, HALF_DIAGONAL, MAIN_LOOP, STAGED_STORE
+from ..lib.remedies import (
+    EARLY_LAUNCH,
+    HALF_DIAGONAL,
+    MAIN_LOOP,
+    READ_ONCE,
+    SLOW_RESCALES,
+    STAGED_STORE,
+    deeper_rings,
+)
 from .knobs import KNOBS, STAGES
 
 _NAMES = {knob.name for knob in KNOBS}
@@ -14,26 +20,11 @@ _SHARED = tuple(
     for remedy in (*MAIN_LOOP, STAGED_STORE, HALF_DIAGONAL)
     if _NAMES.issuperset([*remedy.unless, *(name for each in remedy.options for name in each)])
 )
-_DEEPER = tuple(
-    Remedy(
-        kind="bandwidth",
-        causes=("too few loads",),
-        options=({"kv_stages": more}, {"kv_stages": more, "q_stages": 1}),
-        unless={"kv_stages": tuple(n for n in STAGES if n != stages)},
-        why="more bytes are then on their way at once",
-    )
-    for stages, more in pairwise(STAGES)
-)
 _TEAMS = Remedy(
     kind="bandwidth",
     options=({"head_team": 4},),
     unless={"head_team": (8,)},
     why="neighbouring CTAs then read the same pages of memory",
-)
-_READ_ONCE = Remedy(
-    kind="bandwidth",
-    options=({"evict_first": True},),
-    why="keys that are read once then push nothing else out of L2",
 )
 _NARROWER = Remedy(
     kind="splits",
@@ -45,9 +36,9 @@ _NARROWER = Remedy(
 
 REMEDIES = (
     *_SHARED,
-    *_DEEPER,
+    *deeper_rings(STAGES, {"q_stages": 1}),
     _TEAMS,
-    _READ_ONCE,
+    READ_ONCE,
     Remedy(
         kind="bandwidth",
         causes=("slow consumer",),
@@ -60,13 +51,7 @@ REMEDIES = (
         unless={"tile_n": (128, 144, 160, 192)},
         why="an iteration's fixed costs spread over more keys",
     ),
-    Remedy(
-        kind="bandwidth",
-        causes=("slow consumer",),
-        options=({"rescale_threshold": 8},),
-        unless={"rescale_threshold": tuple(range(1, 13))},
-        why="most blocks then skip the rescale of O",
-    ),
+    SLOW_RESCALES,
     Remedy(
         kind="splits",
         causes=("uneven shares",),
@@ -103,7 +88,7 @@ REMEDIES = (
         why="more bytes are then on their way at once",
     ),
     _TEAMS.but(kind="standby"),
-    _READ_ONCE.but(kind="standby"),
+    READ_ONCE.but(kind="standby"),
     Remedy(
         kind="imbalance",
         options=({"share_keys": 1024},),

@@ -24,6 +24,7 @@ SPARSE_HEADS = 64  # its kernels for chosen keys take only multiples of this
 
 
 def flashmla_modes(workload: Attention) -> list[Mode]:
+    terms.require(f"FlashMLA over {'chosen' if workload.top_k else 'all'} keys", workload)
     way: Callable[[Attention, Arguments], Call]
     if workload.top_k and workload.row_scales:
         name, way = "sparse_decode_fwd", _sparse_decode
@@ -31,8 +32,6 @@ def flashmla_modes(workload: Attention) -> list[Mode]:
         name, way = "sparse_prefill_fwd", _sparse_prefill
     elif workload.top_k or workload.wide_queries:
         raise RunFailed("FlashMLA takes chosen keys in bf16 or fp8ds, and all keys in one type")
-    elif workload.sinks:
-        raise RunFailed("FlashMLA takes sinks only with chosen keys")
     elif len({queries for queries, _ in workload.lengths}) > 1:
         raise RunFailed("FlashMLA takes only requests with equally many queries")
     elif workload.dtype == "fp8":
@@ -47,8 +46,9 @@ def fa3_modes(workload: Attention) -> list[Mode]:
         raise RunFailed("vLLM is not installed")
     if workload.dtype == "fp8":
         raise RunFailed("FA3 takes a latent cache only in 16 bits")
-    if workload.sinks or workload.extra_keys or workload.head_dim == LATENT_CHANNELS:
-        raise RunFailed("FA3 takes a latent cache only at head size 576, alone and with no sinks")
+    if workload.head_dim == LATENT_CHANNELS:
+        raise RunFailed("FA3 takes a latent cache only at head size 576")
+    terms.require("FA3 over a latent cache", workload)
     keys = workload.top_k or workload.max_keys
     split_bytes = workload.total_queries * workload.heads * LATENT_CHANNELS * 4
     most = min(2 * keys // fa3.KEYS_PER_SPLIT, fa3.MAX_PARTIAL_BYTES // split_bytes)
@@ -100,13 +100,6 @@ def _padded(given: Arguments) -> tuple[torch.Tensor, torch.Tensor]:
     return q, q.new_empty(*q.shape[:-1], LATENT_CHANNELS)
 
 
-def _padded_sinks(given: Arguments) -> torch.Tensor | None:
-    sinks = given.sinks
-    return (
-        sinks if sinks is None else torch.nn.functional.pad(sinks, (0, -len(sinks) % SPARSE_HEADS))
-    )
-
-
 def _sparse_decode(workload: Attention, given: Arguments) -> Call:
     uniform = len({queries for queries, _ in workload.lengths}) == 1
     requests = workload.request_count if uniform else workload.total_queries
@@ -115,13 +108,13 @@ def _sparse_decode(workload: Attention, given: Arguments) -> Call:
         each.unflatten(0, (requests, -1)) for each in (*_padded(given), given.chosen_keys)
     )
 
-    sinks, extra = _padded_sinks(given), list[Any]([None, None])
+    logits, extra = terms.of_flashmla(given, q.shape[-2]), list[Any]([None, None])
     if given.extra_k is not None and given.extra_keys is not None:
         extra = [given.extra_k.view(torch.uint8), given.extra_keys.unflatten(0, (requests, -1))]
 
     def run(k: torch.Tensor, *plan: Any) -> Any:
         return torch.ops._flashmla_C.sparse_decode_fwd(
-            *(q, k.view(torch.uint8), keys, None, sinks, *plan, *extra, None),
+            *(q, k.view(torch.uint8), keys, None, logits, *plan, *extra, None),
             *(LATENT_CHANNELS, given.scale, out),
         )
 
@@ -132,14 +125,8 @@ def _sparse_decode(workload: Attention, given: Arguments) -> Call:
 def _sparse_prefill(workload: Attention, given: Arguments) -> Call:
     assert given.chosen_keys is not None
     (q, out), run = _padded(given), torch.ops._flashmla_C.sparse_prefill_fwd
-    others = (
-        given.chosen_keys[:, None],
-        given.scale,
-        LATENT_CHANNELS,
-        _padded_sinks(given),
-        None,
-        out,
-    )
+    logits = terms.of_flashmla(given, q.shape[-2])
+    others = given.chosen_keys[:, None], given.scale, LATENT_CHANNELS, logits, None, out
     return lambda _, k, *rest: run(q, k.flatten(0, 1), *others)[0][:, : workload.heads]
 
 

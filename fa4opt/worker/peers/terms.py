@@ -14,6 +14,7 @@ _USUAL = {"window", "page_size", "softcap", "lse", "batch_invariant", "determini
 # FlashInfer's `fa2` kernels choose their tiles by the batch, so they are not invariant even with a
 # fixed split (github.com/flashinfer-ai/flashinfer/issues/2424).
 _VARIANT = _USUAL - {"batch_invariant"}
+_LATENT = {"latent", "page_size", "lse"}
 _TAKES = {
     "cuDNN": {"lse", "deterministic"},
     "cuDNN's backward": {"backward"},
@@ -22,6 +23,9 @@ _TAKES = {
     "vLLM's FA3": _USUAL | {"sinks"},
     "flash-attn-4": _USUAL | {"sinks", "backward"},
     "with a variant": {"variant", "backward"},
+    "FlashMLA over all keys": _LATENT,
+    "FlashMLA over chosen keys": _LATENT | {"top_k", "extra_keys", "sinks"},
+    "FA3 over a latent cache": _LATENT | {"top_k"},
     # FlashInfer's ways
     "prefill, fa2": _VARIANT | {"sinks"},
     "prefill, fa3": _USUAL | {"sinks"},
@@ -53,6 +57,12 @@ def of_fa3(features: Features) -> dict[str, Any]:
 def of_vllm(given: Arguments) -> dict[str, Any]:
     sinks = None if given.sinks is None else given.sinks.to(torch.bfloat16)
     return {"s_aux": sinks, "cp_world_size": 1, "cp_rank": 0}
+
+
+def of_flashmla(given: Arguments, heads: int) -> torch.Tensor | None:
+    """Its `attn_sink`, for that many heads with the padding."""
+    sinks = given.sinks
+    return None if sinks is None else torch.nn.functional.pad(sinks, (0, heads - len(sinks)))
 
 
 def of_fa4(features: Features, given: Arguments) -> dict[str, Any]:
