@@ -14,7 +14,7 @@ from fa4opt.trace.critical_path import critical_path
 from fa4opt.trace.recorded import open_trace
 from fa4opt.trace.summary import summarize
 from fa4opt.trace.tables import take
-from fa4opt.trace.tracks import tensor_track
+from fa4opt.trace.tracks import tensor_track, warp_tracks
 from tests.conftest import EXPERIMENTS, TRACES
 from tests.test_self_test import shown
 
@@ -76,7 +76,7 @@ def test_the_counted_tensor_use_agrees_with_the_hardwares_counter():
 
 def test_the_tensor_lane_runs_one_product_at_a_time_and_is_as_busy_as_the_loop_says():
     summary = summarize(SERIAL)
-    track = tensor_track(SERIAL.on_sm(summary.sampled_sms[0]), summary.roles)
+    track = tensor_track(SERIAL, warp_tracks(SERIAL.on_sm(summary.sampled_sms[0]), summary.roles))
     start, end = track.start, track.end
     assert (start[1:] >= end[:-1] - 1e-6).all()
     busy_pct = (end - start).sum() / summary.grid.span_us / 10

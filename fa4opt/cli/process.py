@@ -1,6 +1,8 @@
-"""What surrounds every command: its signals and its streams."""
+"""What surrounds every command: its signals, its streams and its memory."""
 
 import codecs
+import ctypes
+import gc
 import io
 import os
 import signal
@@ -12,6 +14,7 @@ from fa4opt.core.errors import BadInput, Terminated
 
 # One character for one, so that tables and timelines stay aligned.
 _IN_ASCII = dict(zip("▁▂▃▄▅▆▇█░▒▓·→µ←↑↓─━┃├▼…≈±", "__--==##:%#.>u<^v-=||v~~+", strict=True))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for `mallopt`
 
 
 @contextmanager
@@ -33,6 +36,27 @@ def stoppable() -> Iterator[None]:
         if received:
             raise Terminated(128 + received[0]) from None
         raise
+
+
+@contextmanager
+def opening_quickly() -> Iterator[None]:
+    """For a process that starts no other, around its imports and the loading of what it keeps.
+
+    Left alone, each library asks the system for fresh pages for every large array. Those faults
+    take as long as the analysis of a trace, so all are made to reuse one heap.
+    """
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin at first
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # else a collection walks every module, and one redraw takes 50 ms more
+        gc.enable()
 
 
 def prepare_streams() -> None:

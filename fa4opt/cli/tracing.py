@@ -1,6 +1,5 @@
 """`trace`, `whatif`, `show`, `view`, `diff` and `inspect`."""
 
-import gc
 import math
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from rich.console import RenderableType
 from fa4opt.cli import options as o
 from fa4opt.cli.declaring import Job, argument, option, take
 from fa4opt.cli.output import emit, progress, say
+from fa4opt.cli.process import opening_quickly
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.render.text import Lines, console, text
 
@@ -212,17 +212,18 @@ def _show_source(as_json: bool, everything: bool, **given: Any) -> None:
 @JOB.command(argument("A", Path, "a"), argument("[B]", Path, "b", required=False), STAGE)
 def view(as_json: bool, **given: Any) -> None:
     """Zoom and pan through a trace, or through two in step."""
-    from fa4opt.commands.viewing import view
+    if as_json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        from fa4opt.commands.viewing import view
 
-    viewed = view(**given)
-    if as_json:
+        viewed = view(**given)
+        if not as_json:
+            raise BadInput("view needs a terminal; `fa4opt show` and `fa4opt diff` print to a pipe")
         return emit(as_json, viewed)
-    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
-        raise BadInput("view needs a terminal; `fa4opt show` and `fa4opt diff` print to a pipe")
-    from fa4opt.viewer.app import Viewer
+    with opening_quickly():
+        from fa4opt.commands.viewing import view
+        from fa4opt.viewer.app import Viewer
 
-    viewer = Viewer(viewed)
-    gc.freeze()  # else a collection walks every imported module, and one redraw takes 50 ms more
+        viewer = Viewer(view(**given))
     viewer.run()
     if viewer.return_code:
         raise RunFailed("the viewer stopped at the error above")

@@ -158,7 +158,7 @@ def runs(cells: Iterable[Cell]) -> Iterator[tuple[Cell, int]]:
 
 
 def phase_colours(track: Track) -> dict[str, str]:
-    stretches = track.warp.role.stretches if track.warp else ()
+    stretches = track.role.stretches if track.role else ()
     products = sorted({stretch.phase for stretch in stretches if stretch.work.tensor})
     return _COLOURS | dict(zip(products, _PRODUCT_COLOURS, strict=False))
 
@@ -230,7 +230,7 @@ def inferred_rows(trace: Trace, summary: Summary, window: Window) -> Lines:
     if trace.header.level == "grid":
         return []
     rows: Lines = []
-    if tensor := tensor_track(trace.on_sm(window.sm), summary.roles):
+    if tensor := tensor_track(trace, warp_tracks(trace.on_sm(window.sm), summary.roles)):
         shades = np.round(tensor.busy(window.edges) * (len(_SHADES) - 1)).astype(int)
         rows.append(labelled("≈ tensor", text("".join(_SHADES[shade] for shade in shades), "cyan")))
     if path := _path_row(trace, window):

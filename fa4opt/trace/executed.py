@@ -10,7 +10,7 @@ from fa4opt.binary.program import Role
 from fa4opt.trace.lanes import Lane
 from fa4opt.trace.model import Trace
 from fa4opt.trace.sensitivity import SourcePlace
-from fa4opt.trace.source import Part, RoleCode, sampled_tiles, spans_by_part
+from fa4opt.trace.source import Part, RoleCode, Use, sampled_tiles, spans_by_part
 from fa4opt.trace.spans import Kind, kinds_of
 
 
@@ -33,10 +33,7 @@ class Span(NamedTuple):
     cycles: float
     visits: float
     ops: list[Op]
-
-    @property
-    def issue(self) -> float:
-        return sum(op.issue for op in self.ops)
+    issue: float  # of all its ops
 
 
 class Executed:
@@ -47,10 +44,7 @@ class Executed:
         self.parts: dict[Part, list[Span]] = {}
         for part, (uses, probed) in spans_by_part(trace, role, lanes).items():
             kinds = kinds_of(role, probed)
-            self.parts[part] = [
-                Span(key, kinds[key], *use, list(self._ops(kinds[key], use.visits)))
-                for key, use in uses.items()
-            ]
+            self.parts[part] = [self._span(key, kinds[key], use) for key, use in uses.items()]
         self.iteration = sum(span.cycles for span in self.parts["loop"])
         lives = max(1, int(trace.ctas["cycles"][trace.sampled_ctas()].sum()))
         # How often each part comes round, for each cycle of a CTA.
@@ -74,6 +68,10 @@ class Executed:
                 line = self.code.line_to_change if span.kind.site else self.code.own_line
                 cycles.update({line(op.offset): each * op.issue})
         return next((place_of(line) for line, _ in cycles.most_common() if line.file), None)
+
+    def _span(self, key: int, kind: Kind, use: Use) -> Span:
+        ops = list(self._ops(kind, use.visits))
+        return Span(key, kind, *use, ops, sum(op.issue for op in ops))
 
     def _ops(self, kind: Kind, visits: float) -> Iterator[Op]:
         for at, passes in self.code.passes(kind).items():

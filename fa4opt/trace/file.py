@@ -167,10 +167,12 @@ def _read_table(archive: zipfile.ZipFile, folder: str, name: str) -> Table:
         if file.schema_arrow.field(column).type != pa.int64():
             raise ValueError(f"{name}.{column} is not a column of integers")
         # The buffer is read directly: pyarrow's own conversion would import pandas.
-        values = file.read([column]).column(column).combine_chunks()
+        parts = file.read([column], use_threads=False).column(column)
+        values = parts.chunk(0) if parts.num_chunks == 1 else parts.combine_chunks()
         if values.null_count:
             raise ValueError(f"{name}.{column} has gaps")
-        table[column] = np.frombuffer(values.buffers()[1] or b"", np.int64, len(values))
+        data = values.buffers()[1] or b""
+        table[column] = np.frombuffer(data, np.int64, len(values), 8 * values.offset)
     return table
 
 

@@ -161,31 +161,31 @@ def _analyse(warp: Warp, cta_cycles: int, lateness: Callable[[int], float]) -> L
     counts = np.bincount(key, minlength=KEYS)
     loop = main_loop(role, counts)
     whole = whole_iterations(key, loop)
-    inside = np.bincount(key[whole], cycles[whole], minlength=KEYS)
-    visits = np.bincount(key[whole], minlength=KEYS)
+    looped, lengths = key[whole], cycles[whole]
+    inside, visits = (np.bincount(looped, each, KEYS) for each in (lengths, None))
     first = loop.spine[0] if loop else ENTRY
     iterations, steps = int(visits[WAIT + first]), []
     for at in in_code_order(np.flatnonzero(visits).tolist(), first):
         step = step_of(at, warp.kinds[at], inside[at] / iterations, visits[at] / iterations)
-        step = step.but(percentiles=Percentiles.of(cycles[whole & (key == at)]))
+        step = step.but(percentiles=Percentiles.of(lengths.compress(looped == at)))
         steps.append(step.but(late=lateness(at)) if step.kind == "mbarrier" else step)
 
-    starts = np.flatnonzero(key[whole] == WAIT + first)
+    starts = np.flatnonzero(looped == WAIT + first)
     length = float(inside.sum()) / max(1, iterations)
     pipes = {pipe: load / max(1, iterations) for pipe, load in _load(warp, visits).items()}
     # The first product of a tile and its last make up one more iteration's work between them.
     gauge = "tensor" if "tensor" in pipes else "exp2" if loop and role.computes(loop) else ""
     laps = _load(warp, counts)[gauge] / pipes[gauge] if pipes.get(gauge) else iterations
     outside: Counter[str] = Counter()
-    for at, spent in enumerate(np.bincount(key[~whole], cycles[~whole]).tolist()):
-        if spent:
-            outside[warp.kinds[at].name] += spent
+    totals = np.bincount(key[~whole], cycles[~whole])
+    for at in np.flatnonzero(totals).tolist():
+        outside[warp.kinds[at].name] += totals[at].item()
     return Lane(
         name=warp.name,
         role=role.name,
         loop=loop if steps else None,
         iterations=iterations,
-        percentiles=Percentiles.of(np.add.reduceat(cycles[whole], starts)) if steps else None,
+        percentiles=Percentiles.of(np.add.reduceat(lengths, starts)) if steps else None,
         pipes={pipe: round(load, 1) for pipe, load in pipes.items()},
         steady_share=round(min(1, laps * length / cta_cycles), 5),
         outside={phase: round(spent / cta_cycles, 5) for phase, spent in outside.most_common()},
@@ -222,10 +222,9 @@ def whole_iterations(key: Column, loop: Loop | None) -> Column:
     """The spans from one visit of the loop's first wait to the next, where none leaves the loop."""
     if loop is None:
         return np.zeros(len(key), dtype=bool)
-    lap = np.cumsum(key == WAIT + loop.spine[0])
-    complete = np.bincount(lap, ~_loop_keys([loop])[key], minlength=1) == 0
-    complete[0] = False
-    return complete[lap]
+    starts = np.flatnonzero(key == WAIT + loop.spine[0])
+    complete = np.logical_and.reduceat(_loop_keys([loop])[key], starts)
+    return np.repeat(np.append(False, complete), np.diff(starts, prepend=0, append=len(key)))
 
 
 def _load(warp: Warp, visits: Column) -> dict[str, float]:

@@ -220,7 +220,7 @@ class Trace:
         for number, name in self.header.lane_names().items():
             role = self.header.program.roles[self.header.lanes[number]]
             if not names or name in names or role.name in names:
-                spans = spans_of(take(self.events, self.events["warp"] == number))
+                spans = spans_of(self.events, number)
                 yield Warp(number, name, role, kinds_of(role, self.header.probed), spans)
 
     def to_ns(self, cta: Column, cycle: Column) -> Column:

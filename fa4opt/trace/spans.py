@@ -85,14 +85,21 @@ class Warp(NamedTuple):
         return by_key[self.spans["key"]]
 
 
-def spans_of(events: Table) -> Table:
-    """Each of one warp's events is a wait, and a stretch leads from it to the next."""
-    site, end = events["site"], events["start"] + events["cycles"]
-    pairs = {
-        "cta": (events["cta"], events["cta"]),
-        "key": (WAIT + site, stretch_key(site, np.roll(site, -1))),
-        "start": (events["start"], end),
-        "cycles": (events["cycles"], np.maximum(0, np.roll(events["start"], -1) - end)),
+def spans_of(events: Table, warp: int) -> Table:
+    """Each of that warp's events is a wait, and a stretch leads from it to the next."""
+    own = events["warp"] == warp  # these masks have long runs, which numpy copies whole
+    cta, site, start, cycles = (events[name][own] for name in ("cta", "site", "start", "cycles"))
+    both = np.empty(2 * len(site), np.int64)
+    real = np.stack([(site != ENTRY) & (site != EXIT), site != EXIT], axis=1).ravel()
+
+    def in_turn(waits: Column, stretches: Column) -> Column:
+        both[0::2], both[1::2] = waits, stretches
+        return both[real]
+
+    end = start + cycles
+    return {
+        "cta": in_turn(cta, cta),
+        "key": in_turn(WAIT + site, stretch_key(site, np.roll(site, -1))),
+        "start": in_turn(start, end),
+        "cycles": in_turn(cycles, np.maximum(0, np.roll(start, -1) - end)),
     }
-    real = np.flatnonzero(np.stack([(site != ENTRY) & (site != EXIT), site != EXIT], axis=1))
-    return {name: np.stack(pair, axis=1).take(real) for name, pair in pairs.items()}

@@ -20,7 +20,10 @@ class Percentiles(Record):
 
     @classmethod
     def of(cls, values: Column) -> Self:
-        found = np.percentile(values, (50, 90, 99, 100)).round(3).tolist()
+        ranks = np.array([0.5, 0.9, 0.99, 1]) * (len(values) - 1)
+        ordered, below = np.sort(values), ranks.astype(int)  # np.percentile takes five times longer
+        low, high = ordered[below], ordered[np.ceil(ranks).astype(int)]
+        found = (low + (high - low) * (ranks - below)).round(3).tolist()
         return cls(**dict(zip(cls.model_fields, found, strict=True)))
 
 

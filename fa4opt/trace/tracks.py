@@ -1,15 +1,16 @@
 """The rows of an SM's timeline: its tiles, its recorded warps and its tensor core."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
+from fa4opt.binary.program import Role
 from fa4opt.trace.lanes import Lane
 from fa4opt.trace.merge import filled_in
 from fa4opt.trace.model import Trace
-from fa4opt.trace.spans import WAIT, Kind, Warp, kinds_of
+from fa4opt.trace.spans import WAIT, Kind, kinds_of
 from fa4opt.trace.tables import Column, Table, holding, take
 
 
@@ -23,10 +24,12 @@ class Track:
     cta: Column
     key: Column  # as in `spans`; on a row of tiles, the tile's id
     cycles: Column
-    warp: Warp | None = None
+    role: Role | None = None
+    kinds: Mapping[int, Kind] = field(default_factory=dict)  # by key
     lane: Lane | None = None
     merged: bool = False  # its iterations are real, but are divided as the mean iteration is
     inferred: bool = False  # the tensor core's row, which no probe sees
+    products: Table | None = None  # the spans that issue some, with the tensor core's `cycles`
 
     def at(self, times: Column) -> Column:
         """The span that holds each time, or -1."""
@@ -41,7 +44,7 @@ class Track:
 
     def kind(self, span: int) -> Kind:
         key = int(self.key[span])
-        return self.warp.kinds[key] if self.warp else Kind("" if self.inferred else str(key))
+        return self.kinds[key] if self.role else Kind("" if self.inferred else str(key))
 
     def busy(self, edges: Column) -> Column:
         """The share of the time between each two edges that is spent at work, and not waiting."""
@@ -51,18 +54,20 @@ class Track:
 
     @cached_property
     def _worked(self) -> Column:
-        working = self.key < WAIT if self.warp else True
+        working = self.key < WAIT if self.role else True
         return np.append(0, (self.end - self.start) * working).cumsum()
 
 
-def _columns(placed: Table, key: str) -> tuple[Column, Column, Column, Column, Column]:
-    rows = take(placed, np.argsort(placed["start_ns"], kind="stable"))
-    return rows["start_ns"], rows["end_ns"], rows["cta"], rows[key], rows["cycles"]
+def _columns(trace: Trace, rows: Table, key: str) -> tuple[Column, Column, Column, Column, Column]:
+    cta, cycles = rows["cta"], rows["cycles"]
+    start, end = (trace.to_ns(cta, each) for each in (rows["start"], rows["start"] + cycles))
+    order = np.argsort(start, kind="stable") if (start[1:] < start[:-1]).any() else slice(None)
+    return start[order], end[order], cta[order], rows[key][order], cycles[order]
 
 
 def tile_track(trace: Trace, ctas: Column) -> Track:
     tiles = take(trace.units, np.isin(trace.units["cta"], ctas))
-    return Track(f"{trace.unit}s", *_columns(trace.placed(tiles), "tile"))
+    return Track(f"{trace.unit}s", *_columns(trace, tiles, "tile"))
 
 
 def warp_tracks(trace: Trace, lanes: Sequence[Lane]) -> Iterator[Track]:
@@ -73,28 +78,34 @@ def warp_tracks(trace: Trace, lanes: Sequence[Lane]) -> Iterator[Track]:
         if merged := any(warp.number in launch.header.lanes for launch in trace.later):
             kinds = kinds_of(warp.role, trace.probed) | warp.kinds
             warp = warp._replace(kinds=kinds, spans=filled_in(warp.spans, lane))
-        spans = trace.placed(take(warp.spans, warp.spans["cycles"] > 0))
-        yield Track(warp.name, *_columns(spans, "key"), warp, lane, merged)
+        products = None
+        if lane.pipes.get("tensor"):
+            products = _lasting(warp.spans | {"cycles": warp.each(lambda kind: kind.tensor, int)})
+        columns = _columns(trace, _lasting(warp.spans), "key")
+        yield Track(warp.name, *columns, warp.role, warp.kinds, lane, merged, products=products)
 
 
-def tensor_track(trace: Trace, lanes: Sequence[Lane]) -> Track | None:
-    """When the tensor core is busy, with arguments as for `warp_tracks`.
+def _lasting(spans: Table) -> Table:
+    return spans if (kept := spans["cycles"] > 0).all() else take(spans, kept)
+
+
+def tensor_track(trace: Trace, tracks: Iterable[Track]) -> Track | None:
+    """When the tensor core is busy, given the `warp_tracks` of a whole SM.
 
     Products are taken to be issued at the start of the stretch that holds them, and to run in that
     order, each for the cycles that its shape needs. That cannot be told on Blackwell, or if the
     first launch lacks the iterations of a warpgroup that computes.
     """
     products = []
-    for track in warp_tracks(trace, lanes):
-        if track.warp and track.lane and track.lane.pipes.get("tensor"):
+    for track in tracks:
+        if track.lane and track.products:
             if not track.lane.outside:
                 return None
-            spans = track.warp.spans | {"cycles": track.warp.each(lambda kind: kind.tensor, int)}
-            products.append(trace.placed(take(spans, spans["cycles"] > 0)))
+            products.append(track.products)
     if not any(len(each["cta"]) for each in products):
         return None
     joined = {name: np.concatenate([each[name] for each in products]) for name in products[0]}
-    issue, alone, cta, key, cycles = _columns(joined, "key")
+    issue, alone, cta, key, cycles = _columns(trace, joined, "key")
     # A product ends once it has been issued and all those before it have had their time.
     done = np.cumsum(length := alone - issue)
     end = done + np.maximum.accumulate(issue - (done - length))

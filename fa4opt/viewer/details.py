@@ -70,7 +70,7 @@ def _is_divided(track: Track, span: int) -> bool:
 
 def _source(side: Side, width: int, everything: bool) -> Lines:
     track, trace = side.track, side.scene.trace
-    if (span := track.span_at(side.time)) is None or not (track.warp and track.lane):
+    if (span := track.span_at(side.time)) is None or not track.lane:
         return []
     key, stretch = int(track.key[span]), track.kind(span).stretch
     notes: Lines = [text(MERGED, "dim")] if _is_divided(track, span) else []

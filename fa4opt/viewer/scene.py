@@ -89,8 +89,7 @@ class Scene:
             return usual._replace(time=time, length=length)
         # The cause of a stall may name a wait. Of its nearby spans, take the longest.
         track = self.tracks(usual.sm)[usual.row]
-        kinds = track.warp.kinds if track.warp else {}
-        keys = [key for key, kind in kinds.items() if kind.name == finding.cause]
+        keys = [key for key, kind in track.kinds.items() if kind.name == finding.cause]
         named = np.flatnonzero(np.isin(track.key, keys))
         if not len(named):
             return usual
@@ -105,8 +104,9 @@ class Scene:
         places = [np.sort([cta for *_, cta in row]) for row in without_overlap(lives)]
         for number, own in enumerate(places, 1):
             part = trace.only(own)
-            warps = warp_tracks(part, lanes) if len(part.events["cta"]) else ()
+            warps = list(warp_tracks(part, lanes)) if len(part.events["cta"]) else []
             for track in (tile_track(trace, own), *warps):
                 yield replace(track, name=f"{track.name}/{number}") if len(places) > 1 else track
-        if tensor := tensor_track(trace.on_sm(sm), lanes):
+        whole = warps if len(places) == 1 else warp_tracks(trace.on_sm(sm), lanes)
+        if tensor := tensor_track(trace, whole):
             yield tensor
