@@ -121,7 +121,8 @@ def require_addressable(*tensors):
     for tensor in tensors:
         *outer, last = tensor.stride()
         assert last == 1 and all(stride and stride * tensor.itemsize % 16 == 0 for stride in outer)
-        assert tensor.data_ptr() % 16 == 0 and not tensor.requires_grad
+        assert tensor.data_ptr() % 16 == 0
+        assert not (tensor.requires_grad and torch.is_grad_enabled())
 
 
 def attend(features, q, k, v, scale, sinks, request=0, captured=None):

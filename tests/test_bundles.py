@@ -94,7 +94,8 @@ def test_dense_lengths_that_round_alike_share_a_choice_that_fits_each(bound, ker
     published = read_mix((), [ROOT / "experiments/untuned.csv", Path("core")]).workloads
     odd = [parse_workload(f"b8s{length}h32d{d}") for length in (385, 500, 512) for d in (64, 128)]
     for shape in (*published, *odd):
-        config = launchers.dense_launcher(shape, None, "")
+        lengths = shape.batch, shape.seqlen_q, shape.seqlen_k
+        config = launchers.dense_launcher(shape.features, lengths, None, "")
         assert config == choose_dense(shape, card).config, shape.key
     assert shared.cache_info().currsize == len(published) + 4
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import tvm_ffi
 
 import fa4opt
 from fa4opt.runtime import launchers, layouts, tuned
@@ -47,14 +48,21 @@ def test_the_same_layout_at_a_misaligned_address_is_copied(handed):
         assert torch.equal(handed[-1][1], k) and not handed[-1][1].data_ptr() % 16
 
 
-def test_the_kernel_always_gets_a_positive_scale_and_no_gradients(handed):
+def test_the_kernel_always_gets_a_positive_scale(handed):
     q = tensor().requires_grad_()
     with torch.no_grad():
         for scale in (-2, 0, None):
             fa4opt.attention(q, q, q, softmax_scale=scale)
     assert [call[5] for call in handed] == [2, 1, 0.125]
     assert torch.equal(handed[0][0], -q) and not handed[1][0].any()
-    assert not any(each.requires_grad for call in handed for each in call[:3])
+
+
+def test_a_tensor_that_needs_gradients_is_launched_on_as_it_is(handed):
+    q = tensor().requires_grad_()
+    with torch.no_grad():
+        out = fa4opt.attention(q, q, q)
+    assert handed[0][0] is q and not out.requires_grad
+    assert tvm_ffi.convert(q).data_ptr() == q.data_ptr()  # `__dlpack__` itself would refuse it
 
 
 def test_no_keys_give_zeros_without_a_launch(handed):

@@ -80,6 +80,35 @@ def test_each_way_to_ask_selects_the_deterministic_kernel(bindings):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.parametrize("shift, step", [(0, 1), (1, 1), (0, 2)])
+def test_a_hook_may_give_back_saved_tensors_at_other_addresses_and_strides(shift, step):
+    def moved(saved):
+        memory = saved.new_empty(shift + step * saved.numel())
+        return memory[shift::step].view(saved.shape).copy_(saved.detach())
+
+    inputs = leaves((1, 8), (1, 8))
+    expected = torch.autograd.grad(causal_attention(*inputs).sum(), inputs)
+    with torch.autograd.graph.saved_tensors_hooks(moved, lambda saved: saved):
+        out = causal_attention(*inputs)
+    assert all(map(torch.equal, expected, torch.autograd.grad(out.sum(), inputs)))
+
+
+def test_a_repeated_layout_is_still_refused_once_its_slopes_need_gradients():
+    inputs = leaves((1, 32), (1, 32))
+    slopes = torch.ones(inputs[0].shape[2])
+    causal_attention(*inputs, alibi_slopes=slopes)
+    with pytest.raises(BadInput, match="`alibi_slopes` gets no gradient"):
+        causal_attention(*inputs, alibi_slopes=slopes.requires_grad_())
+
+
+def test_an_operand_that_is_changed_between_the_passes_is_refused():
+    q, k, v = (each * 1 for each in leaves((1, 8), (1, 8)))
+    out = causal_attention(q, k, v)
+    k.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def test_a_cache_has_no_gradient():
     with pytest.raises(BadInput, match="forward-only"):
         flash_attn_with_kvcache(*leaves())

@@ -1,7 +1,6 @@
 """Runs the backward pass of a call that is dense or packed."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,15 +19,12 @@ from fa4opt.workloads.dense import Shape
 Tensor = torch.Tensor
 # From the call, its two results and their gradients, to those of Q, K, V and any sinks.
 Backward = Callable[[Call, Tensor, Tensor, Tensor, Tensor | None], list[Tensor]]
+is_all_deterministic = torch._C._get_deterministic_algorithms
 
 
 def backward_for(call: Call) -> Backward:
     """Raises `BadInput` if no backward kernel takes such a call."""
-    return once_for_layout(_prepare, call, _is_deterministic(call))
-
-
-def _is_deterministic(call: Call) -> bool:
-    return call.options.deterministic or torch.are_deterministic_algorithms_enabled()
+    return once_for_layout(_prepare, call, call.options.deterministic or is_all_deterministic())
 
 
 def _launcher(call: Call, deterministic: bool) -> Launch:
@@ -48,28 +44,39 @@ def _prepare(first: Call, deterministic: bool) -> Backward:
     launch, device = _launcher(first, deterministic), first.q.device
     usual_scale, operands = first.q.shape[-1] ** -0.5, (first.q, first.k, first.v)
     new_dq, new_dk, new_dv = (tensors.allocator(t.shape, t.dtype, device) for t in operands)
+    itemsize, is_packed = first.q.itemsize, first.query_starts is not None
     # `_covering_starts` puts two requests ahead, and with lengths one after each.
-    spare = 0 if first.query_starts is None else 2
+    spare = 2 if is_packed else 0
     captured = captured_reader(first, skipped=spare, halvings=int(first.key_lengths is not None))
 
     def run(call: Call, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any) -> list[Tensor]:
-        dq, dk, dv = new_dq(), new_dk(), new_dv()
-        sinks = None if call.sinks is None else tensors.as_floats(call.sinks)
-        d_sinks = None if sinks is None else torch.zeros_like(sinks)
-        lse, d_lse = lse.detach().contiguous(), d_lse if d_lse is None else tensors.as_floats(d_lse)
-        q, scale = call.q, usual_scale if call.scale is None else call.scale
-        if (sign := (scale > 0) - (scale < 0)) <= 0:
+        _, scale, q, k, v, sinks = call[:6]
+        gradients, sign, d_sinks = [new_dq(), new_dk(), new_dv()], 1, None
+        if sinks is not None:
+            d_sinks = torch.zeros_like(sinks := tensors.as_floats(sinks))
+        if scale is None:
+            scale = usual_scale
+        elif (sign := (scale > 0) - (scale < 0)) <= 0:
             q, scale = tensors.with_positive_scale(q, scale)
-        q, k, v, out, d_out = map(tensors.addressable, (q, call.k, call.v, out, d_out))
-        starts: tuple[Tensor, ...] = ()
-        if call.query_starts is not None:
+        # A hook on saved tensors may give back other strides than the forward pass had.
+        strides = q.stride(), k.stride(), v.stride(), out.stride(), d_out.stride()
+        places = q.data_ptr() | k.data_ptr() | v.data_ptr() | out.data_ptr() | d_out.data_ptr()
+        if places % 16 or not tensors.are_tma_strides(itemsize, *strides):
+            q, k, v, out, d_out = map(tensors.addressable, (q, k, v, out, d_out))
+        lse, d_lse = lse.contiguous(), d_lse if d_lse is None else tensors.as_floats(d_lse)
+        last: tuple[Any, ...] = captured(call)
+        if is_packed:
             starts, overlap = _covering_starts(call)
-            lse = lse.masked_fill(overlap, torch.nan)
-        with recorded_backward(call, deterministic, d_lse) if is_profiling() else nullcontext():
-            last = *starts, *captured(call)
-            launch(q, k, v, out, lse, d_out, d_lse, dq, dk, dv, scale, sinks, d_sinks, *last)
-        dq = dq if sign > 0 else dq.mul_(sign)
-        return [dq, dk, dv] if d_sinks is None else [dq, dk, dv, d_sinks.to(call.sinks)]
+            lse, last = lse.masked_fill(overlap, torch.nan), (*starts, *last)
+        arguments = q, k, v, out, lse, d_out, d_lse, *gradients, scale, sinks, d_sinks, *last
+        if is_profiling():
+            with recorded_backward(call, deterministic, d_lse):
+                launch(*arguments)
+        else:
+            launch(*arguments)
+        if sign <= 0:
+            gradients[0].mul_(sign)
+        return gradients if d_sinks is None else [*gradients, d_sinks.to(call.sinks)]
 
     return tensors.on_device(run, device)
 

@@ -95,12 +95,8 @@ NAMES: dict[str, dict[str, str]] = {
 CACHE_CALLERS = ("fa2_cache", "fa3_cache")
 
 
-def tensors_of(call: Call) -> tuple[Tensor | None, ...]:
-    return call[2:-1]
-
-
 def given_tensors(call: Call) -> dict[str, Any]:
-    pairs = zip(TENSOR_FIELDS, tensors_of(call), strict=True)
+    pairs = zip(TENSOR_FIELDS, call[2:-1], strict=True)
     given = {field: each for field, each in pairs if each is not None}
     return {"q": call.q, "k": call.k, "v": call.v} | given
 

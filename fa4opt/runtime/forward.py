@@ -25,7 +25,6 @@ from fa4opt.runtime.packing import Launch
 from fa4opt.runtime.profiling import is_profiling, recorded_forward
 from fa4opt.runtime.tensors import addressable
 from fa4opt.workloads.classes import SizeClass
-from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
 from fa4opt.workloads.wide_heads import HALF, launches_of
 
@@ -40,6 +39,11 @@ def forward(call: Call, max_keys: Any = None) -> Results:
         return run(call)
     with recorded_forward(call, max_keys):
         return run(call)
+
+
+def forward_for(call: Call) -> Callable[[Call], Results]:
+    """A function for calls of this layout, which takes its options from this one."""
+    return once_for_layout(_prepare, call)
 
 
 def _prepare(first: Call) -> Callable[[Call], Results]:
@@ -71,8 +75,6 @@ def _prepare(first: Call) -> Callable[[Call], Results]:
         target, queries_at, out_at = out, q.data_ptr(), 0 if given is None else out.data_ptr()
         if not as_given or (queries_at | k.data_ptr() | v.data_ptr() | out_at) % 16:
             q, k, v, target = addressable(q), addressable(k), addressable(v), addressable(out)
-        elif q.requires_grad or k.requires_grad or v.requires_grad or out.requires_grad:
-            q, k, v, target = q.detach(), k.detach(), v.detach(), tensors.detached(out)
         if queries_at == out_at:  # one CTA may store a row that another has yet to load
             q = tensors.contiguous_copy(q)
         launch(q, k, v, target, lse, scale, lengths, call)
@@ -95,8 +97,8 @@ def _choose(call: Call, features: Features) -> Launch:
         sizes = SizeClass.of(requests, q.shape[:-2].numel(), max_queries(call))
         found: AsRagged | Launch = AsRagged(features, sizes)
     else:
-        shape = Shape.of(features, requests, q.shape[1], k.shape[1])
-        found = launchers.dense_launcher(shape, q.device, options.knobs)
+        lengths = requests, q.shape[1], k.shape[1]
+        found = launchers.dense_launcher(features, lengths, q.device, options.knobs)
     if not isinstance(found, AsRagged):
         return _dense_variant(found, captured_reader(call)) if features.variant else _dense(found)
     bound = launchers.ragged_launcher(found, q.device, options.knobs, options.idle_sms)

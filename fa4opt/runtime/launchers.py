@@ -2,9 +2,9 @@
 
 import sys
 import warnings
-from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import takewhile
+from pathlib import Path
 from traceback import walk_stack
 
 import torch
@@ -34,6 +34,7 @@ from fa4opt.runtime.packing import Launch
 from fa4opt.runtime.upstream_call import upstream_launch
 from fa4opt.spec import default_kernel
 from fa4opt.workloads.dense import Shape
+from fa4opt.workloads.features import Features
 from fa4opt.workloads.ragged import Batch
 
 # Choosing takes ten times as long as a launch, so new layouts of one class share a choice.
@@ -41,6 +42,8 @@ _shared = lru_cache(maxsize=4096)
 # A bundle's dense kernel reads its lengths from the tensors, and has tiles of a multiple of this
 # many rows. So its launch for queries that are padded to this is also right for the true ones.
 TILE_STEP = 64
+
+Lengths = tuple[int, int, int]  # the batch, the queries and the keys
 
 _in_use = Binaries()
 
@@ -57,18 +60,29 @@ def card_of(device: torch.device) -> Card:
     return Card(kernel, properties.name, properties.multi_processor_count, tuned_file)
 
 
-def dense_launcher(shape: Shape, device: torch.device, knobs: str) -> Launch | AsRagged:
+def dense_launcher(
+    features: Features, lengths: Lengths, device: torch.device, knobs: str
+) -> Launch | AsRagged:
     """A dense kernel's bound function, or else the ragged call that the shape runs as."""
     file = card_of(device).tuned_file  # a bundle's, whose configs never change
-    if file and not knobs and shape not in tuned.workloads_in(file):
-        if (rows := shape.seqlen_q) > EXACT_QUERIES:
-            rows += -rows % TILE_STEP
-        shape = replace(shape, seqlen_q=rows, seqlen_k=rounded(shape.seqlen_k))
-    return _dense_launcher(shape, device, knobs)
+    if file and not knobs and (features, lengths) not in _dense_shapes_in(file):
+        batch, rows, keys = lengths
+        lengths = batch, rows + -rows % TILE_STEP if rows > EXACT_QUERIES else rows, rounded(keys)
+    return _dense_launcher(features, lengths, device, knobs)
+
+
+@cache
+def _dense_shapes_in(file: Path) -> frozenset[tuple[Features, Lengths]]:
+    """Making a `Shape` to look for would take longer than a launch."""
+    shapes = (each for each in tuned.workloads_in(file) if isinstance(each, Shape))
+    return frozenset((s.features, (s.batch, s.seqlen_q, s.seqlen_k)) for s in shapes)
 
 
 @_shared
-def _dense_launcher(shape: Shape, device: torch.device, knobs: str) -> Launch | AsRagged:
+def _dense_launcher(
+    features: Features, lengths: Lengths, device: torch.device, knobs: str
+) -> Launch | AsRagged:
+    shape = Shape.of(features, *lengths)
     chosen = choose_dense(shape, card := card_of(device), _overrides(knobs))
     return _bound(chosen, card.sms, exactly=bool(knobs)) if isinstance(chosen, Choice) else chosen
 

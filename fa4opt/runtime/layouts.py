@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from operator import itemgetter
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from fa4opt.runtime.call import Call, features_of, given_tensors, is_paged, max_queries
+from fa4opt.runtime.call import TENSOR_FIELDS, Call, Options, features_of, is_paged, max_queries
 from fa4opt.runtime.checks import Checker
 from fa4opt.workloads.features import Features
 
@@ -17,33 +17,47 @@ KEPT_LAYOUTS = 4096
 Prepared = TypeVar("Prepared")
 
 _kept: dict[tuple[Any, ...], Any] = {}
-_latest: dict[Any, tuple[Any, ...]] = {}  # for each function that prepares
-# TorchDynamo's guard compares a tensor's shape, strides, type and device with an earlier one's.
+_latest: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # for each function and set of options
+# TorchDynamo's guard compares a tensor's shape, strides, type, device and need of gradients with an
+# earlier one's. A guard of several tensors would also insist that they are not the same tensor.
 _Guard: Any = torch._C._dynamo.guards.TensorGuards
 _guard_for = partial(_Guard, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 _fits = _Guard.check
+_all_none = frozenset([None]).issuperset  # `tensor == None` would take longer than a launch
+_BOUND = Options._fields.index("max_queries")
+
+
+class _Given(NamedTuple):
+    """Which tensors a call has. The functions take a call's."""
+
+    fields: tuple[str, ...]
+    tensors: Callable[[Call], tuple[Any, ...]]
+    others: Callable[[Call], tuple[Any, ...]]
 
 
 def once_for_layout(prepare: Callable[..., Prepared], call: Call, *more: Any) -> Prepared:
     """`prepare(call, *more)`, which may depend on the options and on no tensor's values."""
-    settings = more, call.options, *map(type, call)
-    if last := _latest.get(prepare):  # a model's next layer repeats it
-        same, tensors_in, guards, prepared = last
-        if settings == same and all(map(_fits, guards, tensors_in(call))):
+    settings = prepare, call[0], more
+    if last := _latest.get(settings):  # a model's next layer repeats it
+        tensors_in, others_in, guards, prepared = last
+        if _all_none(others_in(call)) and all(map(_fits, guards, tensors_in(call))):
             return prepared
-    tensors_in = _picker(settings[2:])
+    kinds = tuple(map(type, call))
+    _, tensors_in, others_in = _given(kinds)
     tensors = tensors_in(call)
-    layout = [(each.shape, each.stride(), each.dtype, each.device) for each in tensors]
-    prepared = _once((prepare, settings, *layout), prepare, call, *more)
-    _latest[prepare] = settings, tensors_in, list(map(_guard_for, tensors)), prepared
+    layout = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+    prepared = _once((settings, kinds, *layout), prepare, call, *more)
+    _latest[settings] = tensors_in, others_in, list(map(_guard_for, tensors)), prepared
     return prepared
 
 
 @cache
-def _picker(kinds: tuple[type, ...]) -> Callable[[Call], tuple[Any, ...]]:
-    """Takes the tensors that are given, from a call whose fields have these types."""
-    given = given_tensors(Call(*(None if kind is NoneType else kind for kind in kinds)))  # type: ignore[arg-type]
-    return itemgetter(*map(Call._fields.index, given))
+def _given(kinds: tuple[type, ...]) -> _Given:
+    """Of a call whose fields have these types."""
+    places = {field: Call._fields.index(field) for field in TENSOR_FIELDS}
+    absent = [field for field in TENSOR_FIELDS[3:] if kinds[places[field]] is NoneType]
+    given = tuple(field for field in TENSOR_FIELDS if field not in absent)
+    return _Given(given, *(itemgetter(*map(places.get, each)) for each in (given, absent)))
 
 
 def checked_features(call: Call) -> Features:
@@ -60,25 +74,25 @@ def _once(key: tuple[Any, ...], make: Callable[..., Any], *arguments: Any) -> An
     if (made := _kept.get(key)) is None:
         if len(_kept) >= KEPT_LAYOUTS:
             _kept.clear()
+            _latest.clear()
         made = _kept[key] = make(*arguments)
     return made
 
 
 def _without_lengths(call: Call) -> tuple[Any, ...] | None:
     """All that the checks and the features depend on, or None if that includes the lengths."""
-    options, shapes = call.options, {}
-    for field, tensor in given_tensors(call).items():
-        shapes[field] = [tensor.dtype, tensor.device, *tensor.shape]
-    operands = [shapes[field] for field in ("q", "k", "v", "out") if field in shapes]
+    options, (fields, tensors_in, _) = call.options, _given(tuple(map(type, call)))
+    shapes = [[each.dtype, each.device, *each.shape] for each in tensors_in(call)]
+    operands = shapes[:3] if call.out is None else [*shapes[:3], shapes[fields.index("out")]]
     sized = call.new_k is not None or options.same_key_length is not None
     if sized or options.max_queries <= 0 or min(map(len, operands)) < 2 + 3:
         return None
     rows, keys, values, *of_out = [shape.pop(-3) for shape in operands]
-    if values != keys or of_out not in ([], [rows]):
+    if values != keys or (of_out and of_out != [rows]):
         return None
-    if "page_table" in shapes:
-        shapes["page_table"].pop()  # its width only bounds the lengths
+    if call.page_table is not None:
+        shapes[fields.index("page_table")].pop()  # its width only bounds the lengths
     page_size = keys if is_paged(call) else 0
     longest = max_queries(call)
     mask = longest > 1, longest > options.right + 1
-    return options._replace(max_queries=0), page_size, mask, *shapes, *map(tuple, shapes.values())
+    return options[:_BOUND], options[_BOUND + 1 :], page_size, mask, fields, *map(tuple, shapes)

@@ -6,7 +6,6 @@ Any that a variant reads come after them, with no names.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,18 +14,17 @@ from fa4opt.core.errors import BadInput
 from fa4opt.runtime.backward import backward_for
 from fa4opt.runtime.call import (
     DIFFERENTIABLE,
-    TENSOR_FIELDS,
     Call,
     Options,
     given_tensors,
     output_dtype,
     result_sizes,
-    tensors_of,
 )
 from fa4opt.runtime.forward import forward
 
 Tensor = torch.Tensor
-_differentiable = attrgetter(*DIFFERENTIABLE)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
 _KINDS = {str: "str", bool: "bool", int: "SymInt", float: "float", int | None: "SymInt?"}
 _OPTIONS = ", ".join(f"{_KINDS[kind]} {name}" for name, kind in Options.__annotations__.items())
 _CALL = f"Tensor[] tensors, str fields, float? scale, bool trains, {_OPTIONS}"
@@ -106,31 +104,8 @@ forward_operator.register_autograd(_differentiate, setup_context=_save)
 backward_operator.register_autograd(_refuse_second_derivatives)
 
 
-class _Direct(torch.autograd.Function):
-    """The two passes, with no dispatcher in between."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> Any:
-        output = forward(call)
-        backward_for(call)  # what has no backward pass is refused here already
-        ctx.settings = call.options, call.scale
-        ctx.save_for_backward(*output, *tensors_of(call), *call.captured)
-        ctx.set_materialize_grads(False)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        out, lse, *saved = ctx.saved_tensors
-        fields = len(TENSOR_FIELDS)
-        call = Call._make([*ctx.settings, *saved[:fields], tuple(saved[fields:])])
-        dq, dk, dv, *more = apply_backward(call, out, lse, d_out, d_lse)
-        return None, dq, dk, dv, more[0] if more else None
-
-
 def apply(call: Call, trains: bool) -> tuple[Tensor, Tensor]:
-    """Run a call that is being compiled, or that needs gradients."""
-    if _is_unwatched(call.q, call.k, call.v):
-        return _Direct.apply(call, *_differentiable(call))
+    """Run a call that is being compiled or watched."""
     given = given_tensors(call)
     settings = call.scale, trains, *call.options
     if call.out is None and call.new_k is None:
@@ -149,7 +124,8 @@ def apply_backward(
 ) -> list[Tensor]:
     """Run the backward pass of a checked call. Only the operator can refuse a second derivative."""
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    if _is_unwatched(d_out, out, call.q, call.k, call.v) and not torch.is_grad_enabled():
+    is_plain = is_unwatched(call.q, call.k, call.v) and type(d_out) is type(out) is Tensor
+    if is_plain and not torch.is_grad_enabled():
         return backward_for(call)(call, out, lse, d_out, d_lse)
     given = given_tensors(call)
     tensors, fields = [*given.values(), *call.captured], " ".join(list(given))
@@ -157,11 +133,8 @@ def apply_backward(
     return backward_operator(out, lse, d_out, d_lse, tensors, fields, *settings)
 
 
-def _is_unwatched(*operands: Tensor) -> bool:
+def is_unwatched(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Compilers, dispatch modes, transforms and tensor subclasses all need operators."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or set(map(type, operands)) != {Tensor}
-    )
+    if torch.compiler.is_compiling() or _dispatch_modes() or _is_transformed():
+        return False
+    return type(q) is type(k) is type(v) is Tensor

@@ -1,7 +1,7 @@
 """What every kernel asks of its tensors and its scale."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from math import gcd
 from typing import Any
 
@@ -14,9 +14,13 @@ def allocator(
     """Inductor's, which takes a third of the host time of `torch.empty`. Use it `on_device`."""
     strides = [1]
     for length in size[:0:-1]:
-        strides.append(strides[-1] * max(1, length))
-    allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
-    return partial(allocate, tuple(size), tuple(strides[::-1]), dtype)
+        strides.append(strides[-1] * (length or 1))
+    return partial(_allocation_on(device), tuple(size), tuple(strides[::-1]), dtype)
+
+
+@cache
+def _allocation_on(device: torch.device) -> Any:
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,19 +28,22 @@ def detached(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_tma_strides(tensor: torch.Tensor) -> bool:
-    return _are_tma_strides(tensor.stride(), tensor.itemsize)
+    return are_tma_strides(tensor.itemsize, tensor.stride())
 
 
 @lru_cache(maxsize=1024)
-def _are_tma_strides(strides: tuple[int, ...], itemsize: int) -> bool:
-    *outer, column = strides
-    return column == 1 and all(outer) and not gcd(*outer) * itemsize % 16
+def are_tma_strides(itemsize: int, *strides: tuple[int, ...]) -> bool:
+    """Of any number of tensors."""
+    for *outer, column in strides:
+        if column != 1 or 0 in outer or gcd(*outer) * itemsize % 16:
+            return False
+    return True
 
 
 def addressable(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if TMA can read it in place, else a copy."""
     if has_tma_strides(tensor) and not tensor.data_ptr() % 16:
-        return detached(tensor)
+        return tensor
     return contiguous_copy(tensor)
 
 
@@ -61,7 +68,7 @@ def on_device(launch: Callable[..., Any], device: torch.device) -> Callable[...,
         return launch
 
     def switched(*arguments: Any) -> Any:
-        if torch.cuda.current_device() == device.index:
+        if torch._C._cuda_getDevice() == device.index:
             return launch(*arguments)
         with torch.cuda.device(device.index):
             return launch(*arguments)

@@ -6,6 +6,7 @@ from typing import Any
 from fa4opt.build.toolchain import installed_version
 from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.runtime.packing import Launch
+from fa4opt.runtime.tensors import detached
 from fa4opt.spec import DENSE_FIELDS
 from fa4opt.workloads.families import family_of
 from fa4opt.workloads.features import COMMON_FEATURES
@@ -45,6 +46,7 @@ def upstream_launch(batch: Batch, knobs: str, idle_sms: int) -> Launch:
             lse.fill_(-math.inf)
         # Its public functions take no `out`. The extra pins the version that this one is from.
         tensors = dict(zip(names, layout, strict=True), out=out, lse=lse)
-        interface._flash_attn_fwd(q, k, v, softmax_scale=scale, **tensors, **settings)
+        operands = map(detached, (q, k, v))  # or it would also work out LSE
+        interface._flash_attn_fwd(*operands, softmax_scale=scale, **tensors, **settings)
 
     return run
