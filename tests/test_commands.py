@@ -42,6 +42,8 @@ def test_build_builds_every_shape_and_nothing_if_one_is_refused(tmp_path):
         "trace --shape b8s8192 --shape b32s1024-causal",
         "search --shapes a.csv --shapes=b.csv",
         "try --out run --why x --patch a.patch --patch b.patch",
+        "build --shape b1s128 --variant mask.py --variant score.py",
+        "shapes --model config.json --traffic a.csv --traffic b.csv",
     ],
 )
 def test_work_that_is_named_twice_is_refused_and_not_dropped(words):

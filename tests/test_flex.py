@@ -294,6 +294,32 @@ def test_a_file_for_a_gpu_is_read_without_one(tmp_path):
         files.register(file)
 
 
+def test_a_file_gives_the_same_values_each_time_and_leaves_no_default_changed(tmp_path):
+    (file := tmp_path / "bias.py").write_text(
+        "import numpy, torch\ntorch.set_default_device('cuda')\ntorch.set_grad_enabled(False)\n"
+        "torch.set_default_dtype(torch.bfloat16)\nt = torch.tensor(numpy.random.randn(8))\n"
+        "def score_mod(s, b, h, q, k):\n    return s + t[h]\n"
+    )
+    assert files.register(file) == files.register(file)
+    made = torch.ones(1, requires_grad=True) * 2
+    assert made.is_cpu and made.requires_grad and made.dtype == torch.float32
+
+
+def test_a_misspelt_function_is_not_passed_over(tmp_path):
+    (file := tmp_path / "both.py").write_text(
+        "mask_mod = lambda b, h, q, k: q >= k\nscore_mode = lambda s, b, h, q, k: 2 * s\n"
+    )
+    with pytest.raises(BadInput, match=r"score_mode, which is not read\. Did you mean score_mod"):
+        files.register(file)
+
+
+def test_what_a_variant_leaves_out_of_a_table_is_said(inline_cli, tmp_path):
+    (tmp_path / "t.csv").write_text("shape,calls,dropout\nb1s512,5,0\nb1s2048,1,0.1\n")
+    (tmp_path / "m.py").write_text("mask_mod = lambda b, h, q, k: q >= k\n")
+    said = inline_cli.error("bench", "--shapes", "t.csv", "--variant", "m.py", "--set", "none=1")
+    assert "b1s2048h16kv16d128-bf16: it has dropout" in said and "calls and times" in said
+
+
 def test_the_guides_variant_builds_and_a_call_gets_its_tuned_config(
     tmp_path, monkeypatch, inline_cli, kernel
 ):

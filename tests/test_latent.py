@@ -17,6 +17,7 @@ from fa4opt.workloads import parse_workload
 from fa4opt.workloads.lists import read_mix
 from fa4opt.workloads.operators import describe_call
 from fa4opt.workloads.profiles import read_profile
+from fa4opt.workloads.table import parse_table
 from tests import ragged_stand_in
 from tests.gpu.test_mla import (  # noqa: F401 (pytest collects these here too)
     int32,
@@ -146,6 +147,24 @@ def test_a_table_names_the_cache_and_the_chosen_keys(tmp_path):
         "16,fp8,0,64,128 x 1 over 1000..16000\n8,fp8_ds_mla,2048,64,8 x 1 over 16384\n"
     )
     assert read_mix([], [table]).workloads == read_mix(["latent-fp8", "sparse-few-fp8"]).workloads
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'requests,page_size,dtype,top_k\n4x1over512,64,fp8ds,"2,048"',
+        "shape,dtype\n4x1over512-p64-mla-fp8ds-top2k,fp8ds",
+    ],
+)
+def test_a_table_takes_a_shapes_own_words_and_a_spreadsheets_numbers(table):
+    assert parse_table(table, "it").workloads == [
+        parse_workload("4x1over512-p64-mla-fp8ds-top2048")
+    ]
+
+
+def test_a_column_that_denies_what_its_shape_has_is_refused():
+    with pytest.raises(BadInput, match="mla is 'no', and shape is"):
+        parse_table("shape,mla\n4x1over512-p64-mla,no", "it")
 
 
 def test_one_binary_serves_all_lengths_and_its_products_overlap(builder):

@@ -16,7 +16,8 @@ from fa4opt.render.text import printable
 
 JOBS = (tracing.JOB, tuning.JOB, agents.JOB, production.JOB, kernels.JOB)
 # Options that name the work. If one of these came twice, part of the work would be dropped.
-_NEVER_OVERRIDDEN = ("--shape", "--shapes", "--model", "--patch", "--ideas", "--drop", "--grid")
+_NEVER_OVERRIDDEN = {"--shape", "--shapes", "--model", "--traffic", "--variant", "--grid"}
+_NEVER_OVERRIDDEN |= {"--patch", "--ideas", "--drop"}
 
 
 class _Command(TyperCommand):

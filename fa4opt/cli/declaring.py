@@ -11,6 +11,7 @@ from typing import Any
 
 from typer import Argument, Option
 
+from fa4opt.cli.output import say
 from fa4opt.core.errors import BadInput
 
 Function = Callable[..., None]
@@ -47,13 +48,20 @@ def _with_variant(given: dict[str, Any]) -> dict[str, Any]:
     if not (file := given.pop("variant", None)):
         return given
     from fa4opt.workloads.lists import read_mix
+    from fa4opt.workloads.mix import require_covered
     from fa4opt.workloads.variants import with_variant
 
     texts = [given["shape"]] if "shape" in given else given.get("shapes", [])
     files = list(take(given, "shape_file").values())
     if not (texts or files) or given.keys() & {"model", "inputs", "command"}:
         raise BadInput("--variant takes its shapes only from --shape or --shapes")
-    keys = [each.key for each in with_variant(read_mix(texts, files).workloads, file)]
+    mix = read_mix(texts, files)
+    require_covered(coverage := mix.coverage(), *files or texts[:1])
+    keys = [each.key for each in with_variant(mix.workloads, file)]
+    for each in coverage.unsupported:
+        say(f"Left out {each.title}: {each.reason}")
+    if files and (any(mix.gpu_us.values()) or len({*mix.calls.values()}) > 1):
+        say(f"With --variant, the calls and times in {files[0]} are not used.")
     return given | ({"shape": keys[0]} if "shape" in given else {"shapes": keys})
 
 

@@ -26,15 +26,9 @@ def workloads_of(shapes: Sequence[str]) -> list[Workload]:
     return read_mix(shapes).workloads
 
 
-def coverage_of(kernel: Kernel, mix: Mix, file: object) -> Coverage:
-    """Which of the calls the kernel can take. It is bad input if it can take none."""
-    coverage = mix.coverage(kernel.require_supported)
-    require_covered(coverage, file)
-    return coverage
-
-
 def coverage_by_any(name: str | None, mix: Mix, file: object) -> Coverage:
-    """The same for the named kernel, or with no name for each call's own default."""
+    """Which calls the named kernel takes, or with no name each call's own default. It is bad input
+    if there are none."""
     coverage = mix.coverage(lambda each: Kernel.here(name, [each]).require_supported(each))
     require_covered(coverage, file)
     return coverage

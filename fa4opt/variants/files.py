@@ -7,13 +7,16 @@ import sys
 import tokenize
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from difflib import get_close_matches
 from functools import cache
 from itertools import count
 from pathlib import Path
 from traceback import extract_tb
 from types import ModuleType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -47,7 +50,7 @@ def register(path: Path) -> str:
     digest = hashlib.sha256(repr(loaded.captured.numbers).encode())
     for tensor in loaded.captured.tensors:
         digest.update(repr(tuple(tensor.shape)).encode())
-        digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
     name, program = f"{loaded.program}.{digest.hexdigest()[:8]}", program_named(loaded.program)
     lines = tuple(map(origins.get, program.nodes))
     stored = VariantFile(path=path.absolute(), source=source, program=program.text, origins=lines)
@@ -87,6 +90,7 @@ def _run(path: Path, source: str, origins: dict[Node, Origin] | None = None) -> 
         linecache.checkcache(str(path))
         with _repeatably(path.parent), _WithoutGpu():
             exec(compile(source, path, "exec"), names)
+        _require_no_misspelling(path, names)
         functions = names.get("score_mod"), names.get("mask_mod")
         program, captured = trace(*functions, CPU, None, origins)
     except Fa4optError:
@@ -100,19 +104,36 @@ def _run(path: Path, source: str, origins: dict[Node, Origin] | None = None) -> 
     return Loaded(*functions, program, captured)
 
 
+def _require_no_misspelling(path: Path, names: dict[str, Any]) -> None:
+    """A file may leave either function out, so a slip in its name would go unnoticed."""
+    functions = [name for name, each in names.items() if callable(each)]
+    for wanted in ("score_mod", "mask_mod"):
+        if wanted not in names and (close := get_close_matches(wanted, functions, 1, 0.92)):
+            raise BadInput(f"{path} defines {close[0]}, which is not read. Did you mean {wanted}?")
+
+
 @contextmanager
 def _repeatably(folder: Path) -> Iterator[None]:
-    """Every process draws the same random numbers. Standard output is a command's own."""
-    state = random.getstate()
+    """Every process draws the same random numbers. Standard output is a command's own, and so are
+    PyTorch's defaults."""
+    states, dtype = (random.getstate(), np.random.get_state()), torch.get_default_dtype()
     random.seed(0)
+    np.random.seed(0)
     sys.path.insert(0, str(folder))
     try:
-        with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            patch.object(torch, "set_default_device", lambda device: None),
+            redirect_stdout(sys.stderr),
+        ):
             torch.default_generator.manual_seed(0)
             yield
     finally:
         sys.path.remove(str(folder))
-        random.setstate(state)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_default_dtype(dtype)
 
 
 class _WithoutGpu(TorchFunctionMode):

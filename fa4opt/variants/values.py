@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from fa4opt.core.errors import BadInput
-from fa4opt.variants.program import LONGEST, Kind, Node, Origin, constant, node, walk
+from fa4opt.variants.program import LONGEST, Kind, Node, Origin, constant, node
 
 _INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
 READABLE = {
@@ -32,6 +32,13 @@ def _users_line() -> Origin:
     places = [(frame.f_code.co_filename, number) for frame, number in walk_stack(sys._getframe())]
     file, number = next((each for each in places if not each[0].startswith(_LIBRARIES)), places[-1])
     return file, number, linecache.getline(file, number).strip()
+
+
+def _note_origin(top: Node, line: Origin, origins: dict[Node, Origin]) -> None:
+    if top not in origins:
+        origins[top] = line
+        for each in top.args:
+            _note_origin(each, line, origins)
 
 
 def kind_of(dtype: torch.dtype) -> Kind:
@@ -162,8 +169,7 @@ class Value:
     ) -> None:
         self.trace, self.node, self.dtype, self.weak = trace, node, dtype or DTYPES[node.kind], weak
         if trace.origins is not None:
-            for each in walk(node):
-                trace.origins.setdefault(each, _users_line())
+            _note_origin(node, _users_line(), trace.origins)
 
     @property
     def device(self) -> torch.device:

@@ -258,7 +258,7 @@ _BY_LETTERS = {size.letters: (name, size.noun) for name, size in (LENGTHS | SIZE
 _VARIANT = re.compile(rf"[-_ ]*variant({VARIANT_NAME})")
 _TOKEN = re.compile(
     r"[-_ ]*(?:(fp8kv(?![0-9])|fp8ds|fp8|fp16|bf16|causal|noncausal|{flags})"
-    r"|({numbers})([0-9]+(?:\.[0-9]+)?)|({sizes})([0-9]+)(k(?!v))?)".format(
+    r"|({numbers})([0-9]+(?:\.[0-9]+)?)(k(?!v))?|({sizes})([0-9]+)(k(?!v))?)".format(
         flags="|".join(word for word, name in _BY_WORD.items() if name in FLAGS),
         numbers="|".join(word for word, name in _BY_WORD.items() if name not in FLAGS),
         sizes="|".join(_BY_LETTERS),
@@ -282,14 +282,14 @@ def read_features(rest: str, causal: bool) -> tuple[Features, dict[str, int]]:
     while rest:
         if not (token := _TOKEN.match(rest)):
             raise BadInput(f"cannot read {rest[:200]!r}")
-        word, numbered, number, letters, digits, kilo = token.groups()
+        word, numbered, number, its_kilo, letters, digits, kilo = token.groups()
         rest = rest[token.end() :]
         if word:
             words.add(word)
         elif numbered:
             if _BY_WORD[numbered] in given:
                 raise BadInput(f"it gives the {numbered} twice")
-            given[_BY_WORD[numbered]] = float(number)
+            given[_BY_WORD[numbered]] = float(number) * (1024 if its_kilo else 1)
         else:
             name, noun = _BY_LETTERS[letters]
             if name in given:

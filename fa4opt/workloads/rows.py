@@ -102,8 +102,11 @@ class Reading:
         """Chosen keys are of a latent cache, if the table gives no size that says otherwise."""
         row = self._row
         unsized = not any(each in row for each in ("head_dim", "hidden_size", "kv_heads", "shape"))
-        named = row.is_on("latent") or row.is_on("latent_dim") or row.text("kv_dtype") == _SCALED
+        named = row.is_on("latent") or row.is_on("latent_dim") or self._is_scaled()
         return named or ("top_k" in row and unsized)
+
+    def _is_scaled(self) -> bool:
+        return self._row.text("kv_dtype") == _SCALED or self._row.text("dtype") == "fp8ds"
 
     def _not_understood(self, meaning: str) -> None:
         self._problems.append(f"its {self._row.quoted(meaning)}, which no shape describes")
@@ -189,6 +192,8 @@ class Reading:
         row = self._row
         given = next((each for each in ("dtype", "Input type") if each in row), None)
         dtype = row.dtype(given) if given else work.dtype
+        if dtype in ("fp8kv", "fp8ds") and (work.dtype == "bf16" or work.wide_queries):
+            work, dtype = replace(work, dtype="fp8", wide_queries=True), "fp8"
         if dtype not in DTYPES:
             self._problems.append(f"it is {dtype}, not bf16 or fp16")
             self._other_dtype = dtype
@@ -203,7 +208,7 @@ class Reading:
             if row.text(meaning) in ("", "auto", "none") or (other := row.dtype(meaning)) == usual:
                 continue
             # The engines round the queries for a latent cache in FP8.
-            alike = other == "fp16" or (other == "fp8" and self._is_latent())
+            alike = other == "fp16" or (other == "fp8" and (work.latent or self._is_latent()))
             if not given and meaning == "kv_dtype" and alike:
                 return replace(work, dtype=other)
             if (meaning, dtype, other) == ("kv_dtype", "bf16", "fp8"):
@@ -281,20 +286,21 @@ class Reading:
                 self._problems.append(f"it has {what}")
         given: dict[str, Any] = {"page_size": self._page_size() or work.page_size}
         for name in (*SUFFIXES, "wide_queries"):
+            if name in SUFFIXES and name in row and getattr(work, name) and not row.is_on(name):
+                raise BadInput(f"{row.quoted(name)}, and {row.quoted('shape')}")
             if name in _OF_PASSES or not row.is_on(name):
                 continue
             if name in SUFFIXES and name not in FLAGS:
                 if row.text(name) in YES and number(row.text(name)) is None:
                     self._problems.append(f"it has a {name}, and does not say at what")
                 else:
-                    given[name] = row.number(name)
+                    given[name] = (row.whole if name in _OF_LATENT else row.number)(name)
             else:
                 given[name] = True
                 if row.text(name) not in YES:
                     self._not_understood(name)  # a count of tokens, say, is another thing
         if self._is_latent():
-            given |= {"latent": True, "row_scales": work.row_scales}
-            given["row_scales"] |= row.text("kv_dtype") == _SCALED
+            given |= {"latent": True, "row_scales": work.row_scales or self._is_scaled()}
         of_latent = {name: given.pop(name) for name in _OF_LATENT if name in given}
         work = replace(work, **given)
         try:

@@ -277,7 +277,7 @@ def _decimal(text: str) -> float | None:
 def _tokens(value: Any, name: str) -> int:
     count = value
     if type(value) is not int:
-        text = str(value)
+        text = " ".join(str(value).split())
         count = int(text) if text.isdecimal() and len(text) < 20 else whole(text.lower())
     if count is None or not 0 <= count <= MAX_LENGTH:
         raise BadInput(
