@@ -24,8 +24,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import fa4opt
 
 BATCH, LENGTH, STEPS, WARM_UP_STEPS, LEARNING_RATE = 2, 4096, 200, 20, 5e-4
-TIMED_ROUNDS, TIMED_STEPS = 5, 3
-TIMED_LENGTHS = (LENGTH, 4 * LENGTH)  # the longer one lets attention outweigh the host's time
+TIMED_STEPS = 3
+TIMED_ROUNDS = {LENGTH: 25, 4 * LENGTH: 3}  # by length. A short step's time varies with the host's
 MODEL = {
     "vocab_size": 256,
     "hidden_size": 1024,
@@ -33,7 +33,7 @@ MODEL = {
     "num_hidden_layers": 4,
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
-    "max_position_embeddings": max(TIMED_LENGTHS),
+    "max_position_embeddings": max(TIMED_ROUNDS),
     "use_cache": False,
 }
 
@@ -106,12 +106,12 @@ def gradient_errors(runs: dict[str, Run]) -> dict[str, dict[str, float]]:
     return errors
 
 
-def step_times(runs: dict[str, Run], length: int) -> dict[str, float]:
-    """The median milliseconds of a step, from rounds in shuffled order."""
+def step_times(runs: dict[str, Run], length: int, rounds: int) -> dict[str, list[float]]:
+    """The milliseconds of a step in each round. A round takes the runs in a shuffled order."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for run in runs.values():
         run.length = length
-    for _ in range(TIMED_ROUNDS):
+    for _ in range(rounds):
         for name in random.sample([*runs], len(runs)):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             runs[name].train(1)
@@ -119,34 +119,45 @@ def step_times(runs: dict[str, Run], length: int) -> dict[str, float]:
             runs[name].train(TIMED_STEPS)
             end.record()
             end.synchronize()
-            samples[name].append(start.elapsed_time(end) / TIMED_STEPS)
-    return {name: round(median(each), 2) for name, each in samples.items()}
+            samples[name].append(round(start.elapsed_time(end) / TIMED_STEPS, 2))
+    return samples
 
 
-def measure() -> dict[str, Any]:
+def new_runs() -> dict[str, Run]:
+    warnings.filterwarnings("error", "fa4opt")  # a call that is left to PyTorch would prove nothing
     files = sorted(Path(os.__file__).parent.glob("*.py"))
     data = bytearray(b"".join(file.read_bytes() for file in files))
     text = torch.frombuffer(data, dtype=torch.uint8).cuda()
-    ours = fa4opt.register_transformers()
-    runs = {
+    return {
         f"{attention}{', deterministic' if deterministic else ''}": Run(
             attention, deterministic, text
         )
         for deterministic in (False, True)
-        for attention in ("sdpa", ours)
+        for attention in ("sdpa", fa4opt.register_transformers())
     }
+
+
+def learning(runs: dict[str, Run]) -> dict[str, Any]:
     result: dict[str, Any] = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
     result |= {"model": MODEL, "batch": BATCH, "length": LENGTH}
     result["first_gradient_errors"] = gradient_errors(runs)
-    trained = runs | {f"{ours}, deterministic, again": Run(ours, True, text)}
+    trained = runs | {"fa4opt, deterministic, again": Run("fa4opt", True, runs["sdpa"].text)}
     for run in trained.values():
         run.train(STEPS)
     result["weights"] = {name: run.digest() for name, run in trained.items()}
     result["losses"] = {
         name: [round(float(loss), 4) for loss in run.losses] for name, run in trained.items()
     }
-    result["last_gradient_errors"] = gradient_errors(runs)
-    return result | {"step_ms": {length: step_times(runs, length) for length in TIMED_LENGTHS}}
+    return result | {"last_gradient_errors": gradient_errors(runs)}
+
+
+def timing(runs: dict[str, Run]) -> dict[str, Any]:
+    samples = {length: step_times(runs, length, count) for length, count in TIMED_ROUNDS.items()}
+    medians = {
+        length: {name: median(rounds) for name, rounds in each.items()}
+        for length, each in samples.items()
+    }
+    return {"timed_on": torch.cuda.get_device_name(), "step_ms": medians, "rounds_ms": samples}
 
 
 def main() -> None:
@@ -154,8 +165,8 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     output = parser.parse_args().output
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS then repeats its bits
-    warnings.filterwarnings("error", "fa4opt")  # a call that is left to PyTorch would prove nothing
-    output.write_text(json.dumps(measure()) + "\n")
+    runs = new_runs()
+    output.write_text(json.dumps(learning(runs) | timing(runs)) + "\n")
 
 
 if __name__ == "__main__":

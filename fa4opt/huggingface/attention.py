@@ -46,7 +46,7 @@ def attention_forward(
         q, k, v = (each.to(torch.get_autocast_dtype("cuda")) for each in (q, k, v))
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     implied = causal and attention_mask is None and q.shape[1] > 1
-    if implied:  # keys past the queries are then the unused end of a static cache
+    if implied and k.shape[1] > q.shape[1]:  # the rest is the unused end of a static cache
         k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
     _require_understood(options, attention_mask, k.shape[1])
     mask, requests = _with_documents(options, attention_mask, q, k.shape[1], causal, implied)

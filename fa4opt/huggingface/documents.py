@@ -38,6 +38,16 @@ def restarts(positions: Tensor, real: Tensor | None) -> Tensor:
     return lowest & real & (real.cumsum(1) > 1)
 
 
+def unpadded_restarts(positions: Tensor) -> Tensor | None:
+    """None if there is known to be none. A step's mask and its first layer both ask."""
+
+    def look() -> Tensor | None:
+        cuts = restarts(positions, None)
+        return None if can_read(cuts) and not cuts.any() else cuts
+
+    return once(positions, "restarts", look)
+
+
 def find(options: dict[str, Any], q: Tensor, keys: int, causal: bool, parts: Parts | None) -> Any:
     """The `Documents`, or None. The same record serves all the layers of a step."""
     size, device = q.shape[:2], q.device
@@ -59,7 +69,8 @@ def find(options: dict[str, Any], q: Tensor, keys: int, causal: bool, parts: Par
     if length < 2 or not (causal or size[1] == keys) or length not in (size[1], keys):
         return None
     if parts is None or not parts.form.padded:
-        return once(positions, (size, device), lambda: _if_any(restarts(positions, None), q, False))
+        key = size, device
+        return once(positions, key, lambda: _if_any(unpadded_restarts(positions), q, False))
 
     def beside_padding() -> Documents | None:
         real = parts.real if length == keys else parts.real[:, parts.places]
@@ -82,8 +93,8 @@ def _from_starts(starts: Tensor, key_starts: Tensor, q: Tensor) -> Documents:
     return Documents(pad(numbers.diff() != 0, (1, 0)), True, len(starts) - 1)
 
 
-def _if_any(cuts: Tensor, q: Tensor, stated: bool) -> Documents | None:
-    if can_read(q) and not cuts.any():
+def _if_any(cuts: Tensor | None, q: Tensor, stated: bool) -> Documents | None:
+    if cuts is None or (can_read(q) and not cuts.any()):
         return None
     return Documents(cuts.to(q.device).expand(len(q), -1), stated)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from fa4opt.huggingface.documents import FOLLOWS_CACHE, restarts
+from fa4opt.huggingface.documents import FOLLOWS_CACHE, restarts, unpadded_restarts
 from fa4opt.huggingface.pattern import Form, Parts
 from fa4opt.huggingface.step import as_ours, can_read, require
 
@@ -34,7 +34,7 @@ def with_documents(prepared: tuple[Any, ...], cache: Any, positions: Any) -> tup
         if padding is not None and padding.ndim == 2:
             places = torch.arange(queries, device=padding.device) + q_offset
             real = padding[:, places.clamp(max=padding.shape[1] - 1)]
-        cuts = restarts(positions, real)
+        cuts = unpadded_restarts(positions) if real is None else restarts(positions, real)
     return done, padding, None, queries, keys, Marked(q_offset, cuts, cache is not None), kv_offset
 
 
@@ -51,6 +51,8 @@ def make_mask(*, q_offset: Any = 0, **named: Any) -> Tensor | None:
     if named["q_length"] == 1:
         mask = sdpa_mask(**named)
         return None if mask is None else as_ours(mask, windowed)
+    if cuts is None and not windowed and _is_only_causal(named):
+        return None
 
     parts = _unmasked(named)
     if cuts is not None:
@@ -79,6 +81,14 @@ def make_mask(*, q_offset: Any = 0, **named: Any) -> Tensor | None:
         return None
     as_ours(found.real, windowed)
     return found._replace(form=form._replace(windowed=windowed)).pattern()
+
+
+def _is_only_causal(named: dict[str, Any]) -> bool:
+    """The usual step of training needs no launch to tell that."""
+    if named["attention_mask"] is not None or not named.get("allow_is_causal_skip"):
+        return False
+    is_plain = named["mask_function"].__name__ == "causal_mask_function"
+    return is_plain and named["q_length"] == named["kv_length"]
 
 
 def _bound(starts: Tensor) -> int:
