@@ -21,8 +21,10 @@ SOUND, SLOW_EXP = RECORDINGS / "b4s4096.fa4trace", RECORDINGS / "dense-slow-exp.
         ("dense-slow-exp", "FMUL", "ex2.approx.f32", 3.3),
         ("dense-drained", "early wait", "self.products.wait()", 5.7),
         ("dense-late-turn", "late turn", "self.turn.give()", 28.5),
-        ("dense-always-mask", "FSEL", "blocks.hide(", 4.5),
+        ("dense-always-mask", "ISETP", "blocks.hide(", 4.5),
         ("dense-one-load", "wait for its own load", "cute.copy(", 9.8),
+        ("dense-unfused", "FADD", "ptx.multiply(", 58.1),  # most of it in spills
+        ("backward-fence", "fence", "fence_acq_rel_gpu", 72.8),  # most of it in serial products
     ],
 )
 def test_a_fault_is_blamed_on_its_line_with_about_its_cost(fault, cause, code, measured_pct):

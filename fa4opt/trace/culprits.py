@@ -13,29 +13,50 @@ from fa4opt.trace.sensitivity import SourcePlace
 from fa4opt.trace.signals import signals_of
 from fa4opt.trace.source import Part
 from fa4opt.trace.stakes import Stakes
-from fa4opt.trace.surplus import surplus
+from fa4opt.trace.surplus import CONTENTION, Task, surplus
 
 LEAST = 0.005  # of the launch, that a finding must be likely to win
-CONTENTION = 1.7  # beside other warps, code takes about this many times the compiler's count
+BESIDE_STALL = 1.35  # in place of `CONTENTION`, since the other warps stall there too
 HELD_CYCLES = 100  # a shorter wait or delay is the usual friction
 SERIAL_STEPS = 8  # with fewer, each may be a whole product
 REPEATED = 1.5  # passes for each visit, from which code is a loop of its own
+_SPILLS = ("LDL", "STL")
 _UNITS: dict[Part, str] = {"loop": "an iteration", "outside": "a tile outside the loop"}
 
 
-def culprits(roles: Mapping[str, Executed], stakes: Stakes, backward: bool) -> Iterator[Loss]:
+def culprits(roles: Mapping[str, Executed], stakes: Stakes, task: Task) -> Iterator[Loss]:
     found: list[Loss] = []
     for ran in roles.values():
         search = _Search(ran, roles, stakes)
-        found += (loss for part in ran.parts for loss in search.slow_code(part))
+        own = {part: [*search.slow_code(part)] for part in ran.parts}
         if ran.computes and not stakes.memory_bound:
-            found += (loss for part in ran.parts for loss in search.surplus(part, backward))
-            found += search.serial_products()
-            found += (*search.early_waits(), *search.early_meetings(), *search.late_signals())
+            for part in ran.parts:
+                own[part] += search.surplus(part, task)
+            own["loop"] += (*search.early_waits(), *search.early_meetings())
+            for serial in search.serial_products():
+                own["loop"] = _behind_serial(own["loop"], serial)
+            own["loop"] += search.late_signals()
+        found += (loss for losses in own.values() for loss in losses)
     best: dict[SourcePlace | None, Loss] = {}
     for loss in sorted(found, key=lambda each: -(each.likely or 0)):
         best.setdefault(loss.source, loss)
     return (loss for loss in best.values() if (loss.likely or 0) >= LEAST)
+
+
+def _behind_serial(suspects: Sequence[Loss], serial: Loss) -> list[Loss]:
+    """One line in a loop can make the compiler serialize all its products."""
+    if not suspects:
+        return [serial]
+    first, *others = sorted(suspects, key=lambda each: -(each.likely or 0))
+    if (first.likely or 0) < LEAST:
+        return [serial]
+    both = first._replace(
+        evidence=f"{first.evidence} It may also be why this loop's products are serial, which "
+        "these gains include.",
+        share=max(first.share, serial.share),
+        likely=1 - (1 - (first.likely or 0)) * (1 - (serial.likely or 0)),
+    )
+    return [both, serial, *others]
 
 
 class _Search:
@@ -53,16 +74,23 @@ class _Search:
         spans = tuple((self._name, key) for key in keys)
         return Loss(*named, shares[0], evidence, source, shares[1], spans)
 
-    def surplus(self, part: Part, backward: bool) -> Iterator[Loss]:
-        for each in surplus(self._ran, part, backward):
+    def surplus(self, part: Part, task: Task) -> Iterator[Loss]:
+        for each in surplus(self._ran, part, task):
             mix = ", ".join(f"{n:,.0f} {name}" for name, n in each.opcodes.items())
             evidence = (
                 f"In {_UNITS[part]}, a {self._name} runs {mix} beyond what plain attention needs. "
                 f"They take {each.cycles:,.0f} cycles."
             )
-            shares = self._stakes.of(self._ran, part, each.cycles)
             named: tuple[Kind, str] = "surplus", next(iter(each.opcodes))
+            spills = self._spills(part) if "STL" in each.opcodes and named[1] not in _SPILLS else 0
+            if spills:
+                evidence += f" Its values spill, and spills cost {spills:,.0f} more."
+            shares = self._stakes.of(self._ran, part, each.cycles + spills)
             yield self._loss(named, evidence, place_of(each.line), shares, *each.keys)
+
+    def _spills(self, part: Part) -> float:
+        held = filter(None, map(self._slowest, self._ran.parts[part]))
+        return sum(cycles for _, op, cycles in held if op.name in _SPILLS)
 
     def slow_code(self, part: Part) -> Iterator[Loss]:
         """Stretches that take long for what they issue, and hold an instruction that explains it.
@@ -92,7 +120,7 @@ class _Search:
         if not slow or excess < HELD_CYCLES * span.visits:
             return None
         op = max(slow, key=lambda op: (op.passes, op.name in ("MEMBAR", "NANOSLEEP"), op.offset))
-        return str(slowness(op.opcode)), op, excess
+        return str(slowness(op.opcode)), op, excess + (CONTENTION - BESIDE_STALL) * span.issue
 
     def _own_copy(self, span: Span, part: Part) -> tuple[str, Op, float] | None:
         if not span.ops or span.cycles < HELD_CYCLES * span.visits:
@@ -116,7 +144,9 @@ class _Search:
                 f"{cycles:,.0f} cycles in all. The compiler does that when it is short of "
                 "registers, or cannot tell that an accumulator is left alone while a product runs."
             )
-            shares = self._stakes.of(self._ran, "loop", cycles)
+            # Meanwhile the others wait for their turn, for a part of which it would run anyway.
+            turns = sum(e.cycles for e in self._ran.parts["loop"] if e.kind.wait == "barrier")
+            shares = self._stakes.of(self._ran, "loop", cycles + turns / len(self._ran.lanes))
             source, keys = self._ran.heaviest(waits), (span.key for span in waits)
             yield self._loss(("order", "serial products"), evidence, source, shares, *keys)
 

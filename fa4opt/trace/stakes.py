@@ -10,16 +10,20 @@ from fa4opt.trace.lanes import OPEN_BARRIER_CYCLES, Lane
 from fa4opt.trace.source import Part
 from fa4opt.trace.stream import Stream
 
-BEST_PACE = 1.01  # the best loops take this many times their tensor core's cycles
+BEST_PACE, BACKWARD_PACE = 1.01, 1.2  # the best loops take this many times their tensor cycles
+SETTLING = 0.2  # of an iteration, that a computing role loses in each tile until it is in step
 # Once its tensor cores are this busy, a card is at its power limit and lowers its clock. On an
 # H200, its speed then grows with this power of their share.
-POWER_LIMIT, AFTER_CLOCK = 0.72, 0.5
+POWER_LIMIT, AFTER_CLOCK = 0.72, 0.55
 
 
 class Stakes:
     """Each answer is two shares of the launch: the most that can be won, and what is likely."""
 
-    def __init__(self, lanes: Sequence[Lane], grid: Grid, stream: Stream | None) -> None:
+    def __init__(
+        self, lanes: Sequence[Lane], grid: Grid, stream: Stream | None, backward: bool
+    ) -> None:
+        self._pace = BACKWARD_PACE if backward else BEST_PACE
         self._workers = [lane for lane in lanes if lane.computes and lane.iterations]
         self._grid, self._stream = grid, stream
         self._busy = physics.tensor_share(lanes, grid) or 0
@@ -42,7 +46,9 @@ class Stakes:
         needs = physics.pipe_needs(self._workers, self._grid.per_sm)
         steady = self._grid.occupied_share * fmean(lane.steady_share for lane in self._workers)
         slack = max(0, length - needs.get("tensor", 0))
-        likely = min(cycles, max(0, length - BEST_PACE * needs.get("tensor", 0)))
+        tiles = min(1, ran.rates["outside"] / max(1e-12, ran.rates["loop"]))  # for an iteration
+        pace = self._pace + (SETTLING * tiles if ran.computes else 0)
+        likely = min(cycles, max(0, length - pace * needs.get("tensor", 0)))
         return steady * min(slack, 2 * cycles) / length, self._in_time(steady * likely / length)
 
     def _in_time(self, share: float) -> float:

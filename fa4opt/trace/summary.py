@@ -20,6 +20,7 @@ from fa4opt.trace.placing import placed, with_lines
 from fa4opt.trace.sensitivity import WhatIf
 from fa4opt.trace.stakes import Stakes
 from fa4opt.trace.stream import Stream, analyse_stream
+from fa4opt.trace.surplus import Task
 from fa4opt.trace.weighing import weighed
 
 
@@ -65,8 +66,9 @@ def summarize(trace: Trace, path: object = "") -> Summary:
         lanes = [with_lines(lane, roles) for lane in lanes]
         found = [placed(loss, roles) for loss in found]
         if not any(loss.cause in (UNKNOWN, "memory") for loss in found):
-            room, backward = physics.room(header, grid), physics.is_backward(header)
-            for loss in culprits(roles, Stakes(lanes, grid, stream), backward):
+            room = physics.room(header, grid)
+            task = Task(physics.is_backward(header), capped="-softcap" in header.shape)
+            for loss in culprits(roles, Stakes(lanes, grid, stream, task.backward), task):
                 found.append(loss._replace(share=min(loss.share, room)))
     findings = ranked(found, header.advice)
     return Summary(

@@ -11,10 +11,17 @@ from fa4opt.trace.source import Part
 
 FEWEST = 16  # instructions; fewer are bookkeeping, and no work on a fragment
 NEARLY_ALL = 0.8
-UNHIDDEN = 0.4  # of the time that the loop's arithmetic takes beyond its pipes' need
+CONTENTION = 1.7  # beside other warps, code takes about this many times its own cycles
 NARROW = "narrow "
 _MEMORY = ("LDS", "STS", "LDG", "STG")
 _NOT_ARITHMETIC = ("HGMMA", "QGMMA", "HMMA", "WARPGROUP", "SYNCS", "BAR", "LDSM", "STSM", *_MEMORY)
+
+
+class Task(NamedTuple):
+    """What a launch is known to compute beyond plain attention's forward pass."""
+
+    backward: bool
+    capped: bool
 
 
 class Surplus(NamedTuple):
@@ -24,9 +31,9 @@ class Surplus(NamedTuple):
     keys: set[int]  # of the spans that run them
 
 
-def surplus(ran: Executed, part: Part, backward: bool) -> Iterator[Surplus]:
+def surplus(ran: Executed, part: Part, task: Task) -> Iterator[Surplus]:
     ops = [(op, span) for span in ran.parts[part] for op in span.ops]
-    if not (allowed := _needs(ran, [op for op, _ in ops], part, backward)):
+    if not (allowed := _needs(ran, [op for op, _ in ops], part, task)):
         return
     lines: defaultdict[Line, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     spent: Counter[tuple[Line, str]] = Counter()
@@ -56,7 +63,7 @@ def surplus(ran: Executed, part: Part, backward: bool) -> Iterator[Surplus]:
             measured = sum(spent[line, name] * n / lines[line][name] for name, n in opcodes.items())
             # Only the loop's arithmetic has other work to hide its latency, and no bank conflicts.
             hides = part == "loop" and not any(name.startswith(NARROW) for name in opcodes)
-            cycles += max(0, measured - cycles) * (UNHIDDEN if hides else 1)
+            cycles = CONTENTION * cycles if hides else max(cycles, measured)
             found.append(Surplus(line, dict(Counter(opcodes).most_common()), cycles, keys[line]))
     yield from _by_call(_with_neighbours(found), ran, part)
 
@@ -99,9 +106,9 @@ def _sum(line: Line, parts: Sequence[Surplus]) -> Surplus:
     return Surplus(line, dict(opcodes.most_common()), sum(each.cycles for each in parts), keys)
 
 
-def _needs(ran: Executed, ops: Sequence[Op], part: Part, backward: bool) -> Counter[str]:
+def _needs(ran: Executed, ops: Sequence[Op], part: Part, task: Task) -> Counter[str]:
     """By opcode. Every score ends in a conversion, and so does every element of the output."""
-    counts: Counter[str] = Counter()
+    backward, counts = task.backward, Counter[str]()
     for op in ops:
         counts.update({op.name: op.passes})
     # A polynomial may stand in for the exponentials, but not for the multiply-adds before them.
@@ -113,6 +120,8 @@ def _needs(ran: Executed, ops: Sequence[Op], part: Part, backward: bool) -> Coun
     needs = Counter({"FFMA": scores, "FADD": scores, "MUFU.EX2": scores, "FMNMX": scores})
     capped = counts["MUFU.TANH"]
     needs.update({"F2FP": counts["F2FP"], "MUFU.TANH": capped, "FMUL": capped})
+    if task.capped and not capped:  # another special function stands in for the tanh
+        needs.update({"MUFU.EX2": counts["MUFU.EX2"] / 2, "FMUL": counts["MUFU.EX2"] / 2})
     if backward:
         needs.update({"FMUL": scores + capped, "FFMA": capped, "clamp": capped})
     if part == "outside":  # a mask, and an output that is cleared, scaled and stored
