@@ -183,10 +183,6 @@ FAULTS = {
         without(CONSUMER, "self.turn.give()", "products.issue_dq(k.slot, self.ds.slot)"),
         behind(CONSUMER, "self.handoff.give(dq, tile, step)", "self.turn.give()"),
     ),
-}
-
-# These were written once the analysis was fixed, and it has not been changed to suit them.
-HELD_OUT = {
     "dense-guarded-exp": on(
         DENSE,
         swap(
@@ -221,6 +217,68 @@ HELD_OUT = {
     ),
     "backward-handoff-fence": on(
         BACKWARD, ahead_of(SUMS, "self._tell(WRITTEN, consumer, self.passed[0])", FENCE)
+    ),
+}
+
+# These were written once the analysis was fixed, and it has not been changed to suit them.
+HELD_OUT = {
+    "dense-squared-exp": on(
+        DENSE, swap(SOFTMAX, "return ptx.exp2(x)", "return (root := ptx.exp2(x * 0.5)) * root")
+    ),
+    "dense-clamped-output": on(
+        SHORT,
+        swap(
+            "hopper/epilogue.py",
+            "by_row(output, normalizers)",
+            "[cute.arch.fmax(cute.arch.fmin(v, 3e38), -3e38) for v in by_row(output, normalizers)]",
+        ),
+    ),
+    "dense-loader-nap": on(
+        SHORT,
+        behind(
+            "hopper/loaders.py",
+            "tma_bar_ptr=full, **everyone)",
+            "cute.arch.nanosleep(sleep_time=700)",
+        ),
+    ),
+    "dense-score-fence": on(DENSE, ahead_of(STEPS, "self.lazy_max.prepare(scores)", FENCE)),
+    "serving-nan-check": on(
+        PREFILL,
+        swap(
+            SOFTMAX,
+            "ptx.fma(score, self.scale,",
+            "ptx.fma(ptx.select(score == score, score, Float32(0)), self.scale,",
+        ),
+    ),
+    "serving-late-v-release": on(
+        PREFILL,
+        without(STEPS, "self.v.release()", "if early:\n            self.products.wait()"),
+        behind(STEPS, ACCEPT, "self.v.release()"),
+    ),
+    "serving-late-turn": on(
+        PREFILL,
+        swap(STEPS, "keep_turn=self.plan.late_turn", "keep_turn=True"),
+        behind(STEPS, "weights = self.softmax.weights(scores, slice(early))", "self.turn.give()"),
+    ),
+    "backward-clamped-ds": on(
+        BACKWARD,
+        swap(
+            SCORES,
+            "slopes[i] * (dp[i] - delta)",
+            "slopes[i] * cute.arch.fmax(cute.arch.fmin(dp[i] - delta, 3e38), -3e38)",
+        ),
+    ),
+    "backward-drained": on(
+        BACKWARD, swap(CONSUMER, "wait_group(0 if plan.dp_first else 1)", "wait_group(0)")
+    ),
+    "backward-root-of-square": on(
+        BACKWARD,
+        swap(
+            SCORES,
+            "if self.plan.capped else weight",
+            'if self.plan.capped else ptx.pure("sqrt.approx.ftz.f32 {$w0}, {$r0};", Float32,'
+            " weight * weight)",
+        ),
     ),
 }
 FAULTS |= {name: fault._replace(held_out=True) for name, fault in HELD_OUT.items()}
