@@ -19,6 +19,11 @@ def composition(seed, device):
     return score if kind else None, _mask(chance, table, 2) if kind != 1 else None
 
 
+def nearby(b, h, q, k):
+    """Whole blocks pass its test of rows, or of columns, and some do so only for some heads."""
+    return ((q // 256 - k // 256).abs() <= h % 2) & ((q % 256 - k % 256).abs() <= 150) & (k != 300)
+
+
 def _chained(parts):
     def score_mod(score, b, h, q, k):
         for part in parts:

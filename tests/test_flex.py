@@ -1,8 +1,9 @@
 """Masks and scores as functions: their tracing, the programs made from them, and their files."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import product
+from operator import and_
 
 import pytest
 import torch
@@ -140,6 +141,20 @@ def test_the_corners_of_a_block_never_say_what_is_false():
         assert not (always & ~seen.all((2, 4, 6))).any() and not (~ever & seen.any((2, 4, 6))).any()
         settled += (always | ~ever).float().mean()
     assert settled > 15
+
+
+def test_a_mask_is_the_and_of_its_parts():
+    folder, split = Kernel.named("variant").folder, 0
+    mask_parts = import_from(folder, "roles").mask_parts
+    simplified = import_from(folder, "rewrites").simplified
+    place = grid(b=[1], h=range(4), q=range(0, 700, 7), k=range(0, 700, 3))
+    for mask_mod in (*(drawn.composition(seed, CPU)[1] for seed in range(0, 50, 2)), drawn.nearby):
+        program, captured = traced(None, mask_mod)
+        rest, parts = mask_parts(simplified(program.mask))
+        seen = reduce(and_, (evaluate(each, captured, place) for each in (rest, *parts)))
+        assert (seen == evaluate(program.mask, captured, place)).all()
+        split += bool(parts)
+    assert len(parts) == 2 and split > 1
 
 
 def test_only_the_form_of_what_is_captured_names_a_program():

@@ -5,13 +5,13 @@ With lists, an item's `origin` is where its list starts.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from fa4opt.variants.program import TRUE
+from fa4opt.variants.program import TRUE, Node, both, walk
 
 from ..lib.blocks import KeyBlocks
 from ..lib.hardware import WARP_ROWS, WARPGROUP_ROWS
@@ -24,6 +24,9 @@ from .emitter import Emitter, Sum
 from .functions import Functions, request_place, scale_place
 from .instructions import listed, started, when
 from .plan import Plan
+
+# On a key's index, these cost nothing beyond a comparison.
+_CHEAP = ("k", "add", "sub", "neg", "lt", "le", "eq", "ne", "and", "or", "not")
 
 
 class Lists(NamedTuple):
@@ -94,6 +97,23 @@ def listed_loader(loader: loaders.Loader, lists: Lists) -> loaders.Loader:
     return (Paged if loader.plan.paged else Packed)(**vars(loader))
 
 
+def _sides(mask: Node) -> list[Node]:
+    return [side for each in mask.args for side in _sides(each)] if mask.op == "and" else [mask]
+
+
+def mask_parts(mask: Node) -> tuple[Node, list[Node]]:
+    """The mask is the `and` of these. The listed ones are worth a test of a block's corners: each
+    does costly work of its own on every key, and reads no tensor."""
+    groups: dict[frozenset[Node], list[Node]] = {}
+    for side in _sides(mask):
+        work = (n for n in walk(side) if "k" in n.inputs and n.op not in _CHEAP)
+        groups.setdefault(frozenset(() if "read" in side.inputs else work), []).append(side)
+    if len(groups) == 1:
+        return mask, []
+    rest = reduce(both, groups.pop(frozenset(), [TRUE]))
+    return rest, [reduce(both, each) for each in groups.values()]
+
+
 @dataclass(frozen=True)
 class VariantBlocks(KeyBlocks):
     """`ranged` hides what lies past the keys' end, or outside a causal mask or a window."""
@@ -144,13 +164,23 @@ class VariantBlocks(KeyBlocks):
         if plan.score:
             self.functions.change(plan.score, scores, key)
         if plan.mask is not TRUE:
-            when(self._needs_mask(key), partial(self.functions.hide, plan.mask, scores, key))
+            when(self._needs_mask(key), partial(self._hide_parts, scores, key))
+
+    def _hide_parts(self, scores: cute.Tensor, key: Int32) -> None:
+        rest, parts = mask_parts(self.plan.mask)
+        if rest is not TRUE:
+            self.functions.hide(rest, scores, key)
+        for part in parts:
+            when(self._may_fail(part, key), partial(self.functions.hide, part, scores, key))
 
     def _needs_mask(self, key: Int32) -> Boolean:
         if self.entry is not None:
             return self.entry() & 1 == 1
+        return self._may_fail(self.plan.mask, key)
+
+    def _may_fail(self, test: Node, key: Int32) -> Boolean:
         keys = {"k": key, "k_last": key + (self.plan.tile_n - 1)}
-        return ~self.functions.surely_holds(self.plan.mask, **self.corners, **keys)
+        return ~self.functions.surely_holds(test, **self.corners, **keys)
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,13 @@ def test_a_random_composition_matches_flex_attention_in_float64(seed):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("queries", "kv_heads"), [(700, 4), (333, 2), (3, 1)])
+def test_a_part_of_a_mask_is_left_out_only_where_it_holds(queries, kv_heads):
+    given = operands(queries, 700, kv_heads=kv_heads, size=128)
+    out = by_position(fa4opt.attention, mask_mod=drawn.nearby)(*given[:3])
+    assert_right([out], given, mask_mod=drawn.nearby)
+
+
 def test_hidden_rows_and_first_blocks_give_zeros_and_no_nan():
     def mask_mod(b, h, q, k):
         return (q % 100 != 7) & (q >= 128) & (k >= 256)
@@ -150,7 +157,9 @@ def test_a_block_mask_of_any_size_may_be_broadcast(size, batch, heads):
         flex_attention(*operands()[:3], block_mask=blocks)
 
 
-def test_it_runs_under_torch_compile():
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_it_runs_under_torch_compile(backend):
+    torch.compiler.reset()
     given, slopes = operands(), torch.rand(4, device="cuda") / 20
 
     def score_mod(score, b, h, q, k):
@@ -158,11 +167,11 @@ def test_it_runs_under_torch_compile():
 
     blocks = theirs.create_block_mask(within(90, 40), None, None, 333, 333)
     ours = torch.compile(
-        lambda *qkv: flex_attention(*qkv, score_mod, blocks), fullgraph=True, backend="aot_eager"
+        lambda *qkv: flex_attention(*qkv, score_mod, blocks), fullgraph=True, backend=backend
     )
     assert_right(both_passes(ours, *given), given, score_mod, within(90, 40))
     ours = by_position(fa4opt.attention, window=(90, 40), alibi_slopes=slopes)
-    ours = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    ours = torch.compile(ours, backend=backend, fullgraph=True)
     assert_right(both_passes(ours, *given), given, score_mod, within(90, 40))
 
 
