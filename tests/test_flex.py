@@ -240,9 +240,10 @@ def test_windows_chunks_and_alibi_combine_with_functions(qkv):
 
 def test_spans_and_trees(qkv):
     ids, visible = torch.full((2, 45), -1), torch.rand(20, 20) < 0.5
-    ids[0, 22:30], ids[1, 30:44] = 0, 3
+    mask = spans(ids)
+    ids[0, 22:30], ids[1, 30:44] = 0, 3  # the mask holds the tensor, and not its values
     both_ways = (ids[:, 25:, None] == ids[:, None]) & (ids[:, None] >= 0)
-    out = flash.flash_attn_func(*qkv, mask_mod=spans(ids))[0]
+    out = flash.flash_attn_func(*qkv, mask_mod=mask)[0]
     assert_attends(out, qkv, None, lambda b, h, q, k: (k <= q + 25) | both_ways[b, q, k])
     whole = torch.cat([torch.ones(20, 25, dtype=torch.bool), visible], 1)
     assert_attends(

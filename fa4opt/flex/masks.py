@@ -39,7 +39,7 @@ def spans(ids: Tensor) -> TracedMask:
     """
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
         raise BadInput("spans takes an int32 or int64 tensor of (requests, keys)")
-    return TracedMask(_spans, *_SPANS, ids.int())
+    return TracedMask(_spans, *_SPANS, ids, torch.int32)
 
 
 def tree(visible: Tensor) -> TracedMask:

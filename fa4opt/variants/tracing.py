@@ -50,8 +50,17 @@ class Blocks(NamedTuple):
 class TracedMask:
     """A `mask_mod` of one tensor, whose program is known. So a call need not trace it."""
 
-    def __init__(self, make: Function, name: str, numbers: str, tensor: torch.Tensor) -> None:
-        self.make, self.name, self.numbers, self.tensor = make, name, numbers, tensor
+    def __init__(
+        self, make: Function, name: str, numbers: str, tensor: torch.Tensor, dtype: Any = None
+    ) -> None:
+        """`dtype` is the one that the program reads, if the tensor may have another."""
+        self.make, self.name, self.numbers = make, name, numbers
+        self._given, self._dtype = tensor, dtype or tensor.dtype
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """Each call converts it anew, and so gets today's values."""
+        return self._given if self._given.dtype == self._dtype else self._given.to(self._dtype)
 
     def __call__(self, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return self.make(self.tensor)(b, h, q_idx, kv_idx)
