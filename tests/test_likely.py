@@ -111,3 +111,15 @@ def test_the_closing_ablation_keeps_a_needed_knob_whose_worth_it_cannot_see(desk
     winner = history.baseline.but(config=history.baseline.config | LAZY)
     (credit,) = ablate(still, winner, history.baseline, 2).credits
     assert (credit.kept, credit.note) == (True, "lazy_max=on needs it")
+
+
+def test_no_two_proposals_have_the_same_code_and_launch(desk):
+    kernel, batch = Kernel.named("serving"), parse_workload("decode-sharded")
+    start = kernel.default(batch)
+    lab, history = desk(batch.key, "serving", **start)
+    strategy, binary = Strategy(lab, history), kernel.code_parameters
+    assert not strategy.is_untried(start | {"head_team": 2})  # there is only one KV head
+    quick = [strategy.propose(lambda c: binary(batch, c) == binary(batch, start)) for _ in range(5)]
+    launches = [kernel.launch(batch, c, 132) for c in (start, *(each.config for each in quick))]
+    assert len({*map(repr, launches)}) == 6
+    assert all(each.config["head_team"] == start["head_team"] for each in quick)

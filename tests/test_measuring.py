@@ -15,6 +15,7 @@ from fa4opt.commands.watching import Watcher
 from fa4opt.core.errors import BadInput, GpuLost, KernelFailed
 from fa4opt.core.stats import Comparison, compare
 from fa4opt.device.choice import open_runner
+from fa4opt.device.gpu import Gpu
 from fa4opt.device.runner import GpuRunner
 from fa4opt.judge.audit import cross_check
 from fa4opt.judge.lab import Proposal
@@ -273,3 +274,22 @@ def test_a_sample_that_another_process_lengthened_is_taken_again(monkeypatch):
     monitor = SimpleNamespace(read=tuple, take=lambda: None)
     (timed,) = batches.time_batches({"a": id, "b": id}, [batch], 3, False, monitor)
     assert timed.ms == (pytest.approx([1] * 3, rel=0.01),) * 2
+
+
+def test_a_short_search_gates_its_winners_side_by_side_and_times_them_alone(tmp_path, monkeypatch):
+    pretend.install(monkeypatch)
+    monkeypatch.setattr("fa4opt.judge.measured.is_timed_quickly", lambda _: True)
+    gate, whole = Gpu.gate, []
+
+    def noted(gpu, variant, workload, thorough, **how):
+        whole.extend([gpu] if thorough and variant.config["overlap"] else [])
+        return gate(gpu, variant, workload, thorough, **how)
+
+    monkeypatch.setattr(Gpu, "gate", noted)
+    with measured(tmp_path, SMALL, OTHER, jobs=2) as session:
+        histories = search(session, Budget(trials=1, seconds=90), peers=False)
+        assert len(whole) == 4  # each winner, and its binary with LSE
+        assert len({*whole} - {session.labs[0].runner.gpu}) == 2
+        assert not any(gpu._worker.running for gpu in whole)
+    assert [each.final.errors.cases for each in histories] == [2, 2]
+    assert len(tuned.stores()["yours"]) == 2

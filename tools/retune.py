@@ -1,4 +1,4 @@
-"""Remakes the shipped tables of the serving, FP8 and backward kernels, by a search.
+"""Remakes the shipped tables of the serving, FP8, latent and backward kernels, by a search.
 
     python tools/retune.py [KERNEL...] [--time 20m]
 
@@ -8,29 +8,34 @@ the last search. The same `--out` resumes. `--from-run` only writes the table, a
 
 import argparse
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
+
+from filelock import FileLock
 
 from fa4opt.cli.live import watching
 from fa4opt.cli.options import seconds
 from fa4opt.commands.searching import search
 from fa4opt.commands.session import Request
-from fa4opt.core.paths import bundled
+from fa4opt.core.paths import bundled, cache_folder
 from fa4opt.core.records import now
 from fa4opt.kernel import kernel_for
 from fa4opt.ledger.classes import Confirmation
 from fa4opt.ledger.history import histories_by_shape
 from fa4opt.ledger.run import read_run
-from fa4opt.runtime.tuned import Measured, Store, Tuned, shipped_file
+from fa4opt.runtime import tuned
+from fa4opt.runtime.tuned import Measured, Store, Tuned
 from fa4opt.search.loop import Budget
 from fa4opt.workloads import Workload, parse_workload
 from fa4opt.workloads.classes import class_name
 from fa4opt.workloads.lists import read_mix
 from fa4opt.workloads.ragged import Batch
 
-KERNELS = ("serving", "fp8", "backward")
-SUITES = ("serving", "model", "backward")  # the other suites show how far the tables carry
+KERNELS = ("serving", "fp8", "latent", "backward")
+# The other suites show how far the tables carry.
+SUITES = ("serving", "model", "edge", "latent", "backward", "backward-deterministic")
 MAX_ERROR = {"fp8": 0.01}  # the gate alone would let P be rounded to e4m3, which errs by 2.7%
 
 
@@ -56,7 +61,8 @@ def entries_of(run: Path) -> Iterator[Tuned]:
             kernel=settings.kernel,
             time=entry.time or now(),
             for_class=class_name(batch) if batch else None,
-            lends=bool(batch and not batch.window),  # the rule fits its blocks to a window's width
+            # The rule fits its blocks to a window's width, and a latent tile to the heads.
+            lends=bool(batch and not (batch.window or batch.latent)),
             measured=measured,
             kernel_digest=settings.kernel_digest,
             **entry.model_dump(include={"shape", "config", "identity"}),
@@ -64,15 +70,25 @@ def entries_of(run: Path) -> Iterator[Tuned]:
         )
 
 
-def write_table(entries: Iterable[Tuned]) -> None:
-    table = sorted(entries, key=lambda entry: (entry.kernel in KERNELS, entry.kernel, entry.title))
-    Store(entries=tuple(table)).write(shipped_file())
-
-
-def enter(run: Path) -> None:
+def enter(run: Path, table: Path) -> None:
     """In place of the entries for the same classes, whichever card those were tuned on."""
-    entries = [*Store.read(shipped_file()).entries, *entries_of(run)]
-    write_table({(entry.kernel, entry.title): entry for entry in entries}.values())
+    with FileLock(cache_folder() / f".{table.name}.lock"):
+        before = Store.read(table if table.exists() else tuned.shipped_file()).entries
+        by_class = {(entry.kernel, entry.title): entry for entry in (*before, *entries_of(run))}
+        ordered = sorted(by_class.values(), key=lambda e: (e.kernel in KERNELS, e.kernel, e.title))
+        Store(entries=tuple(ordered)).write(table)
+
+
+def search_from_the_rule(kernel: str, folder: Path, time: float, jobs: int | None) -> None:
+    """With no tuned configs in sight, the rule is the baseline and the config in use."""
+    request = Request(folder, rows_of(kernel), kernel, device="cuda", jobs=jobs)
+    request = replace(request, max_error=MAX_ERROR.get(kernel))
+    with (
+        patch.dict(os.environ, FA4OPT_TUNED=os.devnull),
+        patch.object(tuned, "_shipped", tuple),
+        watching() as live,
+    ):
+        search(request, Budget(seconds=time), peers=False, watcher=live)
 
 
 def main() -> None:
@@ -81,27 +97,18 @@ def main() -> None:
     parser.add_argument("--time", type=seconds, default="20m", help="for each kernel")
     parser.add_argument("--out", default=f"tables-{now()[:10]}", help="how the runs' names begin")
     parser.add_argument("--runs", type=Path, default=bundled("experiments") / "runs")
+    parser.add_argument("--table", type=Path, default=tuned.shipped_file(), help="to write")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--from-run", type=Path, action="append", default=[])
     options = parser.parse_args()
     if unknown := set(options.kernels) - set(KERNELS):
         parser.error(f"{min(unknown)} has no table; these do: {', '.join(KERNELS)}")
-    runs, before = options.from_run, Store.read(shipped_file()).entries
-    os.environ["FA4OPT_TUNED"] = os.devnull
-    try:
-        # With no entry in either file, the rule is the baseline and the config in use.
-        write_table(each for each in before if runs or each.kernel not in options.kernels)
-        for kernel in () if runs else options.kernels:
-            folder = options.runs / f"{options.out}-{kernel}"
-            request = Request(folder, rows_of(kernel), kernel, device="cuda", jobs=options.jobs)
-            request = replace(request, max_error=MAX_ERROR.get(kernel))
-            with watching() as live:
-                search(request, Budget(seconds=options.time), peers=False, watcher=live)
-            runs.append(folder)
-    finally:
-        write_table(before)
-        for run in runs:
-            enter(run)
+    for run in options.from_run:
+        enter(run, options.table)
+    for kernel in () if options.from_run else options.kernels:
+        run = options.runs / f"{options.out}-{kernel}"
+        search_from_the_rule(kernel, run, options.time, options.jobs)
+        enter(run, options.table)
 
 
 if __name__ == "__main__":

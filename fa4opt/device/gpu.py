@@ -84,6 +84,10 @@ class Gpu(Closing):
             finally:
                 self.lock = lock
 
+    def release(self) -> None:
+        """Free the inputs that the worker keeps for later calls."""
+        self._call("release", self.patience)
+
     def visible_cards(self) -> int:
         """As the worker sees them: all of ours if this is the first, else one."""
         return int(self._call("cards", self.patience))

@@ -62,14 +62,16 @@ class Judge:
         tell: Callable[[Entry], None] = lambda _: None,
         max_error: float | None = None,
         hurried: bool = False,
+        explains: Callable[[Config], bool] = lambda _: True,
     ) -> None:
         """A `hurried` judge makes no traces and resets no knobs of a winner. It checks the config
-        in use on the target alone, and so too a search's steps, until `confirm` gates the last."""
+        in use on the target alone, and so too a search's steps, until `confirm` gates the last.
+        `explains` says whether a baseline is worth a trace."""
         self.lab, self._ledger, self._tell, self._max_error = lab, ledger, tell, max_error
         self.hurried = hurried
         earlier = [entry for entry in ledger.entries if entry.shape == lab.workload.key]
         history = histories_by_shape(earlier).get(lab.workload.key)
-        self.history = history or ShapeHistory([self._measure_baseline(start)])
+        self.history = history or ShapeHistory([self._measure_baseline(start, explains)])
 
     def on(self, lab: Lab) -> Self:
         """The same judge with another GPU's lab. Each may judge in a thread of its own."""
@@ -179,6 +181,9 @@ class Judge:
             outcome.reason, outcome.detail = "slower", f"lost each of {SCREENING_ROUNDS} rounds"
             return
         defers = frugal and self.hurried and not proposal.patches
+        if defers and screen.gain_pct <= 0:
+            outcome.detail = f"it gained nothing in {SCREENING_ROUNDS} rounds"
+            return
         if screen.gain_pct > floor and not defers:
             lab.prepare_gate(config)
         doubtful = frugal and screen.gain_pct <= floor
@@ -248,7 +253,7 @@ class Judge:
         if report.failure:
             raise KernelFailed("incorrect", report.failure)
 
-    def _measure_baseline(self, start: Start) -> Entry:
+    def _measure_baseline(self, start: Start, explains: Callable[[Config], bool]) -> Entry:
         config = self.lab.baseline(start)
         why = self.lab.baseline_name or f"the {start} config"
         baseline = Proposal(config=config, proposer="judge", why=why)
@@ -259,7 +264,8 @@ class Judge:
         if noise.reach_pct > DISTURBED_PCT and self.lab.source == "measured":
             noise = _compare(self.lab, config, baseline, DECIDING_ROUNDS)
         outcome.evidence["timing"] = noise
-        self.explain(baseline, outcome)
+        if explains(config):
+            self.explain(baseline, outcome)
         return self._write(
             baseline,
             parent=None,

@@ -96,6 +96,13 @@ class Lab:
     def canonical(self, config: Config) -> Config:
         return self._kernel.canonical(self.workload, config)
 
+    def signature(self, config: Config) -> str:
+        """Configs that share this share their identity too, and it needs no compile."""
+        kernel, workload = self._kernel, self.workload
+        stages = map(kernel.for_stage, kernel.stages(workload, config))
+        code = [each.code_parameters(workload, config) for each in stages]
+        return repr((code, kernel.launch(workload, config, self.environment.sms)))
+
     def prepare(self, configs: list[Config]) -> None:
         """A hint that these will be asked for soon."""
 

@@ -6,6 +6,7 @@ from fa4opt.binary.cubin import Cubin
 from fa4opt.build.artifact import Artifact
 from fa4opt.core.errors import Fa4optError
 from fa4opt.core.stats import Comparison
+from fa4opt.device.gpu import Gpu
 from fa4opt.device.messages import Regime, Timings, Variant
 from fa4opt.device.runner import GpuRunner
 from fa4opt.device.survey import Survey, take_survey
@@ -13,7 +14,7 @@ from fa4opt.device.tools import check_memory
 from fa4opt.judge import audit
 from fa4opt.judge.lab import Lab, Reference
 from fa4opt.judge.patches.sources import Sources, Stack
-from fa4opt.knobs import Config
+from fa4opt.knobs import Config, config_key
 from fa4opt.ledger.classes import LoadClass
 from fa4opt.ledger.entries import warn_once
 from fa4opt.ledger.run import trace_path
@@ -43,6 +44,7 @@ class MeasuredLab(Lab):
         self.runner, self.lookahead, self._sources = runner, runner.builder.jobs, sources
         self.card, self.sample = f"GPU {runner.gpu.index}", sample or Sample.of(workload)
         self._quick = is_timed_quickly(workload)
+        self._passed: dict[tuple[str, str], GateReport] = {}  # by source and config
         if self._quick:
             self.lanes, self.resolution_pct = min(LANES, self.lookahead), QUICK_RESOLUTION_PCT
             if all(getattr(each, "memory_bound", False) for each in self.sample.batches):
@@ -56,7 +58,9 @@ class MeasuredLab(Lab):
 
     def patched(self, patches: Stack) -> "MeasuredLab":
         runner = self.runner.with_kernel(self._sources.kernel(patches))
-        return MeasuredLab(runner, self.workload, self._sources, self.sample)
+        other = MeasuredLab(runner, self.workload, self._sources, self.sample)
+        other._passed = self._passed
+        return other
 
     def prepare(self, configs: list[Config]) -> None:
         self.runner.builder.prefetch(self.runner.kernel, self.workload, configs)
@@ -81,7 +85,14 @@ class MeasuredLab(Lab):
         return self.runner.check_target(self.workload, config)
 
     def gate(self, config: Config, thorough: bool) -> GateReport:
-        return self.runner.gate(self.workload, config, thorough)
+        passed = self._passed.pop((self.runner.kernel.digest, config_key(config)), None)
+        return passed or self.runner.gate(self.workload, config, thorough)
+
+    def gate_ahead(self, worker: Gpu, config: Config) -> None:
+        """Run the whole gate on another worker of this card. A pass answers the next `gate`."""
+        report = self.runner.with_gpu(worker).gate(self.workload, config, thorough=True)
+        if not report.failure:
+            self._passed[self.runner.kernel.digest, config_key(config)] = report
 
     def time(self, config: Config, reference: Reference, rounds: int, regime: Regime) -> Timings:
         pair, gpu, batches = self._pair(config, reference), self.runner.gpu, self.sample.batches

@@ -81,6 +81,9 @@ class RecordedLab(Lab):
         point = self._points.get(config_key(config))
         return config | (point.same_as or {}) if point else config
 
+    def signature(self, config: Config) -> str:
+        return config_key(self.canonical(config))
+
     def identity(self, config: Config) -> str:
         point = self._point(config)
         if not point.identity:

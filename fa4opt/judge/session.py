@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fa4opt.judge.judge import Judge
 from fa4opt.judge.lab import Lab
 from fa4opt.judge.patches.sources import Sources
+from fa4opt.knobs import Config
 from fa4opt.ledger.classes import LoadClass
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import current_patches
@@ -30,6 +31,8 @@ class Session:
     def patches(self) -> tuple[str, ...]:
         return current_patches(self.run.ledger.entries)
 
-    def judge(self, lab: Lab, hurried: bool = False) -> Judge:
-        settings = self.run.settings
-        return Judge(lab, self.run.ledger, settings.start, self.tell, settings.max_error, hurried)
+    def judge(
+        self, lab: Lab, hurried: bool = False, explains: Callable[[Config], bool] = lambda _: True
+    ) -> Judge:
+        start, max_error = self.run.settings.start, self.run.settings.max_error
+        return Judge(lab, self.run.ledger, start, self.tell, max_error, hurried, explains)

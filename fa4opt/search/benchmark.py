@@ -21,7 +21,7 @@ from fa4opt.judge.pool import Pool
 from fa4opt.judge.replay import RecordedLab
 from fa4opt.knobs import Config, config_key
 from fa4opt.ledger.entries import Ledger
-from fa4opt.search.strategy import Strategy
+from fa4opt.search.strategy import Strategy, is_worth_a_trace
 from fa4opt.trace.findings import Finding
 
 NEAR = 1.005
@@ -90,7 +90,8 @@ def _ours(pool: Pool, seed: int, likely: bool = True) -> Trials:
     if not likely:
         lab.forget_advice()
     with tempfile.TemporaryDirectory(prefix="fa4opt-") as folder:
-        judge = Judge(lab, Ledger(Path(folder, "ledger.jsonl")), "plain")
+        ledger = Ledger(Path(folder, "ledger.jsonl"))
+        judge = Judge(lab, ledger, "plain", explains=partial(is_worth_a_trace, lab))
         strategy = Strategy(lab, judge.history, seed)
         while True:
             if entry := strategy.wants_trace():

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from fa4opt.core.environment import peak_bytes
 from fa4opt.core.errors import KernelFailed, RunFailed
 from fa4opt.device.survey import read_survey, survey_path
+from fa4opt.judge.gates import SideGates
 from fa4opt.judge.judge import Judge
 from fa4opt.judge.lab import Lab, Proposal
+from fa4opt.judge.measured import MeasuredLab
 from fa4opt.judge.session import Session
 from fa4opt.knobs import config_key
 from fa4opt.ledger.entries import Entry
 from fa4opt.ledger.history import ShapeHistory, Stop
 from fa4opt.search.keeping import keep_winner
-from fa4opt.search.strategy import Strategy
+from fa4opt.search.strategy import Strategy, is_worth_a_trace
 from fa4opt.workloads.attention import Attention
 
 Task = Callable[[], None]
@@ -30,7 +33,11 @@ class Campaign:
         patience: float,
         peers: bool,
         others: Callable[[], Iterable[ShapeHistory]],
+        gates: SideGates | None = None,
     ) -> None:
+        """With `gates`, a winner that has yet to be gated waits there, and the close is put off."""
+        self._gates = gates
+        self.put_off: Task | None = None
         self._session, self._patches, self._others = session, session.patches, others
         self._trials, self._patience, self._peers = trials, patience, peers
         self._judge: Judge | None = None
@@ -72,7 +79,7 @@ class Campaign:
             return partial(self._try, judge, proposal)
         history.stopped = stop or ("time" if late else "exhausted")
         self._closing = not self.running
-        return partial(self._close, judge) if self._closing else None
+        return partial(self._stop, judge) if self._closing else None
 
     def _next_trial(self, lab: Lab, left: float, compilers: int) -> Proposal | None:
         """The most hopeful configs are compiled ahead. Meanwhile others are tried, which differ
@@ -92,8 +99,8 @@ class Campaign:
         return queue.pop(queue.index(ready) if ready else 0) if queue else None
 
     def _open(self, lab: Lab, hurried: bool) -> None:
-        judge, seed = self._session.judge(lab, hurried), self._session.run.settings.seed
-        lab = lab.patched(self._patches)
+        judge = self._session.judge(lab, hurried, partial(is_worth_a_trace, lab))
+        lab, seed = lab.patched(self._patches), self._session.run.settings.seed
         self._strategy = Strategy(lab, judge.history, seed, self._patches, self._others)
         self._judge = judge
         self._measure_gap(lab, judge.history)
@@ -110,9 +117,20 @@ class Campaign:
         self._strategy.learn(lab.findings(lab.complete(entry.config)))
 
     def _measure_gap(self, lab: Lab, history: ShapeHistory) -> None:
-        floors = [each.floor_us for each in lab.sample.batches if isinstance(each, Attention)]
+        calls = [each for each in lab.sample.batches if isinstance(each, Attention)]
+        floors = [each.floor_us_with(peak_bytes(lab.environment)) for each in calls]
         if floors and (timing := history.incumbent.timing):
             self.gap = 1 - lab.sample.mean(floors) / (1000 * timing.ms)
+
+    def _stop(self, judge: Judge) -> None:
+        best, lab = judge.history.incumbent, judge.lab
+        ungated = judge.hurried and best.verdict == "accepted" and not judge.history.final
+        if self._gates and ungated and not best.patches and isinstance(lab, MeasuredLab):
+            with self._session.run.ledger.lock:
+                self._gates.add(lab, best.config)
+            self.put_off, self.done = partial(self._close, judge), True
+        else:
+            self._close(judge)
 
     def _close(self, judge: Judge) -> None:
         judge.confirm()

@@ -4,14 +4,17 @@ import math
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from fa4opt.core.errors import GpuLost, RunFailed
+from fa4opt.judge.gates import SideGates
 from fa4opt.judge.lab import Lab
+from fa4opt.judge.measured import MeasuredLab
 from fa4opt.judge.session import Session
 from fa4opt.ledger.history import ShapeHistory, histories_by_shape
-from fa4opt.search.campaign import Campaign, Task
+from fa4opt.search.campaign import HURRIED_SECONDS, Campaign, Task
 from fa4opt.search.earlier import earlier_histories
 from fa4opt.search.keeping import hold_to_max_error
 
@@ -20,6 +23,8 @@ EVEN_SHARE = 0.1  # of the time, which is shared equally whatever the shapes cos
 # Shares of a shape's time that lie above the floor: until it is measured, and however near it is.
 USUAL_GAP, LEAST_GAP = 0.2, 0.08
 FEWEST_SECONDS = 10  # of a thread. With fewer, a class would get no further than its first compile
+SHORT_RUN = 900  # seconds, up to which winners are saved at the end, so that their gates overlap
+CLOSING_SECONDS, CLOSING_SHARE = 1.5, 0.25  # that are kept for that: for each shape, and at most
 
 
 @dataclass(frozen=True)
@@ -31,14 +36,28 @@ class Budget:
 
 def search(session: Session, budget: Budget, peers: bool = True) -> list[ShapeHistory]:
     """The histories of the shapes that it reached. If a shape fails, the others finish first."""
-    reached = _Sweep(session, budget, peers).run()
+    with _side_gates(session, budget) or nullcontext() as gates:
+        reached = _Sweep(session, budget, peers, gates).run()
     hold_to_max_error(session)
     return reached
 
 
+def _side_gates(session: Session, budget: Budget) -> SideGates | None:
+    """Several cards close their shapes side by side anyway."""
+    first, *others = session.labs
+    is_short = budget.seconds <= min(SHORT_RUN, HURRIED_SECONDS * len(session.labs))
+    if is_short and others and not session.more_labs and isinstance(first, MeasuredLab):
+        return SideGates(first.runner.gpu)
+    return None
+
+
 class _Sweep:
-    def __init__(self, session: Session, budget: Budget, peers: bool) -> None:
-        self._session, self._end = session, time.monotonic() + budget.seconds
+    def __init__(
+        self, session: Session, budget: Budget, peers: bool, gates: SideGates | None
+    ) -> None:
+        self._session, self._gates, self._end = session, gates, time.monotonic() + budget.seconds
+        if gates:
+            self._end -= min(CLOSING_SECONDS * len(session.labs), CLOSING_SHARE * budget.seconds)
         self._before = histories_by_shape(session.run.ledger.entries)
         measured = session.labs[0].source == "measured"
         self._earlier = earlier_histories(session.run.folder) if measured else {}
@@ -54,6 +73,7 @@ class _Sweep:
                 budget.patience,
                 peers,
                 partial(self._others, lab.kernel),
+                gates,
             )
             for lab, cost in zip(session.labs, costs, strict=True)
         ]
@@ -74,6 +94,12 @@ class _Sweep:
         for thread in threads:
             if not self._error:
                 thread.join()
+        if self._gates and not self._error:
+            self._gates.run()
+            for campaign in self._campaigns:
+                if campaign.put_off:
+                    campaign.running += 1
+                    self._do(campaign, campaign.put_off)
         failures = (campaign.failure for campaign in self._campaigns if campaign.failure)
         if error := self._error or next(failures, None):
             raise error

@@ -1,6 +1,8 @@
 """What is expected of a config before it is measured, as a sum over its knobs' values."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from fa4opt.judge.lab import Lab
@@ -12,15 +14,17 @@ from fa4opt.workloads.classes import class_name
 
 # All in percent of the speed.
 TURN_LOSS = 0.8  # most changes lose
-TUNED_TURN_LOSS = 1.6  # and more so to a config that someone chose, and the further they go
+TUNED_TURN_LOSS = 1.0  # and more so to a config that someone chose, and the further they go
 LIKELY_GAIN = 10.0  # of the first of the kernel's likely winners over the plain value
 DECAY = 0.5  # with each place in the list, which begins with what matters most
-LEAST_GAIN = 1.0
 RUNNER_UP_GAIN = 0.5  # over a change of which nothing is known
 SEED_GAIN = 2.0
 RECOVERED = 0.15  # of a finding's bound, by its first remedy
 LARGEST_BOUND = 30
-_WINNERS = "the kernel's likely winners"
+# How far a change may be from what is expected of it, where that of a plain config counts as 1.
+TUNED_DOUBT = 0.67
+LEAST_DOUBT, DOUBT_OF_LOSS = 0.1, 0.15  # for going back on a likely winner: by each percent of it
+WINNERS = "the kernel's likely winners"
 
 
 class Hint(NamedTuple):
@@ -33,25 +37,28 @@ class Hint(NamedTuple):
 
 
 class Prior:
-    def __init__(self, knobs: Sequence[Knob], start: Config, hints: Iterable[Hint]) -> None:
-        """`knobs` are those that are searched."""
-        is_plain = plain_config(knobs).items() <= start.items()
-        loss, power = (TURN_LOSS, 0.5) if is_plain else (TUNED_TURN_LOSS, 0.75)
+    def __init__(self, knobs: Sequence[Knob], centre: Config, hints: Iterable[Hint]) -> None:
+        """`knobs` are those that are searched, and `centre` is the best guess at their values."""
+        is_plain = plain_config(knobs).items() <= centre.items()
+        loss, power = (TURN_LOSS, 0.5) if is_plain else (TUNED_TURN_LOSS, 1.5)
         self._gains: dict[tuple[str, Value], float] = {
-            (knob.name, value): -loss * _steps(knob, value, start[knob.name]) ** power
+            (knob.name, value): -loss * _steps(knob, value, centre[knob.name]) ** power
             for knob in knobs
             for value in knob.allowed
         }
+        self._centre = centre
+        self._doubts = dict.fromkeys(self._gains, 1.0 if is_plain else TUNED_DOUBT)
         self.hints: list[Hint] = []
         best: dict[tuple[str, tuple[str, Value]], float] = {}  # hints of one kind do not add up
         for hint in hints:
             if hint.gain < 0:
                 for setting in hint.change.items() & self._gains.keys():
-                    self._gains[setting] += hint.gain
+                    self._gains[setting] = min(self._gains[setting], hint.gain)
+                    self._doubts[setting] = LEAST_DOUBT - DOUBT_OF_LOSS * hint.gain
                 continue
             if change := {k: v for k, v in hint.change.items() if (k, v) in self._gains}:
                 self.hints.append(hint._replace(change=change))
-            for setting in changes(start, change).items():
+            for setting in changes(centre, change).items():
                 key = hint.proposer, setting
                 best[key] = max(best.get(key, 0), hint.gain)
         for (_, setting), gain in best.items():
@@ -60,41 +67,56 @@ class Prior:
     def __call__(self, config: Config) -> float:
         return sum(self._gains.get(setting, 0) for setting in config.items())
 
+    def doubts(self, knob: Knob) -> list[float]:
+        """Of each choice; for a number, of each step to the next, by its outer end."""
+        values, centre = knob.allowed, self._centre[knob.name]
+        if not isinstance(knob.plain, str):
+            outer = partial(max, key=partial(_steps, knob, centre))
+            values = [*map(outer, pairwise(values))]
+        return [self._doubts[knob.name, value] for value in values]
+
 
 def _steps(knob: Knob, one: Value, other: Value) -> int:
-    if isinstance(knob.plain, str) or other not in knob.allowed:
+    if isinstance(knob.plain, str) or not {one, other} <= {*knob.allowed}:
         return int(one != other)
     return abs(knob.allowed.index(one) - knob.allowed.index(other))
 
 
-def likely_hints(lab: Lab, start: Config) -> Iterator[Hint]:
-    """From the plain config, the kernel's own choice counts for much. Elsewhere it has been made,
-    and only the other options of its list are left, or going back on it."""
-    names = plain_config(lab.knobs)  # a recorded pool has only some of the kernel's knobs
-    chosen, together = lab.default(), start
+def opening(lab: Lab, start: Config) -> Config | None:
+    """What a search from the plain config tries first: the kernel's own choice, or else all its
+    likely winners that can run together."""
+    if not plain_config(lab.knobs).items() <= start.items():
+        return None
+    if not changes(start, chosen := lab.default()) or not lab.allows(chosen):
+        chosen = start
+        for options in _listed(lab):
+            turned = (lab.canonical(with_needs(lab.knobs, chosen, each)) for each in options)
+            chosen = next(filter(lab.allows, turned), chosen)
+    return chosen if changes(start, chosen) else None
+
+
+def _listed(lab: Lab) -> Iterator[list[Config]]:
+    """A recorded pool has only some of the kernel's knobs."""
+    names = {knob.name for knob in lab.knobs}
+    for options in lab.likely:
+        known = ({name: each[name] for name in each if name in names} for each in options)
+        yield [each for each in known if each]
+
+
+def likely_hints(lab: Lab, centre: Config) -> Iterator[Hint]:
+    """The kernel's choice has been made, so only the other options of its list are left, or going
+    back on it."""
     places: dict[str, int] = {}
     listed: set[tuple[str, Value]] = set()
-    for place, options in enumerate(lab.likely):
-        known = [{name: each[name] for name in each if name in names} for each in options]
-        for option in filter(None, known):
+    for place, options in enumerate(_listed(lab)):
+        for option in options:
             why = f"{spell_config(option)} wins on some workloads"
             yield Hint(option, RUNNER_UP_GAIN, LIKELY, why)
             places = dict.fromkeys(option, place) | places
             listed.update(option.items())
-        turned = (lab.canonical(with_needs(lab.knobs, together, each)) for each in known if each)
-        together = next(filter(lab.allows, turned), together)
-
-    def worth(name: str) -> float:
-        return LIKELY_GAIN / (1 + DECAY * places.get(name, len(lab.likely)))
-
-    for name, value in changes(start, names).items():
+    for name, value in changes(centre, plain_config(lab.knobs)).items():
         if name in places and (name, value) not in listed:
-            yield Hint({name: value}, -worth(name), LIKELY, _WINNERS)
-    if names.items() <= start.items():
-        chosen = chosen if changes(start, chosen) and lab.allows(chosen) else together
-        for name, value in changes(start, chosen).items():
-            yield Hint({name: value}, worth(name), LIKELY, _WINNERS)
-        yield Hint(changes(start, chosen), LEAST_GAIN, LIKELY, _WINNERS)
+            yield Hint({name: value}, -LIKELY_GAIN / (1 + DECAY * places[name]), LIKELY, WINNERS)
 
 
 def finding_hints(traced: int, findings: Iterable[Finding], listed: bool) -> Iterator[Hint]:

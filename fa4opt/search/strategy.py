@@ -9,9 +9,9 @@ from itertools import islice, takewhile
 from fa4opt.core.errors import BadInput
 from fa4opt.judge.lab import Lab, Proposal
 from fa4opt.knobs import Config, changes, config_key, with_needs
-from fa4opt.ledger.entries import SURROGATE, Entry
+from fa4opt.ledger.entries import LIKELY, SURROGATE, Entry
 from fa4opt.ledger.history import ShapeHistory
-from fa4opt.search.priors import Prior, finding_hints, likely_hints, seed_hint
+from fa4opt.search.priors import WINNERS, Prior, finding_hints, likely_hints, opening, seed_hint
 from fa4opt.search.surrogate import SHAPE_LENGTH, Series, Surrogate
 from fa4opt.trace.findings import Finding
 from fa4opt.workloads import parse_workload
@@ -29,6 +29,11 @@ STALLED = 8  # fruitless trials, after which a new trace may say what limits the
 UNLISTED = 3  # likewise, for a kernel that lists no likely winners
 
 
+def is_worth_a_trace(lab: Lab, baseline: Config) -> bool:
+    """What limits a plain config says little about the kernel's own choice, which comes next."""
+    return not opening(lab, baseline)
+
+
 class Strategy:
     def __init__(
         self,
@@ -41,11 +46,15 @@ class Strategy:
         """`others` are the same kernel's, at other shapes and in earlier runs."""
         self._lab, self._history, self._patches, self._others = lab, history, patches, others
         self._knobs = [knob for knob in lab.knobs if len(knob.values) > 1]
-        self._start = lab.complete(history.baseline.config)
-        self._likely = list(likely_hints(lab, self._start))
-        self._surrogate, self._seed = Surrogate(self._knobs), seed
+        start = lab.complete(history.baseline.config)
+        self._opening = opening(lab, start)
+        self._centre = self._opening or start
+        self._likely = list(likely_hints(lab, self._centre))
+        doubts = Prior(self._knobs, self._centre, self._likely).doubts
+        self._surrogate, self._seed = Surrogate(self._knobs, doubts), seed
         self._runnable: dict[str, Config | None] = {}
-        self._tried: set[str] = set()
+        self._signatures: dict[str, str] = {}
+        self._tried: set[str] = set()  # signatures
         self._read = 0
         self._traced = next((e for e in reversed(history.chain) if e.findings), history.baseline)
         self._findings: Sequence[Finding] = self._traced.findings
@@ -74,6 +83,10 @@ class Strategy:
         """An untried config that can run. It is pending until the caller removes it.
 
         With `at_hand`, one that this accepts, if any of those is worth a trial."""
+        first = self._opening
+        if first and self.is_untried(first) and (not at_hand or at_hand(first)):
+            self.pending[config_key(first)] = first
+            return Proposal(config=first, proposer=LIKELY, why=WINNERS)
         self._catch_up()
         near = self._near_shapes()
         prior = self._prior([history for _, history in near])
@@ -95,14 +108,21 @@ class Strategy:
 
     def is_untried(self, config: Config) -> bool:
         self._catch_up()
-        return (key := config_key(config)) not in self._tried and key not in self.pending
+        signature = self._signature(config)
+        pending = map(self._signature, self.pending.values())
+        return signature not in self._tried and signature not in pending
+
+    def _signature(self, config: Config) -> str:
+        if (key := config_key(config)) not in self._signatures:
+            self._signatures[key] = self._lab.signature(config) if self._lab.allows(config) else key
+        return self._signatures[key]
 
     def _catch_up(self) -> None:
         if self._read <= len(self._history.trials):
             unread, lab = self._history.entries[self._read :], self._lab
             self._read += len(unread)
             configs = (entry.config for entry in unread if entry.patches == self._patches)
-            self._tried |= {config_key(lab.canonical(lab.complete(each))) for each in configs}
+            self._tried |= {self._signature(lab.canonical(lab.complete(each))) for each in configs}
 
     def _near_shapes(self) -> list[tuple[list[float], ShapeHistory]]:
         """Those that have something to teach, from the nearest, with the way to each."""
@@ -119,7 +139,7 @@ class Strategy:
     def _prior(self, near: Sequence[ShapeHistory]) -> Prior:
         seeds = (seed_hint(h.baseline, h.winner) for h in near if h.winner is not h.baseline)
         findings = finding_hints(self._traced.id, self._findings, bool(self._lab.likely))
-        return Prior(self._knobs, self._start, [*islice(seeds, SEEDS), *self._likely, *findings])
+        return Prior(self._knobs, self._centre, [*islice(seeds, SEEDS), *self._likely, *findings])
 
     def _series(self, history: ShapeHistory, offset: Sequence[float], most: int) -> Series:
         """The best first, and if there are too many, half of the best and half of the newest."""
@@ -154,8 +174,8 @@ class Strategy:
         for rank, index in enumerate(order):
             if not (config := self._resolved(raw[index])) and rank < BEAM:
                 config = self._with_room(raw[index])
-            if config and self.is_untried(config) and (not at_hand or at_hand(config)):
-                fit[config_key(config)] = config
+            if config and (not at_hand or at_hand(config)) and self.is_untried(config):
+                fit[config_key(config := self._lean(config))] = config
             if len(fit) > 2 * BEAM:
                 break
         hopes = self._surrogate.hopes([*fit.values()]) if fit else ()
@@ -184,6 +204,16 @@ class Strategy:
             canonical = self._lab.canonical(config)
             self._runnable[key] = canonical if self._lab.allows(canonical) else None
         return self._runnable[key]
+
+    def _lean(self, config: Config) -> Config:
+        """With the incumbent's value for each knob that changes neither the code nor the launch,
+        since the surrogate would hope to learn something from that."""
+        best = self._lab.complete(self._history.incumbent.config)
+        for name in (knob.name for knob in self._knobs if config[knob.name] != best[knob.name]):
+            back = self._resolved(config | {name: best[name]})
+            if back and self._signature(back) == self._signature(config):
+                config = back
+        return config
 
     def _draw(self, best: Config) -> Config | None:
         chance = random.Random(self._seed + len(self._tried))

@@ -13,7 +13,7 @@ Vector = NDArray[np.float64]
 
 # In percent of the speed: how much one knob is expected to matter, and a measurement to err.
 # A knob's effect is the sum of one at similar shapes, one at this shape, and one in this run.
-SHARED_EFFECT, OWN_EFFECT, RUN_EFFECT, INTERACTION, NOISE = 2.5, 1.5, 0.8, 1.5, 0.15
+SHARED_EFFECT, OWN_EFFECT, RUN_EFFECT, INTERACTION, NOISE = 2.5, 1.5, 0.8, 1.2, 0.25
 INTERACTING = 1.5  # configs that differ in more knobs than its square share no interaction
 ADDITIVE = 12  # a length at which knobs' effects only add up
 POLISH = 0.3  # of the effect of another knob
@@ -32,9 +32,10 @@ class Series(NamedTuple):
 
 
 class Surrogate:
-    def __init__(self, knobs: Sequence[Knob]) -> None:
+    def __init__(self, knobs: Sequence[Knob], doubts: Callable[[Knob], list[float]]) -> None:
+        """`doubts` scale the expected size of a knob's effects."""
         self._codes = {knob.name: _codes(knob) for knob in knobs}
-        self._width = len(self._encode([{}])[0])
+        self._lengths = [ADDITIVE / doubt for knob in knobs for doubt in doubts(knob)]
 
     def fit(
         self, series: Sequence[Series], prior: Callable[[Config], float], pending: Sequence[Config]
@@ -81,15 +82,15 @@ class Surrogate:
     def _kernel(self) -> Any:
         from sklearn.gaussian_process.kernels import RBF
 
-        def term(size: float, knobs: float, shape: float, series: float) -> Any:
-            return size**2 * RBF([knobs] * self._width + [shape] * self._axes + [series])
+        def term(size: float, knobs: list[float], shape: float, series: float) -> Any:
+            return size**2 * RBF(knobs + [shape] * self._axes + [series])
 
         # The third term also gives each series a level of its own.
         return (
-            term(SHARED_EFFECT * ADDITIVE, ADDITIVE, SHAPE_LENGTH, _IGNORED)
-            + term(OWN_EFFECT * ADDITIVE, ADDITIVE, SAME_SHAPE, _IGNORED)
-            + term(RUN_EFFECT * ADDITIVE, ADDITIVE, _IGNORED, _APART)
-            + term(INTERACTION, INTERACTING, SHAPE_LENGTH, _IGNORED)
+            term(SHARED_EFFECT * ADDITIVE, self._lengths, SHAPE_LENGTH, _IGNORED)
+            + term(OWN_EFFECT * ADDITIVE, self._lengths, SAME_SHAPE, _IGNORED)
+            + term(RUN_EFFECT * ADDITIVE, self._lengths, _IGNORED, _APART)
+            + term(INTERACTION, [INTERACTING] * len(self._lengths), SHAPE_LENGTH, _IGNORED)
         )
 
     def _own_rows(self, configs: Sequence[Config]) -> Vector:

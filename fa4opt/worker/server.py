@@ -153,6 +153,11 @@ class Worker:
             launch(*problem.arguments)
         torch.cuda.synchronize()
 
+    def release(self) -> None:
+        self._problems.clear()
+        self._batches.clear()
+        torch.cuda.empty_cache()
+
     def replaced(self) -> list[str]:
         """Parts of the timers or the gate that loaded code has replaced."""
         return self._seal.broken()
@@ -273,9 +278,7 @@ class Worker:
     def _make_room(self) -> None:
         free, total = torch.cuda.mem_get_info()
         if torch.cuda.memory_allocated() > KEPT_SHARE * total or free < FREE_SHARE * total:
-            self._problems.clear()
-            self._batches.clear()
-            torch.cuda.empty_cache()
+            self.release()
 
 
 @contextmanager

@@ -108,7 +108,13 @@ class Attention(Features, Workload):
     @property
     def floor_us(self) -> float:
         """The least time that an H100 could take."""
-        return max(self._memory_us + BestOnH100.LAUNCH_US, self._tensor_us)
+        return self.floor_us_with(None)
+
+    def floor_us_with(self, memory_rate: float | None) -> float:
+        """The same, were its memory rated at so many bytes a second."""
+        reached = memory_rate and BestOnH100.SHARE_OF_MEMORY_RATE * memory_rate / 1e6
+        memory_us = self.bytes / reached if reached else self._memory_us
+        return max(memory_us + BestOnH100.LAUNCH_US, self._tensor_us)
 
     @property
     def memory_bound(self) -> bool:
