@@ -257,7 +257,9 @@ def test_a_hurried_search_times_a_sample_quickly_on_several_threads(tmp_path, mo
     assert (lab.lanes, len(history.trials), history.noise_floor_pct) == (3, 6, 0.25)
     assert history.result().speedup == pytest.approx(1.32, rel=0.01)
     assert compare(sustained).speedup == pytest.approx(1.32, rel=0.01)
-    assert not history.final.credits and not (tmp_path / "run" / "surveys").exists()
+    kept = {each.knob for each in history.final.credits if each.kept and each.worth}
+    assert kept <= {"overlap", "tile_n"}
+    assert not (tmp_path / "run" / "surveys").exists()
     assert [each.ms[1] for each in by_batch] == [pytest.approx([0.1] * 3, rel=0.01)] * 2
 
 

@@ -17,15 +17,27 @@ class Lean(NamedTuple):
 
 
 def ablate(
-    lab: Lab, winner: Entry, baseline: Entry, rounds: int, max_error: float | None = None
+    lab: Lab,
+    winner: Entry,
+    baseline: Entry,
+    rounds: int,
+    max_error: float | None = None,
+    hurried: bool = False,
 ) -> Lean:
     """Put each turned knob back to the baseline's value in turn. It stays there if that costs less
     than the noise floor. Every comparison is with the whole winner, so small losses cannot add up.
+
+    If `hurried`, it waits for no compile, and leaves the whole gate to the caller.
     """
     lab, floor = lab.patched(winner.patches), baseline.noise_floor_pct or 0
     start = lab.complete(baseline.config)
     turned = changes(start, winner.config)
-    lab.prepare([winner.config | {knob: start[knob]} for knob in turned])
+    lab.prepare([] if hurried else [winner.config | {knob: start[knob]} for knob in turned])
+
+    def fault(config: Config, thorough: bool) -> str | None:
+        report = lab.check_target(config) if hurried else lab.gate(config, thorough)
+        return report.held_to(max_error).failure
+
     config, identity, queue = winner.config, winner.identity, list(turned)
     credits: dict[str, Credit] = {}
     while queue:
@@ -34,17 +46,19 @@ def ablate(
         credit = Credit(knob=knob, value=value, reset_to=start[knob], worth=None, kept=True)
         try:
             lab.check(reset)
-            if (other := lab.identity(reset)) == identity:
+            if hurried and not lab.is_ready(reset):
+                credit = credit.but(note="there was no time to compile it without this")
+            elif (other := lab.identity(reset)) == identity:
                 credit = credit.but(kept=False, note="it does not change the binary or the launch")
             elif needing := _needing(lab, config, knob):
                 credit = credit.but(note=f"{spell_config(needing)} needs it")
-            elif failure := lab.gate(reset, thorough=False).held_to(max_error).failure:
+            elif failure := fault(reset, thorough=False):
                 raise KernelFailed("incorrect", failure)
             else:
                 worth = compare(lab.time(reset, winner, rounds, "burst"), candidate=1, reference=0)
                 # A patch was audited with these knobs only.
                 idle = worth.gain_pct <= floor and not winner.patches
-                kept = not idle or bool(lab.gate(reset, thorough=True).held_to(max_error).failure)
+                kept = not idle or bool(fault(reset, thorough=True))
                 credit = credit.but(worth=worth, kept=kept)
         except (BadInput, KernelFailed) as error:
             credit = credit.but(note=_why_kept(knob, config, error))

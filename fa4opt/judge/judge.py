@@ -64,11 +64,11 @@ class Judge:
         hurried: bool = False,
         explains: Callable[[Config], bool] = lambda _: True,
     ) -> None:
-        """A `hurried` judge makes no traces and resets no knobs of a winner. It checks the config
-        in use on the target alone, and so too a search's steps, until `confirm` gates the last.
+        """A `hurried` judge makes no traces. It checks the config in use on the target alone, and
+        so too a search's steps, until `confirm` gates the last.
         `explains` says whether a baseline is worth a trace."""
         self.lab, self._ledger, self._tell, self._max_error = lab, ledger, tell, max_error
-        self.hurried = hurried
+        self.hurried, self._lean = hurried, dict[int, Lean]()
         earlier = [entry for entry in ledger.entries if entry.shape == lab.workload.key]
         history = histories_by_shape(earlier).get(lab.workload.key)
         self.history = history or ShapeHistory([self._measure_baseline(start, explains)])
@@ -133,15 +133,20 @@ class Judge:
         if outcome.reason in ("hung", "crashed"):
             self._require_sound(self.history.baseline.config, "cheap")
 
+    def lean(self) -> Lean:
+        """The incumbent without the changes that earn nothing."""
+        best, rounds = self.history.incumbent, HOPEFUL_ROUNDS if self.hurried else DECIDING_ROUNDS
+        if best.id not in self._lean:
+            given = self.lab, best, self.history.baseline, rounds, self._max_error, self.hurried
+            self._lean[best.id] = ablate(*given)
+        return self._lean[best.id]
+
     def confirm(self) -> None:
         """Reset the winner's idle knobs, and measure it against the baseline. If it fails, the one
         before it is next."""
         history = self.history
         while not history.final and history.incumbent.verdict == "accepted":
-            best = history.incumbent
-            lean = Lean(best.config, best.identity, ())
-            if not self.hurried:
-                lean = ablate(self.lab, best, history.baseline, DECIDING_ROUNDS, self._max_error)
+            best, lean = history.incumbent, self.lean()
             why = f"confirm #{best.id}"
             again = Proposal(config=lean.config, patches=best.patches, proposer="judge", why=why)
             known = {"stage": "final", "identity": lean.identity, "credits": lean.credits}
@@ -218,9 +223,9 @@ class Judge:
 
     def _final(self, lab: Lab, proposal: Proposal, outcome: Outcome) -> None:
         config, baseline = proposal.config, self.history.baseline
-        # A hurried search has yet to gate it, and after another, knobs have been reset.
-        self._gate(lab, config, outcome, "all")
         self._weigh(_compare(lab, config, baseline, DECIDING_ROUNDS), outcome)
+        if outcome.reason == "faster":  # a hurried search has yet to gate it
+            self._gate(lab, config, outcome, "all")
         if outcome.reason == "faster" and "sustained" in lab.regimes:
             sustained = _compare(lab, config, baseline, SUSTAINED_ROUNDS, "sustained")
             outcome.evidence["sustained"] = sustained

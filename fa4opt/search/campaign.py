@@ -126,8 +126,9 @@ class Campaign:
         best, lab = judge.history.incumbent, judge.lab
         ungated = judge.hurried and best.verdict == "accepted" and not judge.history.final
         if self._gates and ungated and not best.patches and isinstance(lab, MeasuredLab):
-            with self._session.run.ledger.lock:
-                self._gates.add(lab, best.config)
+            if (config := judge.lean().config) != judge.history.baseline.config:
+                with self._session.run.ledger.lock:
+                    self._gates.add(lab, config)
             self.put_off, self.done = partial(self._close, judge), True
         else:
             self._close(judge)

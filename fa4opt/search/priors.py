@@ -58,14 +58,14 @@ class Prior:
                 continue
             if change := {k: v for k, v in hint.change.items() if (k, v) in self._gains}:
                 self.hints.append(hint._replace(change=change))
-            for setting in changes(centre, change).items():
+            for setting in changes(centre, change).items() if hint.gain else ():
                 key = hint.proposer, setting
                 best[key] = max(best.get(key, 0), hint.gain)
         for (_, setting), gain in best.items():
             self._gains[setting] = max(self._gains[setting], -loss) + gain
 
-    def __call__(self, config: Config) -> float:
-        return sum(self._gains.get(setting, 0) for setting in config.items())
+    def gains(self, knob: Knob) -> list[float]:
+        return [self._gains[knob.name, value] for value in knob.allowed]
 
     def doubts(self, knob: Knob) -> list[float]:
         """Of each choice; for a number, of each step to the next, by its outer end."""
@@ -105,13 +105,14 @@ def _listed(lab: Lab) -> Iterator[list[Config]]:
 
 def likely_hints(lab: Lab, centre: Config) -> Iterator[Hint]:
     """The kernel's choice has been made, so only the other options of its list are left, or going
-    back on it."""
+    back on it. A rule that looks at the workload has already weighed those options."""
+    gain = 0 if changes(lab.default(), plain_config(lab.knobs)) else RUNNER_UP_GAIN
     places: dict[str, int] = {}
     listed: set[tuple[str, Value]] = set()
     for place, options in enumerate(_listed(lab)):
         for option in options:
             why = f"{spell_config(option)} wins on some workloads"
-            yield Hint(option, RUNNER_UP_GAIN, LIKELY, why)
+            yield Hint(option, gain, LIKELY, why)
             places = dict.fromkeys(option, place) | places
             listed.update(option.items())
     for name, value in changes(centre, plain_config(lab.knobs)).items():

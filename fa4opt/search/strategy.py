@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, takewhile
 
@@ -52,8 +52,8 @@ class Strategy:
         self._likely = list(likely_hints(lab, self._centre))
         doubts = Prior(self._knobs, self._centre, self._likely).doubts
         self._surrogate, self._seed = Surrogate(self._knobs, doubts), seed
-        self._runnable: dict[str, Config | None] = {}
-        self._signatures: dict[str, str] = {}
+        self._runnable: dict[Hashable, Config | None] = {}
+        self._signatures: dict[Hashable, str] = {}
         self._tried: set[str] = set()  # signatures
         self._read = 0
         self._traced = next((e for e in reversed(history.chain) if e.findings), history.baseline)
@@ -96,7 +96,7 @@ class Strategy:
             if room >= FEWEST_POINTS:
                 others.append(self._series(history, offset, max(FEWEST_POINTS, room // 3)))
                 room -= len(others[-1].configs)
-        self._surrogate.fit([own, *others], prior, [*self.pending.values()])
+        self._surrogate.fit([own, *others], prior.gains, [*self.pending.values()])
         best = self._lab.complete(self._history.incumbent.config)
         found = self._climb([best, *own.configs[:STARTS]], prior, at_hand)
         if at_hand and found and found[0] < LEAST_HOPE:
@@ -113,8 +113,9 @@ class Strategy:
         return signature not in self._tried and signature not in pending
 
     def _signature(self, config: Config) -> str:
-        if (key := config_key(config)) not in self._signatures:
-            self._signatures[key] = self._lab.signature(config) if self._lab.allows(config) else key
+        if (key := tuple(config.items())) not in self._signatures:
+            spell = self._lab.signature if self._lab.allows(config) else config_key
+            self._signatures[key] = spell(config)
         return self._signatures[key]
 
     def _catch_up(self) -> None:
@@ -175,11 +176,12 @@ class Strategy:
             if not (config := self._resolved(raw[index])) and rank < BEAM:
                 config = self._with_room(raw[index])
             if config and (not at_hand or at_hand(config)) and self.is_untried(config):
-                fit[config_key(config := self._lean(config))] = config
+                fit[self._signature(config)] = config
             if len(fit) > 2 * BEAM:
                 break
-        hopes = self._surrogate.hopes([*fit.values()]) if fit else ()
-        return sorted(zip(hopes, fit.values(), strict=True), key=lambda pair: -pair[0])[:BEAM]
+        lean = [*map(self._lean, fit.values())]
+        hopes = self._surrogate.hopes(lean) if lean else ()
+        return sorted(zip(hopes, lean, strict=True), key=lambda pair: -pair[0])[:BEAM]
 
     def _with_room(self, refused: Config) -> Config | None:
         """Two knobs that compete for registers or memory would otherwise stay as the first to win
@@ -200,7 +202,7 @@ class Strategy:
 
     def _resolved(self, config: Config) -> Config | None:
         """Without what is idle in it; None if it cannot run."""
-        if (key := repr([*config.items()])) not in self._runnable:
+        if (key := tuple(config.items())) not in self._runnable:
             canonical = self._lab.canonical(config)
             self._runnable[key] = canonical if self._lab.allows(canonical) else None
         return self._runnable[key]

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fa4opt.knobs import Config, Knob, Value
+from fa4opt.knobs import Config, Knob
 
 Vector = NDArray[np.float64]
+ByKnob = Callable[[Knob], list[float]]
 
 # In percent of the speed: how much one knob is expected to matter, and a measurement to err.
 # A knob's effect is the sum of one at similar shapes, one at this shape, and one in this run.
@@ -32,29 +33,29 @@ class Series(NamedTuple):
 
 
 class Surrogate:
-    def __init__(self, knobs: Sequence[Knob], doubts: Callable[[Knob], list[float]]) -> None:
+    def __init__(self, knobs: Sequence[Knob], doubts: ByKnob) -> None:
         """`doubts` scale the expected size of a knob's effects."""
-        self._codes = {knob.name: _codes(knob) for knob in knobs}
+        self._knobs, self._codes = knobs, [*map(_codes, knobs)]
+        self._places = [(k.name, {v: row for row, v in enumerate(k.allowed)}) for k in knobs]
         self._lengths = [ADDITIVE / doubt for knob in knobs for doubt in doubts(knob)]
 
-    def fit(
-        self, series: Sequence[Series], prior: Callable[[Config], float], pending: Sequence[Config]
-    ) -> None:
+    def fit(self, series: Sequence[Series], prior: ByKnob, pending: Sequence[Config]) -> None:
         """The first series is that of the shape that is being tuned. A `pending` config is taken to
         turn out as predicted, which sends the next proposal elsewhere."""
-        self._prior, self._axes = prior, len(series[0].offset)
+        self._prior, self._axes = [np.array(prior(k)) for k in self._knobs], len(series[0].offset)
         rows, residuals, errors = [], [], []
         for number, each in enumerate(series):
-            rows.append(self._rows(each.configs, each.offset, number))
+            encoded, priors = self._encode(each.configs, each.offset, number)
+            rows.append(encoded)
             losses = _losses(each.gains)
-            residual = -losses - self._priors(each.configs)
+            residual = -losses - priors
             residuals.append(residual - residual[losses.argmin()])
             errors.append(NOISE + VAGUE * losses)
         known, values, error = np.vstack(rows), np.concatenate(residuals), np.concatenate(errors)
         self._fit(known, values, error)
-        seen = self._own_rows(configs := [*series[0].configs, *pending])
+        seen, priors = self._encode([*series[0].configs, *pending], [0] * self._axes)
         expected = self._process.predict(seen)
-        self._best = float((expected + self._priors(configs)).max())
+        self._best = float((expected + priors).max())
         if pending:
             new = slice(-len(pending), None)
             error = np.append(error, [NOISE] * len(pending))
@@ -64,9 +65,10 @@ class Surrogate:
         """By how many percent each is expected to improve on the best, where a loss counts as 0."""
         from scipy.special import ndtr
 
-        mean, spread = self._process.predict(self._own_rows(configs), return_std=True)
+        rows, priors = self._encode(configs, [0] * self._axes)
+        mean, spread = self._process.predict(rows, return_std=True)
         spread = np.maximum(spread, 1e-6)
-        z = (mean + self._priors(configs) - self._best) / spread
+        z = (mean + priors - self._best) / spread
         hopes: Vector = spread * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
         return hopes
 
@@ -75,9 +77,6 @@ class Surrogate:
 
         process = GaussianProcessRegressor(self._kernel(), alpha=errors**2, optimizer=None)
         self._process = process.fit(rows, values)
-
-    def _priors(self, configs: Sequence[Config]) -> Vector:
-        return np.array([*map(self._prior, configs)])
 
     def _kernel(self) -> Any:
         from sklearn.gaussian_process.kernels import RBF
@@ -93,29 +92,29 @@ class Surrogate:
             + term(INTERACTION, [INTERACTING] * len(self._lengths), SHAPE_LENGTH, _IGNORED)
         )
 
-    def _own_rows(self, configs: Sequence[Config]) -> Vector:
-        return self._rows(configs, [0] * self._axes, 0)
+    def _encode(
+        self, configs: Sequence[Config], offset: Sequence[float], series: int = 0
+    ) -> tuple[Vector, Vector]:
+        """Their rows, and what the prior expects of each."""
+        columns, priors = [], np.zeros(len(configs))
+        for (name, places), codes, gains in zip(
+            self._places, self._codes, self._prior, strict=True
+        ):
+            chosen = np.array([places.get(config.get(name, ""), 0) for config in configs])
+            columns.append(codes[chosen])
+            priors += gains[chosen]
+        return np.hstack([*columns, np.tile([*offset, series], (len(configs), 1))]), priors
 
-    def _rows(self, configs: Sequence[Config], offset: Sequence[float], series: int) -> Vector:
-        return np.hstack([self._encode(configs), np.tile([*offset, series], (len(configs), 1))])
 
-    def _encode(self, configs: Sequence[Config]) -> Vector:
-        columns = [np.empty((len(configs), 0))]
-        for name, (places, codes) in self._codes.items():
-            columns.append(codes[[places.get(config.get(name, ""), 0) for config in configs]])
-        return np.hstack(columns)
-
-
-def _codes(knob: Knob) -> tuple[dict[Value, int], Vector]:
-    """Each value's row, and the rows. Two choices lie 1 apart. So do numbers that are a few steps
-    apart, and neighbours lie closer."""
-    values = knob.allowed
-    count = len(values)
+def _codes(knob: Knob) -> Vector:
+    """A row for each value. Two choices lie 1 apart. So do numbers that are a few steps apart, and
+    neighbours lie closer."""
+    count = len(knob.allowed)
     if isinstance(knob.plain, str):
         codes = np.eye(count) / math.sqrt(2)
     else:
         codes = np.tri(count, count - 1, -1) / (count - 1) ** 0.25
-    return {value: row for row, value in enumerate(values)}, codes * (POLISH if knob.polish else 1)
+    return codes * (POLISH if knob.polish else 1)
 
 
 def _losses(gains: Sequence[float | None]) -> Vector:
