@@ -204,6 +204,26 @@ def test_gemma_s_image_tokens_see_each_other(kit, version, window):
     assert_masked(kit, fixture, seen_by)
 
 
+@pytest.mark.parametrize(("model_type", "replays"), [("gemma3", False), ("llava", True)])
+def test_a_prefill_with_images_stays_out_of_a_causal_graph(kit, monkeypatch, model_type, replays):
+    """It is SGLang's own runner that decides, from what it read of the backend as it started."""
+    from sglang.srt.model_executor.runner import prefill_cuda_graph_runner as theirs
+
+    fixture = fixture_of(kit, "EXTEND")
+    fixture.runner.model_config.hf_config.model_type = model_type
+    monkeypatch.setattr(theirs.BaseCudaGraphRunner, "__init__", lambda *_: None)
+    runner = object.__new__(theirs.PrefillCudaGraphRunner)
+    with pytest.raises(AttributeError, match="'model'"):  # the rest would capture its graphs
+        runner.__init__(SimpleNamespace(attn_backend=restarted(fixture).backend))
+    vars(runner).update(_is_full_backend=True, _capture_req_slots=1, prefill_backend_name="full")
+    unused = "_qwen_bcg_hc_sidechannel", "_qwen_bcg_mtp_draft", "_capture_chunked_prefix"
+    vars(runner).update(dict.fromkeys((*unused, "max_context_size", "max_seq_len")))
+    step = dict.fromkeys(("num_tokens", "input_embeds", "replace_embeds", "prefix_lens"))
+    step |= dict.fromkeys(("is_target_verify", "capture_hidden_mode", "return_logprob"))
+    assert runner.can_replay_locally(batch_size=1, **step)
+    assert runner.can_replay_locally(batch_size=1, contains_mm_inputs=True, **step) == replays
+
+
 @pytest.fixture(params=[1, 2], ids=["chain", "tree"])
 def topk(request, kit, monkeypatch):
     """The kit's own settings have no speculation."""
