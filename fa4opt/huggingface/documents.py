@@ -69,8 +69,9 @@ def find(options: dict[str, Any], q: Tensor, keys: int, causal: bool, parts: Par
     if length < 2 or not (causal or size[1] == keys) or length not in (size[1], keys):
         return None
     if parts is None or not parts.form.padded:
-        key = size, device
-        return once(positions, key, lambda: _if_any(unpadded_restarts(positions), q, False))
+        return once(
+            positions, (size, device), lambda: _if_any(unpadded_restarts(positions), q, False)
+        )
 
     def beside_padding() -> Documents | None:
         real = parts.real if length == keys else parts.real[:, parts.places]
