@@ -14,6 +14,7 @@ import pytest
 
 from fa4opt.commands.session import Request, open_session
 from fa4opt.commands.watching import Watcher
+from fa4opt.core.cards import MEMORY_RATES
 from fa4opt.core.errors import GpuLost, KernelFailed, RunFailed
 from fa4opt.judge.pool import Grid, grid_of, pools_in
 from fa4opt.judge.replay import RecordedLab
@@ -104,10 +105,17 @@ def test_a_shape_that_is_near_its_floor_leaves_its_time_to_the_others(tmp_path, 
     slowed(monkeypatch, 0, steps.append)
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=steps.__len__))
     for floor in (1, 10**5):
-        monkeypatch.setattr(type(LONG), "floor_us", floor)
+        monkeypatch.setattr(type(LONG), "floor_us_with", lambda *_, floor=floor: floor)
         with replay(tmp_path / str(floor), LONG, SHORT) as session:
             trials[floor] = len(search(session, Budget(seconds=24))[0].trials)
     assert trials[1] > 2 * trials[10**5] > 0
+
+
+def test_faster_memory_lowers_the_floor_of_decoding_alone():
+    decode, rates = parse_workload("decode-wide"), MEMORY_RATES
+    assert decode.floor_us_with(rates["H100 80GB HBM3"]) == pytest.approx(decode.floor_us, rel=1e-3)
+    assert decode.floor_us_with(rates["NVIDIA H200"]) < 0.71 * decode.floor_us
+    assert LONG.floor_us_with(rates["NVIDIA H200"]) == LONG.floor_us
 
 
 def test_a_search_stops_when_it_has_converged_and_a_resume_adds_nothing(tmp_path):

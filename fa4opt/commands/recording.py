@@ -58,9 +58,8 @@ def record(
             raise BadInput(f"{output} was begun on an {pool.environment.device}")
         if not pool:
             gated = output.with_name(f"{output.name}.gated")
-            pool = record_pool(
-                runner, workload, values, say, gated, workers, wanted.short_bursts, fixed
-            )
+            how = wanted.short_bursts, fixed, wanted.rounds
+            pool = record_pool(runner, workload, values, say, gated, workers, *how)
             pool.write(output, indent=None)
             gated.unlink(missing_ok=True)
         for traced in add_findings(runner, pool, findings, say, workers):

@@ -8,6 +8,8 @@ from math import prod
 from pathlib import Path
 from statistics import median
 
+from pydantic import Field
+
 from fa4opt.core.environment import Environment
 from fa4opt.core.errors import BadInput, FailureReason, KernelFailed, RunFailed
 from fa4opt.core.paths import bundled
@@ -71,6 +73,7 @@ class Grid(Stored):
     fixed: Config = {}  # knobs that are not axes, where they leave their plain values
     held_out: bool = False  # no rule of the search was set on it
     short_bursts: bool = False  # a third as long, or the search's own quick ones where it has those
+    rounds: int = Field(ROUNDS, ge=ROUNDS, le=1000)
 
 
 class Gated(Stored):
@@ -116,6 +119,7 @@ def record_pool(
     workers: int = 1,
     short_bursts: bool = False,
     fixed: Config | None = None,
+    rounds: int = ROUNDS,
 ) -> Pool:
     """Gate and time a grid. `workers` share out the gates, whose verdicts `checkpoint` keeps. The
     timing has the card to itself."""
@@ -132,13 +136,13 @@ def record_pool(
     sound = [point for point in points.values() if not (point.failure or point.same_as)]
     if not any(plain | point.values == plain for point in sound):
         raise RunFailed(f"the plain config fails at {workload.key}, so the pool has no baseline")
-    say(f"timing {len(sound)} configs in {ROUNDS} rounds")
+    say(f"timing {len(sound)} configs in {rounds} rounds")
     variants = [runner.variant(workload, plain | point.values) for point in sound]
     variants.append(runner.variant(workload, plain).but(instance=1))
     if short_bursts and is_timed_quickly(workload):
-        (timings,) = runner.gpu.time_batches(variants, [workload], ROUNDS)
+        (timings,) = runner.gpu.time_batches(variants, [workload], rounds)
     else:
-        timings = runner.gpu.time(variants, workload, ROUNDS, "short" if short_bursts else "burst")
+        timings = runner.gpu.time(variants, workload, rounds, "short" if short_bursts else "burst")
     for point, ms in zip(sound, timings.ms[:-1], strict=True):
         points[config_key(point.values)] = point.but(ms=ms)
     return Pool(
