@@ -25,6 +25,7 @@ from .plan import (
 )
 
 COUNTED = 8  # a chunk has two tickets, which are signed and need room to step past the end
+LEAST_FOLDED_SCALE = 2.0**-100  # LSE is divided by it, and must stay finite
 
 
 class _Scratch(NamedTuple):
@@ -94,6 +95,8 @@ def bind_call(
     ) -> None:
         if not scale > 0:
             raise BadInput(f"the backward kernel takes a positive softmax scale, not {scale}")
+        if scale < LEAST_FOLDED_SCALE and plan.fold_statistics:
+            raise BadInput(f"a softmax scale of {scale} needs fold_statistics=off")
         shape = q.shape
         requests = query_starts.shape[0] - 1 if packed else shape[0]
         new = scratch_for(requests, shape, k.shape, q.device)
@@ -105,7 +108,7 @@ def bind_call(
         terms = None if sinks is None else new.sink_terms()
         d_lse, has_dlse = (lse, 0) if d_lse is None else (d_lse, 1)
         scratch = statistics, sums, counters
-        prepare(out, d_out, lse, d_lse, sinks, terms, query_starts, *scratch, has_dlse)
+        prepare(out, d_out, lse, d_lse, sinks, terms, query_starts, *scratch, has_dlse, scale)
         scales = (scale, cap * LOG2_E, scale / cap) if cap else (scale, scale * LOG2_E, 0.0)
         tensors = (q, k, v, d_out, dq, dk, dv, query_starts, key_starts)
         for function, numbers in new.passes:

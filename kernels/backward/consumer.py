@@ -10,6 +10,7 @@ from cutlass.cute.nvgpu import warpgroup
 from ..lib import ptx
 from ..lib.channel import Channel, Turn
 from .epilogue import Epilogue
+from .folding import issue_fold
 from .geometry import Geometry, Place
 from .loader import Operands
 from .plan import Plan
@@ -69,7 +70,7 @@ class Consumer:
         if plan.waits_early("ds"):
             self.ds.acquire()
 
-        warpgroup.wait_group(0 if plan.dp_first else 1)
+        warpgroup.wait_group(0 if plan.dp_first else 2 if plan.fold_statistics else 1)
         p = scores.exponentiate(s, tile, self.geometry.visit(tile, step).block, offsets)
         deltas = scores.statistics(q.slot, DELTAS)
         if not plan.waits_early("ds"):
@@ -135,13 +136,19 @@ class Consumer:
 
     def issue_scores(self, *names: str) -> list[cute.Tensor]:
         """In one turn: S from "K", and dP from "V"."""
+        plan, q = self.plan, self.channels.Q
         issued: list[cute.Tensor] = []
         for name in names:
             own, streamed = (getattr(self.channels, each) for each in (name, STREAMED[name]))
             streamed.wait()
             if not issued:
+                if plan.fold_statistics and name == "V":
+                    q.wait()  # the statistics come with it
                 self.turn.take()
             issued.append(self.products.issue_scores(name, own.slot, streamed.slot))
+            if plan.fold_statistics:
+                which = OFFSETS if name == "K" else DELTAS
+                issue_fold(plan, self.products.shared, which, issued[-1], q.slot)
         self.turn.give()
         return issued
 

@@ -16,6 +16,7 @@ _ALWAYS: Config = {
     "early_launch": True,
     "early_statistics": 32,
 }
+_STAGED: Config = {"stage_dq": True, "do_stages": 2}
 _SPARING_L2: Config = {"discard_sums": True, "evict_first": True}
 # At head size 256, K and V leave room for one slot of Q and one of dO.
 _WIDEST: Config = {"tile_m": 64, "q_stages": 1, "dp_first": True, "prefetch_steps": 2}
@@ -43,12 +44,19 @@ def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     widest = max(workload.head_dim, workload.head_dim_v)
     teams = _teams(workload) | _splitting(workload) | ({} if _is_narrow(workload) else _SPARING_L2)
-    for apart, tile_m, stage_sums in product((False, True), _heights(workload), (True, False)):
-        if apart and widest > 192:
-            break
-        sizes: Config = {"dv_apart": apart, "tile_m": tile_m, "stage_sums": stage_sums}
-        yield _ALWAYS | teams | sizes | {"stage_dq": True, "do_stages": 2}
+    for fold in (True, False) if _folds(workload) else (False,):
+        passes = (False,) if widest > 192 else (False, True)
+        for apart, tile_m, stage_sums in product(passes, _heights(workload, fold), (True, False)):
+            sizes: Config = {"dv_apart": apart, "tile_m": tile_m, "stage_sums": stage_sums}
+            yield _ALWAYS | teams | sizes | _STAGED | {"fold_statistics": fold}
     yield _ALWAYS | teams | _WIDEST
+
+
+def _folds(workload: Attention) -> bool:
+    """Where folded statistics have been timed."""
+    sizes = (workload.head_dim, workload.head_dim_v)
+    is_plain = not (workload.softcap or workload.window or workload.ragged or workload.variant)
+    return is_plain and workload.dtype == "bf16" and sizes in ((64, 64), (128, 128))
 
 
 def _teams(workload: Attention) -> Config:
@@ -75,11 +83,13 @@ def _is_narrow(workload: Attention) -> bool:
     return max(workload.head_dim, workload.head_dim_v) <= 64
 
 
-def _heights(workload: Attention) -> tuple[int, ...]:
+def _heights(workload: Attention, fold: bool) -> tuple[int, ...]:
     """Tall chunks read less shared memory for each query. Under a causal mask, those that do not
-    divide a tile waste more on the diagonal. A soft cap needs more registers."""
+    divide a tile waste more on the diagonal. A soft cap needs more registers. Folded statistics
+    leave tall chunks no room to stage the sums, which short calls need."""
     if _is_narrow(workload):
         return (96,) if workload.softcap else (128,)
     seen = min(workload.total_keys // max(1, workload.request_count), workload.window or LONG)
-    is_low = workload.softcap or (workload.causal and (workload.deterministic or seen < LONG // 2))
+    least = (LONG // 2 if workload.causal else 0) + (LONG // 2 if fold else 0)
+    is_low = workload.softcap or (workload.causal and workload.deterministic) or seen < least
     return (64, 48, 32) if is_low else (80, 64, 48, 32)

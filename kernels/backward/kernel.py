@@ -14,6 +14,7 @@ from .arguments import Fakes, measure
 from .consumer import Consumer
 from .epilogue import Epilogue
 from .finish import Finisher
+from .folding import write_pickers
 from .geometry import Geometry, Scratch, Sizes, Splits
 from .loader import Loader, Operands
 from .maps import operand_maps
@@ -160,3 +161,5 @@ class Backward(Entry[Plan]):
             Channel.open(plan, shared, "sums").initialize()
             initialize_handoff(shared)
         cute.arch.mbarrier_init_fence()
+        if plan.fold_statistics:
+            write_pickers(plan, shared)

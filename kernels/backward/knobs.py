@@ -113,6 +113,12 @@ KNOBS = (
         doc="Issue dP before S, which gives Q longer to arrive.",
     ),
     Knob(
+        name="fold_statistics",
+        values=OFF_ON,
+        plain=False,
+        doc="Let the tensor core take LSE from S and delta from dP, so that no thread reads them.",
+    ),
+    Knob(
         name="early_statistics",
         values=(0, 16, 32, 64),
         plain=0,
@@ -150,7 +156,7 @@ LIKELY: tuple[tuple[Config, ...], ...] = (
     ({"pingpong": True},),
     ({"finish_early": True},),
     ({"stage_sums": True},),
-    ({"early_statistics": 32},),
+    ({"fold_statistics": True}, {"early_statistics": 32}),
     ({"early_launch": True},),
     ({"split_last_wave": True},),
     ({"discard_sums": True, "evict_first": True},),
@@ -208,6 +214,12 @@ REMEDIES = (
         causes=(*_LATE_CONSUMER, "wait adder"),
         options=({"stage_dq": True},),
         why="TMA then adds dQ to its sums, and the consumers go on",
+    ),
+    Remedy(
+        kind="stall",
+        causes=_LATE_CONSUMER,
+        options=({"fold_statistics": True}, {"fold_statistics": True, "stage_sums": False}),
+        why="the consumers then read no statistics, and subtract nothing from dP",
     ),
     *_TALLER,
     Remedy(

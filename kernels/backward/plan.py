@@ -33,6 +33,9 @@ TILE_STAGES = 4
 MAILBOX, MAIL_BYTES = 0x200, 32
 STATISTICS = 0x280
 
+TERMS_BYTES = 16  # of a query's folded statistics
+MATRIX_BYTES = 8 * TERMS_BYTES  # the tensor core reads unswizzled rows eight at a time
+
 # Words of the counters. Each kind of ticket has a cache line, and then each chunk has a word.
 MAIN_TICKETS, VALUE_TICKETS, FINISH_TICKETS, FIRST_CHUNK = 0, 32, 64, 96
 
@@ -52,6 +55,7 @@ class Chunks:
 
     tile_m: int
     early_launch: bool
+    fold_statistics: bool
 
     def rows(self, name: str) -> int:
         return TILE_KEYS if name in ("K", "V") else self.tile_m
@@ -67,8 +71,9 @@ class Chunks:
 
     @property
     def statistics_bytes(self) -> int:
-        """Of a chunk: each query's LSE, and then each query's sum of dO times O."""
-        return 2 * self.tile_m * FLOAT_BYTES
+        """Of a chunk: each query's LSE, and then each query's sum of dO times O. If they are
+        folded, each query has a row that holds both, as three bf16 terms and a zero."""
+        return self.tile_m * (TERMS_BYTES if self.fold_statistics else 2 * FLOAT_BYTES)
 
     @property
     def sums_bytes(self) -> int:
@@ -189,5 +194,10 @@ class Plan(Chunks, CtaPlan):
         return super().slot_bytes(name)
 
     @property
+    def pickers_offset(self) -> int:
+        return STATISTICS + self.q_stages * self.statistics_bytes
+
+    @property
     def first_offset(self) -> int:
-        return round_up(STATISTICS + self.q_stages * self.statistics_bytes, SWIZZLE_PERIOD)
+        pickers = 2 * MATRIX_BYTES if self.fold_statistics else 0
+        return round_up(self.pickers_offset + pickers, SWIZZLE_PERIOD)

@@ -16,8 +16,9 @@ from ..lib.integers import address_of, divide, divide_up
 from ..lib.memory import load_or_zero, store_global
 from ..lib.products import element_type
 from .arguments import Fakes, measure
+from .folding import term_word
 from .geometry import Layout, Place, Scratch, Sizes
-from .plan import PREPARE_THREADS, PREPARE_WARPS, Preparation
+from .plan import PREPARE_THREADS, PREPARE_WARPS, TERMS_BYTES, Preparation
 from .scores import statistic_index
 
 ROW_LANES = 8  # each reads 16 bytes of a row at a time
@@ -43,7 +44,7 @@ class Prepare(Entry[Preparation]):
         rows = fakes.operand("dO"), fakes.operand("dO"), fakes.lse(), fakes.lse()
         sizes = (fakes.heads, cute.sym_int())
         of_sinks = (fake_words(Float32, size) if self.plan.sinks else None for size in sizes)
-        return *rows, *of_sinks, fakes.starts(), *fakes.scratch(), Int32(1)
+        return *rows, *of_sinks, fakes.starts(), *fakes.scratch(), Int32(1), Float32(1)
 
     @cute.jit
     def __call__(
@@ -59,12 +60,13 @@ class Prepare(Entry[Preparation]):
         sums: cute.Tensor,
         counters: cute.Tensor,
         has_dlse: Int32,
+        scale: Float32,
         stream: Any,
     ) -> None:
         sizes = measure(mO, mO, statistics, Int32(0), query_starts, query_starts)
         scratch = Scratch(*(each.iterator.toint() for each in (statistics, sums, counters)))
-        tensors = mO, mDO, mLSE, mDLSE, sinks, sink_terms
-        self.prepare(*tensors, sizes, scratch, has_dlse, counters.shape[0]).launch(
+        tensors, unit = (mO, mDO, mLSE, mDLSE, sinks, sink_terms), 1 / (scale * LOG2_E)
+        self.prepare(*tensors, sizes, scratch, has_dlse, counters.shape[0], unit).launch(
             grid=(sizes.heads * sizes.head_chunks, 1, 1),
             block=(PREPARE_THREADS, 1, 1),
             stream=stream,
@@ -83,6 +85,7 @@ class Prepare(Entry[Preparation]):
         scratch: Scratch,
         has_dlse: Int32,
         counters: Int32,
+        unit: Float32,
     ) -> None:
         if const_expr(self.plan.early_launch):
             cute.arch.griddepcontrol_launch_dependents()
@@ -91,7 +94,10 @@ class Prepare(Entry[Preparation]):
         slot, head = divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], sizes.heads)
         chunk, place = head * sizes.head_chunks + slot, self._place(layout, slot, head)
         rows = self._statistics(layout, place, (mO, mDO), (mLSE, mDLSE), has_dlse)
-        self._write(scratch, chunk, rows)
+        if const_expr(self.plan.fold_statistics):
+            self._write_terms(scratch, chunk, rows, unit)
+        else:
+            self._write(scratch, chunk, rows)
         if const_expr(self.plan.sinks):
             self._write_sink_terms(sink_terms, chunk, sinks[head], rows)
         parts, ctas = divide_up(counters, PREPARE_THREADS), cute.arch.grid_dim()[0]
@@ -166,6 +172,16 @@ class Prepare(Entry[Preparation]):
             index = which * plan.tile_m + statistic_index(row)
             value = ptx.select(which == 0, offset, delta)
             store_global(start + Int64(index * FLOAT_BYTES), [value], which < 2)
+
+    def _write_terms(
+        self, scratch: Scratch, chunk: Int32, rows: Sequence[tuple[Float32, Float32]], unit: Float32
+    ) -> None:
+        """Four lanes each write a word of a row."""
+        index = cute.arch.thread_idx()[0] & 7
+        start = scratch.statistics + Int64(chunk) * self.plan.statistics_bytes
+        for row, (offset, delta) in zip(self._rows(), rows, strict=True):
+            word = term_word(offset, delta, unit, index)
+            store_global(start + Int64(row * TERMS_BYTES + 4 * index), [word], index < 4)
 
     def _write_sink_terms(
         self, terms: cute.Tensor, chunk: Int32, sink: Float32, rows: Sequence[Any]

@@ -40,11 +40,13 @@ def _load_part(start: Int32, part: int) -> Sequence[Float32]:
 class Statistics:
     """One statistic of a chunk's queries, as this thread reads it: 16 queries at a time."""
 
-    address: Int32
+    address: Int32 | None  # None if the product has it already
     early: tuple[Sequence[Float32], ...]  # the first parts, which have been read already
 
     def of_part(self, part: int) -> list[Float32]:
         """For each element of 16 queries, that of its query."""
+        if self.address is None:
+            return [Float32(0)] * 8
         four = self.early[part] if part < len(self.early) else _load_part(self.address, part)
         return [four[i // 4 * 2 + i % 2] for i in range(8)]
 
@@ -59,6 +61,8 @@ class Scores:
 
     def statistics(self, slot: Int32, which: int) -> Statistics:
         plan = self.plan
+        if plan.fold_statistics:
+            return Statistics(None, ())
         start = self.shared.toint() + slot * plan.statistics_bytes + 16 * (cute.arch.lane_idx() & 3)
         start += STATISTICS + which * plan.tile_m * FLOAT_BYTES
         parts = range(min(plan.early_statistics, plan.tile_m) // 16)
@@ -101,6 +105,8 @@ class Scores:
                 scores[i] = weight * cap_slope if self.plan.capped else weight
 
     def _exponent(self, score: Float32, offset: Float32) -> Float32:
+        if self.plan.fold_statistics:
+            return score * self.scales.exponent
         return ptx.fma(score, self.scales.exponent, offset)
 
     def ds(self, slopes: cute.Tensor, dp: cute.Tensor, statistics: Statistics) -> list[Float32]:

@@ -141,6 +141,7 @@ class Backward(Tiles, PlannedKernel[Plan]):
     def idle_knobs(self, plan: Plan) -> dict[str, object]:
         return {
             "stage_sums": not plan.stage_sums,
+            "early_statistics": plan.fold_statistics,
             "discard_sums": not plan.discard_sums,
             "subgroup_queries": not plan.grouped,
             "split_last_wave": plan.packed or plan.causal,

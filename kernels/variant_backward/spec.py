@@ -67,6 +67,8 @@ class VariantBackward(WithFunctions, backward.Backward):
 
     def problems(self, workload: Attention, config: Config) -> Iterator[str]:
         yield from variant_problems(workload)
+        if config.get("fold_statistics") and self.plan(workload, config).score:
+            yield "LSE cannot be taken from the scores before score_mod. Try fold_statistics=off."
         yield from backward.SPEC.problems(_like_builtin(workload), config)
 
     def transfers(self, tuned_for: Attention, workload: Attention) -> bool:
