@@ -30,9 +30,10 @@ def test_every_pair_of_head_sizes_has_a_fast_default(shape):
     [
         ("b2s900d36-bwd", "", "head sizes from 32 to 256 in steps of 8, not 36"),
         ("b2s900d264-bwd", "", "not 264"),
-        ("b2s900-bwd", "tile_m=96", "registers for fragments.*Try tile_m=80"),
+        ("b2s8192-bwd", "tile_m=96", "registers for fragments.*Try tile_m=80"),
         ("b2s900d256-bwd", "dv_apart=off", "Try dv_apart=on"),
-        ("b2s900-bwd", "k_stages=2", "KiB of shared memory.*Try k_stages=1"),
+        ("b2s8192-bwd", "k_stages=2", "KiB of shared memory.*Try k_stages=1"),
+        ("b2s900-softcap30-bwd", "fold_statistics=on", "before their cap"),
     ],
 )
 def test_a_refusal_names_the_limit(shape, settings, message):
