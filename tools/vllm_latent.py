@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from fa4opt.core.stats import Samples, compare
 from tools.vllm_check import COUNTED_STEPS, MIXED, MIXED_NEW, MODES, Load, Scored, judged
 from tools.vllm_engine import VOCABULARY, Engine
 
@@ -106,7 +107,7 @@ def accuracy(model: Any, scored: dict[str, Scored], window: int) -> dict[str, An
 
 def tokens_a_second(engines: dict[str, Engine], rounds: int) -> dict[str, Any]:
     """Of the tokens that are generated, over the time of the prompts too."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, load in LOADS.items():
         seconds: dict[str, list[float]] = {backend: [] for backend in engines}
         for number in range(rounds + 1):  # the first warms up
@@ -115,8 +116,10 @@ def tokens_a_second(engines: dict[str, Engine], rounds: int) -> dict[str, Any]:
                     engines[backend].ask("seconds", *load, number and LOAD_SECONDS)
                 )
         tokens = len(load.lengths) * load.new
-        found[name] = {
-            backend: round(tokens / median(each[1:])) for backend, each in seconds.items()
+        timed = {backend: tuple(each[1:]) for backend, each in seconds.items()}
+        gain = compare(Samples(ms=(timed[OURS], timed[THEIRS])))
+        found[name] = {"gain_pct": (gain.low_pct, gain.gain_pct, gain.high_pct)} | {
+            backend: round(tokens / median(each)) for backend, each in timed.items()
         }
     return found
 
@@ -152,9 +155,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sparse", action="store_true", help="each query chooses its latest keys")
     parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8", "fp8_ds_mla"), default="auto")
-    parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 only checks")
+    parser.add_argument("--rounds", type=int, default=6, help="at least 2; 0 only checks")
     parser.add_argument("--out", type=Path, default=Path("runs/vllm"), help="for results and logs")
     options = parser.parse_args()
+    if options.rounds == 1:
+        parser.error("one round gives no interval")
     options.out.mkdir(parents=True, exist_ok=True)
     engines = {name: Engine(options.out / f"latent-{name}.log", {}) for name in (OURS, THEIRS)}
     try:

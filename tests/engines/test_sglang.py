@@ -31,7 +31,12 @@ def bindings(monkeypatch, kernel):
     if DEVICE == "cpu":
         return ragged_stand_in.install(monkeypatch, kernel)
     made, bind = [], launchers._bound
-    monkeypatch.setattr(launchers, "_bound", lambda c, *a: made.append(c[1:3]) or bind(c, *a))
+
+    def bound(choice, sms, exactly):
+        made.append((choice.workload, choice.config, sms))
+        return bind(choice, sms, exactly)
+
+    monkeypatch.setattr(launchers, "_bound", bound)
     monkeypatch.setattr(launchers, "ragged_launcher", launchers.ragged_launcher.__wrapped__)
     monkeypatch.setattr(layouts, "_kept", {})
     monkeypatch.setattr(layouts, "_latest", {})
@@ -41,7 +46,7 @@ def bindings(monkeypatch, kernel):
 @pytest.fixture(scope="module")
 def kit(entry_points):
     """What SGLang ships for testing a backend."""
-    do_without("compressed_tensors", "dill", "sgl_kernel", "torchvision")
+    do_without("compressed_tensors", "datasets", "dill", "sgl_kernel", "torchvision")
     from sglang.srt.plugins import load_plugins
     from sglang.test.kits.attention_unittest.attention_methods import dense_attention
 
