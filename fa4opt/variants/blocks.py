@@ -24,7 +24,7 @@ def blocks_of(mask: Any, q: Tensor, k: Tensor) -> Blocks | None:
     queries, keys = mask.shape[-2:]
     if (queries, keys) != (q.shape[2], k.shape[2]):
         raise BadInput(
-            f"block_mask was made for {queries} queries and {keys} keys, and the call has "
+            f"block_mask was created for {queries} queries and {keys} keys, and the call has "
             f"{q.shape[2]} and {k.shape[2]}"
         )
     lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices

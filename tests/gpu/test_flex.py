@@ -153,7 +153,7 @@ def test_a_block_mask_of_any_size_may_be_broadcast(size, batch, heads):
     blocks = theirs.create_block_mask(mask_mod, batch, heads, 300, 700, BLOCK_SIZE=size)
     results = both_passes(lambda *qkv: flex_attention(*qkv, None, blocks, None, True), *given)
     assert_right(results, given, mask_mod=mask_mod)
-    with pytest.raises(BadInput, match="was made for 300 queries"):
+    with pytest.raises(BadInput, match="was created for 300 queries"):
         flex_attention(*operands()[:3], block_mask=blocks)
 
 
