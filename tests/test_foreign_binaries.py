@@ -7,9 +7,10 @@ import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from fa4opt.binary.buffer import Layout
+from fa4opt.binary.buffer import HEADER, Layout
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.encode import signalled, wait_mask
 from fa4opt.binary.flow import copy_scoreboards, find_regions, flow_graph
@@ -256,14 +257,16 @@ def test_one_kernel_of_several_is_spliced_and_the_others_are_left_alone(several,
         assert after.jump_targets == before.jump_targets
 
 
-def test_entry_and_exit_probes_find_each_warps_header_by_themselves(several):
+@pytest.mark.parametrize(("outer", "stamped"), [(False, [0, 1, 2, 3]), (True, [0, 3])])
+def test_entry_and_exit_probes_find_each_warps_header_by_themselves(several, outer, stamped):
     binary = Binary(Cubin.read(several, "divide"), Labels())
-    layout = Layout(grid=(2, 3, 2), block=(64, 1, 1))
+    layout = Layout(grid=(2, 3, 2), block=(128, 1, 1), outer_warps=outer)
     with noting_moves():
         spliced = Spliced(binary, splice_ends(binary, layout, ADDRESS))
     spliced.check_kept()
     buffer = spliced.launch(layout.grid, layout.block, ADDRESS, layout.size, random.Random(0))
     assert decode_ends(buffer, layout, 100).ctas["sm"].tolist() == list(range(12))
+    assert np.flatnonzero(buffer.view(HEADER)["exit_ns"][:4]).tolist() == stamped
 
 
 def test_the_walk_notices_hoppers_zero_register_on_blackwell(several, monkeypatch):

@@ -208,6 +208,8 @@ class _Warp:
         each, spliced = self.each, self.spliced
         if not each.guard and each.operands == "`":
             return True
+        if at - 16 not in spliced.origin and spliced.code[at - 16].name == "ISETP":  # its own test
+            return bool(self._read(each.guard))
         (old,) = spliced.originals_from(at)
         asked = spliced.binary.code[old]
         taken = decide(old) == asked.target

@@ -43,6 +43,7 @@ class Layout(Record):
     first_cta: int = 0
     recorded_ctas: int = 0
     warp_shift: int = 2  # one warp in 2^this is recorded: the first of each warpgroup
+    outer_warps: bool = False  # with entry and exit probes alone: only the first and last stamp
 
     @property
     def ctas(self) -> int:

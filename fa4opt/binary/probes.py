@@ -195,6 +195,23 @@ def lone_probe(
     return words + _stamp(cursor, target, exit_clock=clock, exit_ns=timer)
 
 
+def in_outer_warps(
+    words: Sequence[int], layout: Layout, pairs: Sequence[int] = LONE_PAIRS, predicate: int = 0
+) -> list[int]:
+    """Under `outer_warps`, the other warps jump over a lone probe. That takes a predicate."""
+    if not layout.outer_warps:
+        return [*words]
+    thread, other, *_ = pairs
+    return [
+        *settle(),
+        *_flat_index(thread, other, op.THREAD_ID, layout.block),
+        timed(op.add(thread, thread, -32), 6, wait=1),
+        timed(op.below(predicate, thread, 32 * (layout.warps - 2)), 13),
+        timed(op.guarded(op.skip(len(words)), predicate), 5),
+        *words,
+    ]
+
+
 def settle(scoreboards: int = ALL_SCOREBOARDS) -> list[int]:
     """A scoreboard shows an instruction two cycles late, so the first NOP waits for nothing."""
     return [timed(op.nop(), 6), timed(op.nop(), 2, wait=scoreboards)]

@@ -7,7 +7,7 @@ from fa4opt.binary import probes
 from fa4opt.binary.buffer import Layout
 from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.flow import copy_scoreboards
-from fa4opt.binary.probes import LONE_PAIRS, WaitProbe, lone_probe
+from fa4opt.binary.probes import LONE_PAIRS, WaitProbe, in_outer_warps, lone_probe
 from fa4opt.binary.reader import Binary
 from fa4opt.binary.registers import Cursor
 from fa4opt.binary.rewrite import Edit, padding
@@ -81,11 +81,14 @@ def splice_ends(binary: Binary, layout: Layout, address: int, shift: int = 0) ->
     """Probe entry and exit alone, in the way that asks least of the kernel."""
     assert not layout.recorded_ctas
     edit = Edit(binary.roomy, binary.code)
-    edit.prologue = lone_probe(binary.target, layout, address, entry=True) + padding(shift)
+    entry = lone_probe(binary.target, layout, address, entry=True)
+    edit.prologue = in_outer_warps(entry, layout) + padding(shift)
     for go, pairs in _after_launch_wait(binary, len(LONE_PAIRS)):  # the entry is stamped again
         edit.at[go].after += lone_probe(binary.target, layout, address, True, pairs)
     for at, pairs in _exits(binary, len(LONE_PAIRS)):
-        edit.at[at].if_taken += lone_probe(binary.target, layout, address, False, pairs)
+        leaving, each = lone_probe(binary.target, layout, address, False, pairs), binary.code[at]
+        unread = next(n for n in range(3) if f"P{n}" not in f"{each.guard} {each.operands}")
+        edit.at[at].if_taken += in_outer_warps(leaving, layout, pairs, unread)
     return edit.apply()
 
 

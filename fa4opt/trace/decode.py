@@ -170,7 +170,7 @@ def _headers(buffer: Buffer, layout: Layout) -> Column:
     headers = buffer[: layout.slots_start].view(HEADER).reshape(layout.ctas, layout.warps).copy()
     own = _slots(buffer, layout)[..., : HEADER.itemsize].copy().view(HEADER)[..., 0]
     headers[_recorded(layout), layout.recorded_warps] = own
-    return headers
+    return headers[:, [0, -1]] if layout.outer_warps else headers
 
 
 def _lifetimes(headers: Column) -> Column:

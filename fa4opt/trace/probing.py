@@ -174,8 +174,12 @@ class Probing:
         return other
 
     def keep_to_ends(self, reason: str) -> None:
-        """Give up the probes at the waits, after they have passed their self-test."""
+        """Give up the probes at the waits, after they have passed their self-test. Code with no
+        loop is short, so even a stamp in every warp would cost too much."""
         assert self.tested
+        if self.layout.warps > 2 and not self.binary.cancels_ctas:
+            self.layout = self.layout.but(outer_warps=True)
+            reason += ", and only a CTA's first and last warps are timed"
         self.ends_only, self.tested = True, self.tested.but(failure=reason)
         self._allocate()
 
