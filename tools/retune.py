@@ -21,7 +21,7 @@ from fa4opt.commands.searching import search
 from fa4opt.commands.session import Request
 from fa4opt.core.paths import bundled, cache_folder
 from fa4opt.core.records import now
-from fa4opt.kernel import kernel_for
+from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.ledger.classes import Confirmation
 from fa4opt.ledger.history import histories_by_shape
 from fa4opt.ledger.run import read_run
@@ -46,17 +46,21 @@ def rows_of(kernel: str) -> list[Workload]:
 
 def entries_of(run: Path) -> Iterator[Tuned]:
     """Each class's confirmed winner. Where the rule stood, that is entered, so that the class does
-    not borrow a neighbour's winner which it was never timed with."""
+    not borrow a neighbour's winner which it was never timed with. A class whose rule has
+    changed since the run is left to the rule."""
     settings, entries = read_run(run)
     if settings.source != "measured" or settings.start != "tuned":
         raise SystemExit(f"{run} is not a search on a GPU from the configs in use")
+    kernel = Kernel.named(settings.kernel)
     for shape, history in histories_by_shape(entries).items():
+        if history.baseline.config != kernel.default(workload := parse_workload(shape)):
+            continue
         entry, measured, found = history.baseline, None, Confirmation.of(run, shape)
         if found and not found.refusal:
             entry = next(each for each in entries if each.id == found.entry)
             speedup, worst = round(found.whole.speedup, 4), min(found.parts)
             measured = Measured(speedup=speedup, worst=worst, batches=found.batches, run=run.name)
-        batch = workload if isinstance(workload := parse_workload(shape), Batch) else None
+        batch = workload if isinstance(workload, Batch) else None
         yield Tuned(
             kernel=settings.kernel,
             time=entry.time or now(),
@@ -71,11 +75,13 @@ def entries_of(run: Path) -> Iterator[Tuned]:
 
 
 def enter(run: Path, table: Path) -> None:
-    """In place of the entries for the same classes, whichever card those were tuned on."""
+    """In place of its kernel's entries, whichever card those were tuned on."""
+    made, kernel = list(entries_of(run)), read_run(run)[0].kernel
+    cache_folder().mkdir(parents=True, exist_ok=True)
     with FileLock(cache_folder() / f".{table.name}.lock"):
         before = Store.read(table if table.exists() else tuned.shipped_file()).entries
-        by_class = {(entry.kernel, entry.title): entry for entry in (*before, *entries_of(run))}
-        ordered = sorted(by_class.values(), key=lambda e: (e.kernel in KERNELS, e.kernel, e.title))
+        kept = (entry for entry in before if entry.kernel != kernel)
+        ordered = sorted([*kept, *made], key=lambda e: (e.kernel in KERNELS, e.kernel, e.title))
         Store(entries=tuple(ordered)).write(table)
 
 

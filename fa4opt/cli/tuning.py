@@ -34,7 +34,9 @@ DEFAULT_TRIALS = 100
         default=60,
     ),
     option("--max-error 1%", str, "Also reject an error over this share of the output's norm."),
-    option("--seed N", int, "For the search's random draws.", default=0),
+    option(
+        "--seed N", int, "For a new run's random draws; a resumed one keeps its own.", default=0
+    ),
     option("--peers/--no-peers", bool, "Time each result beside its peers.", default=True),
     option("--gpus 0,2", str, "Which of the visible GPUs [default: all]."),
     option("--ray ADDRESS", str, "Compile and measure on this Ray cluster."),

@@ -17,12 +17,12 @@ from fa4opt.runtime.choices import (
 )
 from fa4opt.workloads import Workload
 from fa4opt.workloads.attention import Attention
-from fa4opt.workloads.classes import SizeClass
+from fa4opt.workloads.classes import TURN_QUERIES, SizeClass
 from fa4opt.workloads.dense import Shape
 from fa4opt.workloads.features import Features
 
 REQUESTS = [2**n for n in range(10)]
-QUERIES = [*range(1, EXACT_QUERIES + 1), *(2**n for n in range(5, 18))]
+QUERIES = [*range(1, EXACT_QUERIES + 1), *TURN_QUERIES, *(2**n for n in range(7, 18))]
 # Lengths between the powers of two can leave a last tile that changes what a kernel prefers.
 DENSE_LENGTHS = [size << n for n in range(5, 18) for size in (2, 3)]
 DENSE_BATCHES = [1, 4, 16, 64]

@@ -23,6 +23,7 @@ EVEN_SHARE = 0.1  # of the time, which is shared equally whatever the shapes cos
 # Shares of a shape's time that lie above the floor: until it is measured, and however near it is.
 USUAL_GAP, LEAST_GAP = 0.2, 0.08
 FEWEST_SECONDS = 10  # of a thread. With fewer, a class would get no further than its first compile
+GRACE_TRIALS, GRACE_SECONDS = 4, 0.1  # for a starved shape, in which no compile could end
 SHORT_RUN = 900  # seconds, up to which winners are saved at the end, so that their gates overlap
 CLOSING_SECONDS, CLOSING_SHARE = 1.5, 0.25  # that are kept for that: for each shape, and at most
 
@@ -173,7 +174,13 @@ class _Sweep:
         for index in sorted(optional, key=lambda n: (worth[n], -n)):
             if len(worth) > 1 and whole * worth[index] / total < self._fewest_seconds:
                 total -= worth.pop(index)
-        return {n: (whole * worth[n] / total - campaigns[n].spent) / self._lanes for n in worth}
+        due = {n: (whole * worth[n] / total - campaigns[n].spent) / self._lanes for n in worth}
+        return {n: max(due[n], GRACE_SECONDS) if self._is_starved(n) else due[n] for n in due}
+
+    def _is_starved(self, index: int) -> bool:
+        """A small share may be gone by the time that the baseline has had its turns on the card."""
+        history = self._campaigns[index].history
+        return bool(self._fewest_seconds and history and len(history.trials) < GRACE_TRIALS)
 
     def _others(self, kernel: str) -> list[ShapeHistory]:
         pairs = zip(self._session.labs, self._campaigns, strict=True)

@@ -98,7 +98,8 @@ class Strategy:
                 room -= len(others[-1].configs)
         self._surrogate.fit([own, *others], prior.gains, [*self.pending.values()])
         best = self._lab.complete(self._history.incumbent.config)
-        found = self._climb([best, *own.configs[:STARTS]], prior, at_hand)
+        starts = [best, *(each for each in own.configs[:STARTS] if each != best)]
+        found = self._climb(starts, prior, at_hand)
         if at_hand and found and found[0] < LEAST_HOPE:
             return None
         if not (config := found[1] if found else None if at_hand else self._draw(best)):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +12,11 @@ from fa4opt.knobs import Config, Knob
 Vector = NDArray[np.float64]
 ByKnob = Callable[[Knob], list[float]]
 
-# In percent of the speed: how much one knob is expected to matter, and a measurement to err.
-# A knob's effect is the sum of one at similar shapes, one at this shape, and one in this run.
-SHARED_EFFECT, OWN_EFFECT, RUN_EFFECT, INTERACTION, NOISE = 2.5, 1.5, 0.8, 1.2, 0.25
-INTERACTING = 1.5  # configs that differ in more knobs than its square share no interaction
-ADDITIVE = 12  # a length at which knobs' effects only add up
+NOISE = 0.25  # percent of the speed, by which a measurement is expected to err
 POLISH = 0.3  # of the effect of another knob
-SHAPE_LENGTH, SAME_SHAPE = 8, 1  # in `Workload.coordinates`
+SHAPE_LENGTH = 8  # in `Workload.coordinates`
 GENTLE = 10  # a larger loss is counted on a logarithmic scale, since only the best configs matter
 VAGUE = 0.1  # of its loss: so much less does a slow config tell about the fast ones
-_IGNORED, _APART = 1e9, 1e-3  # lengths
 
 
 class Series(NamedTuple):
@@ -37,7 +32,7 @@ class Surrogate:
         """`doubts` scale the expected size of a knob's effects."""
         self._knobs, self._codes = knobs, [*map(_codes, knobs)]
         self._places = [(k.name, {v: row for row, v in enumerate(k.allowed)}) for k in knobs]
-        self._lengths = [ADDITIVE / doubt for knob in knobs for doubt in doubts(knob)]
+        self._doubts = np.array([doubt for knob in knobs for doubt in doubts(knob)])
 
     def fit(self, series: Sequence[Series], prior: ByKnob, pending: Sequence[Config]) -> None:
         """The first series is that of the shape that is being tuned. A `pending` config is taken to
@@ -75,22 +70,11 @@ class Surrogate:
     def _fit(self, rows: Vector, values: Vector, errors: Vector) -> None:
         from sklearn.gaussian_process import GaussianProcessRegressor  # which takes over a second
 
-        process = GaussianProcessRegressor(self._kernel(), alpha=errors**2, optimizer=None)
+        from fa4opt.search.covariance import Covariance
+
+        covariance = Covariance(self._doubts, SHAPE_LENGTH)
+        process = GaussianProcessRegressor(covariance, alpha=errors**2, optimizer=None)
         self._process = process.fit(rows, values)
-
-    def _kernel(self) -> Any:
-        from sklearn.gaussian_process.kernels import RBF
-
-        def term(size: float, knobs: list[float], shape: float, series: float) -> Any:
-            return size**2 * RBF(knobs + [shape] * self._axes + [series])
-
-        # The third term also gives each series a level of its own.
-        return (
-            term(SHARED_EFFECT * ADDITIVE, self._lengths, SHAPE_LENGTH, _IGNORED)
-            + term(OWN_EFFECT * ADDITIVE, self._lengths, SAME_SHAPE, _IGNORED)
-            + term(RUN_EFFECT * ADDITIVE, self._lengths, _IGNORED, _APART)
-            + term(INTERACTION, [INTERACTING] * len(self._lengths), SHAPE_LENGTH, _IGNORED)
-        )
 
     def _encode(
         self, configs: Sequence[Config], offset: Sequence[float], series: int = 0

@@ -17,7 +17,8 @@ NOMINAL_KEYS = 4096  # the true lengths are on the device
 # The upper ends of the bands. Engines pad a step to a captured size, and so never across a power
 # of two. Kernels for decoding are sized by the very number of queries.
 REQUEST_BANDS = (4, 16, 64, 256)
-QUERY_BANDS = (*range(1, MAX_DECODE_QUERIES + 1), 64, 256, 1024)
+TURN_QUERIES = (24, 32, 48, 64)  # finer, since it matters whether a turn's rows fit one tile
+QUERY_BANDS = (*range(1, MAX_DECODE_QUERIES + 1), *TURN_QUERIES, 256, 1024)
 MIXED_RATIO = 16  # the other requests of a mixed step have under this part of the longest's queries
 
 
@@ -51,7 +52,7 @@ class SizeClass(NamedTuple):
         longest = max(1, min(max_queries, total_queries))
         others = (total_queries - longest) // max(1, requests - 1)
         if longest > MAX_DECODE_QUERIES:
-            longest = _next_power(longest)
+            longest = next((n for n in TURN_QUERIES if longest <= n), _next_power(longest))
         count = min(MAX_REQUESTS, _next_power(requests))
         return cls(count, longest, min(longest, _nearest_power(others)))
 

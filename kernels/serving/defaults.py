@@ -5,6 +5,7 @@ from itertools import product
 
 from fa4opt.knobs import Config
 from fa4opt.workloads.attention import MAX_DECODE_QUERIES, Attention
+from fa4opt.workloads.classes import SizeClass
 from fa4opt.workloads.wide_heads import WIDE_HEAD
 
 from ..lib.hardware import ROW_BYTES, SWIZZLE_PERIOD, WARPGROUP_ROWS, ceil_div, round_up
@@ -37,6 +38,7 @@ def kind_of(workload: Attention) -> tuple[int, ...]:
         0 < workload.window <= SHORT_WINDOW,
         _copies(workload) and not decode,
         workload.batch_invariant,
+        _fits_three_consumers(workload),
     )
 
 
@@ -65,6 +67,17 @@ def _copies(workload: Attention) -> bool:
 
 def _fits_one_consumer(workload: Attention) -> bool:
     return workload.max_queries * workload.group <= WARPGROUP_ROWS
+
+
+def _fits_three_consumers(workload: Attention) -> bool:
+    """Whether these are turns on cached prefixes, whose rows need two tiles of two consumers."""
+    if not MAX_DECODE_QUERIES < workload.max_queries <= WARPGROUP_ROWS:
+        return False
+    sizes = SizeClass.of(workload.request_count, workload.total_queries, workload.max_queries)
+    fits = 2 * WARPGROUP_ROWS < sizes.max_queries * workload.group <= 3 * WARPGROUP_ROWS
+    cached = workload.page_size > 0 and not _copies(workload) and not sizes.step.mixed
+    more = workload.window or workload.softcap or workload.batch_invariant or workload.variant
+    return fits and cached and not more and workload.head_dim == workload.head_dim_v == 128
 
 
 def candidates(workload: Attention) -> Iterator[Config]:
@@ -110,9 +123,13 @@ def _prefill(workload: Attention) -> Iterator[Config]:
     for config in (_LAZY | each | _one_block(workload, each) for each in (three, two)):
         if workload.window and config["tile_n"] in (128, 160, 192) and not workload.batch_invariant:
             yield config
+    # One tile reads their keys once, which is worth 1.5x on an H200 at short-turns.
+    if _fits_three_consumers(workload):
+        sizes: Config = {"tile_n": 80, "q_stages": 2, "store_columns": 128}
+        yield _LAZY | three | sizes | {"half_diagonal": True}
     narrow = max(workload.head_dim, workload.head_dim_v) <= 96
     for consumers, tile_n, q_stages, store_columns in product(
         (three, two) if narrow else (two,), (128, 96, 64), (2, 1), (128, 64)
     ):
-        sizes: Config = {"tile_n": tile_n, "q_stages": q_stages, "store_columns": store_columns}
+        sizes = {"tile_n": tile_n, "q_stages": q_stages, "store_columns": store_columns}
         yield _LAZY | consumers | sizes | {"half_diagonal": True}
