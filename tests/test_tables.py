@@ -1,4 +1,4 @@
-"""The shipped tables of the serving, FP8 and backward kernels, and the tool that makes them."""
+"""The shipped tables, and the tool that makes them."""
 
 from dataclasses import replace
 
