@@ -4,8 +4,10 @@ Such a call has a `qv`. Its first 512 channels and those of `v` are the latent o
 channels are the last of `q` and `k`, which may hold them alone or after the others.
 """
 
+from dataclasses import replace
+
 from fa4opt.core.errors import BadInput
-from fa4opt.runtime.call import DTYPES, Call, mask_of, variant_of
+from fa4opt.runtime.call import Call, features_of, mask_of, variant_of
 from fa4opt.runtime.checks import Checker
 from fa4opt.workloads.features import LATENT_CHANNELS, LATENT_SIZES, ROTARY_CHANNELS, Features
 from fa4opt.workloads.quantizing import E4M3
@@ -19,21 +21,13 @@ _NEEDS = (
 
 def latent_features(call: Call) -> Features:
     LatentChecker(call).check()
-    q, k, options, chosen = call.q, call.k, call.options, call.chosen_keys
-    causal, window = mask_of(call)
+    q, k, chosen = call.q, call.k, call.chosen_keys
     head_dim = q.shape[-1] + (LATENT_CHANNELS if q.shape[-1] == ROTARY_CHANNELS else 0)
-    features = Features(
+    features = replace(
+        features_of(call),
         **LATENT_SIZES | {"head_dim": head_dim},  # type: ignore[arg-type]
-        heads=q.shape[-2],
-        dtype=DTYPES.get(k.dtype, "fp8"),
-        wide_queries=q.dtype != k.dtype,
-        causal=causal or chosen is not None,  # the caller has chosen among the keys that it sees
-        window=window,
+        causal=mask_of(call)[0] or chosen is not None,  # it has chosen among the keys that it sees
         page_size=max(1, k.shape[1]),
-        sinks=call.sinks is not None,
-        softcap=options.softcap,
-        batch_invariant=options.batch_invariant,
-        lse=options.lse,
         latent=True,
         top_k=0 if chosen is None else max(1, chosen.shape[-1]),
         row_scales=k.dtype == E4M3 and k.shape[-1] > q.shape[-1],
