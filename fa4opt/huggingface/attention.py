@@ -41,33 +41,24 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Tensors come as (batch, heads, length, head size), and go back with length before heads."""
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if torch.is_autocast_enabled() and torch.float32 in (q.dtype, k.dtype, v.dtype):
-        q, k, v = (each.to(torch.get_autocast_dtype("cuda")) for each in (q, k, v))
+        dtype = torch.get_autocast_dtype("cuda")
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    implied = causal and attention_mask is None and q.shape[1] > 1
-    if implied and k.shape[1] > q.shape[1]:  # the rest is the unused end of a static cache
-        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
-    _require_understood(options, attention_mask, k.shape[1])
-    mask, requests = _with_documents(options, attention_mask, q, k.shape[1], causal, implied)
+    queries, keys = q.shape[1], k.shape[1]
+    implied = causal and attention_mask is None and queries > 1
+    if implied and keys > queries:  # the rest is the unused end of a static cache
+        k, v, keys = k[:, :queries], v[:, :queries], queries
+    _require_understood(options, attention_mask, keys)
+    mask, requests = _with_documents(options, attention_mask, q, keys, causal, implied)
 
-    operands = [each for each in (q, k, v, s_aux) if each is not None]
-    gradients = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
-    unsupported = {
-        "dropout": dropout > 0,
-        "operands that are not four-dimensional": not q.ndim == k.ndim == v.ndim == 4,
-        "operands of mixed types or head sizes": not q.dtype == k.dtype == v.dtype
-        or q.shape[-1] != v.shape[-1],
-        "operands that are broadcast": q.shape[0] != k.shape[0]
-        or k.shape[:3] != v.shape[:3]
-        or q.shape[2] < k.shape[2],
-        "a position bias": position_bias is not None,
-        "more queries than keys": implied and q.shape[1] > k.shape[1],
-    }
-    reason = next((what for what, applies in unsupported.items() if applies), None)
+    wanted = q.requires_grad or k.requires_grad or v.requires_grad
+    gradients = torch.is_grad_enabled() and (wanted or (s_aux is not None and s_aux.requires_grad))
+    reason = _unsupported(q, k, v, dropout, position_bias, implied)
     masked = mask is not None
     if not (reason := reason or _refusal(q.device, q.dtype, int(q.shape[3]), gradients, masked)):
-        settings = {"softmax_scale": scaling, "softcap": softcap or 0.0}
+        settings = {"softmax_scale": scaling, "softcap": softcap or None}
         settings["deterministic"] = bool(options.get("deterministic"))
         if (
             out := _on_kernel(q, k, v, s_aux, mask, requests, implied, gradients, settings)
@@ -95,6 +86,23 @@ def attention_forward(
         mask = q.new_ones((q.shape[1], k.shape[1]), dtype=torch.bool).tril()
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     return written_out(q, k, v, mask, scale, softcap or 0.0, s_aux, dropout), None
+
+
+def _unsupported(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, position_bias: Tensor | None, implied: bool
+) -> str | None:
+    if dropout > 0:
+        return "dropout"
+    if not q.ndim == k.ndim == v.ndim == 4:
+        return "operands that are not four-dimensional"
+    (batch, queries, heads, size), (*of_k, _), (*of_v, size_v) = q.shape, k.shape, v.shape
+    if not q.dtype == k.dtype == v.dtype or size != size_v:
+        return "operands of mixed types or head sizes"
+    if batch != of_k[0] or of_k != of_v or heads < of_k[2]:
+        return "operands that are broadcast"
+    if position_bias is not None:
+        return "a position bias"
+    return "more queries than keys" if implied and queries > of_k[1] else None
 
 
 def _with_documents(
@@ -145,12 +153,12 @@ def _on_kernel(
     gradients: bool,
     settings: dict[str, Any],
 ) -> Tensor | None:
-    varlen = partial(flash.flash_attn_varlen_func, learnable_sink=sinks, **settings)
     if mask is None:
         return fa4opt.attention(q, k, v, causal=bool(causal), sinks=sinks, **settings)
     if requests is not None and requests.queries is None:
         form = {"causal": mask.form.causal, "window": mask.form.window or None}
         return fa4opt.attention(q, k, v, sinks=sinks, **form, **settings)
+    varlen = partial(flash.flash_attn_varlen_func, learnable_sink=sinks, **settings)
     if requests is not None:
         return ragged.attend_requests(varlen, q, k, v, mask, requests)
     if not (isinstance(mask, Parts) or gradients or q.shape[1] > 1):
@@ -202,12 +210,13 @@ def _require_understood(options: dict[str, Any], mask: Tensor | None, keys: int)
         in_mask = name == "indices" and mask is not None and mask.is_floating_point()
         if given is not False and not in_mask:
             raise _refused(f"{NEEDS[name]} (`{name}`)")
-    window = options.get("sliding_window")
+    if not (window := options.get("sliding_window")):
+        return
     if isinstance(mask, Pattern):
         lacks_window = not parts_of(mask).form.windowed
     else:
         lacks_window = mask is None or not getattr(mask, "fa4opt_windowed", True)
-    if window and lacks_window and not (isinstance(window, int) and keys <= window):
+    if lacks_window and not (isinstance(window, int) and keys <= window):
         raise _refused("a `sliding_window` that is not in its mask")
 
 

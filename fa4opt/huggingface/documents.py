@@ -39,11 +39,11 @@ def restarts(positions: Tensor, real: Tensor | None) -> Tensor:
 
 
 def unpadded_restarts(positions: Tensor) -> Tensor | None:
-    """None if there is known to be none. A step's mask and its first layer both ask."""
+    """None if each row is known to rise by one. A step's mask and its first layer both ask."""
 
     def look() -> Tensor | None:
-        cuts = restarts(positions, None)
-        return None if can_read(cuts) and not cuts.any() else cuts
+        rises = can_read(positions) and (positions.diff() == 1).all()
+        return None if rises else restarts(positions, None)
 
     return once(positions, "restarts", look)
 
@@ -63,7 +63,7 @@ def find(options: dict[str, Any], q: Tensor, keys: int, causal: bool, parts: Par
         )
     positions = options.get("position_ids")
     # Positions of any other form are an image's, or those of queries that attend to another text.
-    if positions is None or positions.ndim != 2 or len(positions) not in (1, size[0]):
+    if positions is None or positions.ndim != 2 or positions.shape[0] not in (1, size[0]):
         return None
     length = positions.shape[1]
     if length < 2 or not (causal or size[1] == keys) or length not in (size[1], keys):

@@ -23,6 +23,13 @@ class Marked(NamedTuple):
     cached: bool
 
 
+def is_unpacked(padding: Any, positions: Any) -> bool:
+    """Whether that is known. Transformers' own search takes twice as many launches."""
+    if padding is not None or positions is None or positions.ndim != 2:
+        return False
+    return can_read(positions) and positions.shape[1] > 1 and unpadded_restarts(positions) is None
+
+
 def with_documents(prepared: tuple[Any, ...], cache: Any, positions: Any) -> tuple[Any, ...]:
     """Takes packing out of what Transformers has prepared for a mask, and finds what it misses."""
     done, padding, numbers, queries, keys, q_offset, kv_offset = prepared

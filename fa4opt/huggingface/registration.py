@@ -13,7 +13,7 @@ from typing import Any
 
 from fa4opt.huggingface.attention import attention_forward
 from fa4opt.huggingface.documents import refuse_unmarked
-from fa4opt.huggingface.masks import make_mask, with_documents
+from fa4opt.huggingface.masks import is_unpacked, make_mask, with_documents
 
 # These do not claim to support SDPA, but match eager attention in tests/test_model_types.py.
 TESTED_WITHOUT_SDPA = frozenset({"gemma2", "got_ocr2", "gpt_oss"})
@@ -47,10 +47,12 @@ def _show_masks_the_positions() -> None:
     prepare = masking_utils._preprocess_mask_arguments
 
     def prepared(*given: Any, **named: Any) -> Any:
-        found = prepare(*given, **named)
-        if found[0] or len(given) < 5 or given[0]._attn_implementation not in _names:
-            return found
-        return with_documents(found, *given[3:5])
+        if len(given) < 5 or given[0]._attn_implementation not in _names:
+            return prepare(*given, **named)
+        config, embeddings, padding, past, positions, *rest = given
+        positions = None if is_unpacked(padding, positions) else positions
+        found = prepare(config, embeddings, padding, past, positions, *rest, **named)
+        return found if found[0] else with_documents(found, past, positions)
 
     masking_utils._preprocess_mask_arguments = prepared
 

@@ -31,9 +31,9 @@ def once(tensor: torch.Tensor, key: Hashable, read: Callable[[], T]) -> T:
     if not can_read(tensor) or (tensor.is_inference() and not hasattr(tensor, "fa4opt_windowed")):
         return read()
     state = key, tensor.is_inference() or tensor._version, torch.is_inference_mode_enabled()
-    if tensor not in _kept or _kept[tensor][0] != state:
-        _kept[tensor] = state, read()
-    return _kept[tensor][1]
+    if (kept := _kept.get(tensor)) is None or kept[0] != state:
+        kept = _kept[tensor] = state, read()
+    return kept[1]
 
 
 def require(holds: torch.Tensor, complaint: str) -> None:
