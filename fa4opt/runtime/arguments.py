@@ -31,7 +31,9 @@ def real_number(name: str, given: Any) -> float:
 
 
 def scale_of(softmax_scale: Any) -> float | None:
-    return None if softmax_scale is None else real_number("softmax_scale", softmax_scale)
+    if softmax_scale is None or type(softmax_scale) is float:
+        return softmax_scale
+    return real_number("softmax_scale", softmax_scale)
 
 
 def refuse(**arguments: Any) -> None:

@@ -34,19 +34,14 @@ Results = tuple[Tensor, Tensor | None]  # the output, and LSE if it is asked for
 
 def forward(call: Call, max_keys: Any = None) -> Results:
     """`max_keys` is the caller's bound on a request's keys, which only a profile needs."""
-    run = once_for_layout(_prepare, call)
+    run = once_for_layout(prepare_forward, call)
     if not is_profiling():
         return run(call)
     with recorded_forward(call, max_keys):
         return run(call)
 
 
-def forward_for(call: Call) -> Callable[[Call], Results]:
-    """A function for calls of this layout, which takes its options from this one."""
-    return once_for_layout(_prepare, call)
-
-
-def _prepare(first: Call) -> Callable[[Call], Results]:
+def prepare_forward(first: Call) -> Callable[[Call], Results]:
     """A function for all calls of this layout. It keeps none of this one's tensors."""
     if first.qv is not None:
         return prepare_latent(first)

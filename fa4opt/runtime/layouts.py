@@ -22,7 +22,6 @@ _latest: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # for each function and se
 # earlier one's. A guard of several tensors would also insist that they are not the same tensor.
 _Guard: Any = torch._C._dynamo.guards.TensorGuards
 _guard_for = partial(_Guard, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-_fits = _Guard.check
 _all_none = frozenset([None]).issuperset  # `tensor == None` would take longer than a launch
 _BOUND = Options._fields.index("max_queries")
 
@@ -31,33 +30,39 @@ class _Given(NamedTuple):
     """Which tensors a call has. The functions take a call's."""
 
     fields: tuple[str, ...]
+    places: tuple[int, ...]
     tensors: Callable[[Call], tuple[Any, ...]]
-    others: Callable[[Call], tuple[Any, ...]]
+    absent: Callable[[Call], tuple[Any, ...]]
 
 
 def once_for_layout(prepare: Callable[..., Prepared], call: Call, *more: Any) -> Prepared:
     """`prepare(call, *more)`, which may depend on the options and on no tensor's values."""
     settings = prepare, call[0], more
     if last := _latest.get(settings):  # a model's next layer repeats it
-        tensors_in, others_in, guards, prepared = last
-        if _all_none(others_in(call)) and all(map(_fits, guards, tensors_in(call))):
-            return prepared
+        guards, absent_in, prepared = last
+        for place, fits in guards:
+            if not fits(call[place]):
+                break
+        else:
+            if _all_none(absent_in(call)):
+                return prepared
     kinds = tuple(map(type, call))
-    _, tensors_in, others_in = _given(kinds)
-    tensors = tensors_in(call)
-    layout = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+    _, places, tensors_in, absent_in = _given(kinds)
+    layout = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors_in(call)]
     prepared = _once((settings, kinds, *layout), prepare, call, *more)
-    _latest[settings] = tensors_in, others_in, list(map(_guard_for, tensors)), prepared
+    guards = [(place, _guard_for(call[place]).check) for place in places]
+    _latest[settings] = guards, absent_in, prepared
     return prepared
 
 
 @cache
 def _given(kinds: tuple[type, ...]) -> _Given:
     """Of a call whose fields have these types."""
-    places = {field: Call._fields.index(field) for field in TENSOR_FIELDS}
-    absent = [field for field in TENSOR_FIELDS[3:] if kinds[places[field]] is NoneType]
-    given = tuple(field for field in TENSOR_FIELDS if field not in absent)
-    return _Given(given, *(itemgetter(*map(places.get, each)) for each in (given, absent)))
+    everywhere = [*map(Call._fields.index, TENSOR_FIELDS)]
+    absent = [place for place in everywhere[3:] if kinds[place] is NoneType]  # q, k and v stay
+    places = tuple(place for place in everywhere if place not in absent)
+    fields = tuple(Call._fields[place] for place in places)
+    return _Given(fields, places, itemgetter(*places), itemgetter(*absent))
 
 
 def checked_features(call: Call) -> Features:
@@ -81,7 +86,7 @@ def _once(key: tuple[Any, ...], make: Callable[..., Any], *arguments: Any) -> An
 
 def _without_lengths(call: Call) -> tuple[Any, ...] | None:
     """All that the checks and the features depend on, or None if that includes the lengths."""
-    options, (fields, tensors_in, _) = call.options, _given(tuple(map(type, call)))
+    options, (fields, _, tensors_in, _) = call.options, _given(tuple(map(type, call)))
     shapes = [[each.dtype, each.device, *each.shape] for each in tensors_in(call)]
     operands = shapes[:3] if call.out is None else [*shapes[:3], shapes[fields.index("out")]]
     sized = call.new_k is not None or options.same_key_length is not None

@@ -23,8 +23,8 @@ from fa4opt.runtime.call import (
 from fa4opt.runtime.forward import forward
 
 Tensor = torch.Tensor
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transformed = torch._C._are_functorch_transforms_active
+dispatch_modes = torch._C._len_torch_dispatch_stack
+is_transformed = torch._C._are_functorch_transforms_active
 _KINDS = {str: "str", bool: "bool", int: "SymInt", float: "float", int | None: "SymInt?"}
 _OPTIONS = ", ".join(f"{_KINDS[kind]} {name}" for name, kind in Options.__annotations__.items())
 _CALL = f"Tensor[] tensors, str fields, float? scale, bool trains, {_OPTIONS}"
@@ -135,6 +135,6 @@ def apply_backward(
 
 def is_unwatched(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Compilers, dispatch modes, transforms and tensor subclasses all need operators."""
-    if torch.compiler.is_compiling() or _dispatch_modes() or _is_transformed():
+    if torch.compiler.is_compiling() or dispatch_modes() or is_transformed():
         return False
     return type(q) is type(k) is type(v) is Tensor

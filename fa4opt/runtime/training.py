@@ -14,9 +14,9 @@ from fa4opt.runtime import operators
 from fa4opt.runtime.backward import Backward, backward_for, is_all_deterministic
 from fa4opt.runtime.call import DIFFERENTIABLE, NAMES, Call, Options, given_tensors
 from fa4opt.runtime.checks import Checker
-from fa4opt.runtime.forward import Results, forward, forward_for
+from fa4opt.runtime.forward import Results, forward, prepare_forward
 from fa4opt.runtime.layouts import once_for_layout
-from fa4opt.runtime.operators import is_unwatched
+from fa4opt.runtime.operators import dispatch_modes, is_transformed, is_unwatched
 from fa4opt.runtime.profiling import is_profiling
 from fa4opt.workloads.quantizing import E4M3
 
@@ -26,13 +26,31 @@ _WITH_GRADIENTS = (*DIFFERENTIABLE, "query_starts", "key_starts", "key_lengths",
 _LSE = Options._fields.index("lse")
 
 
-def attend_with_gradients(call: Call) -> Results:
+def prepare_training(first: Call) -> Callable[[Call], Results]:
+    """A function for all eager calls of this layout."""
+    if _is_mixed(first) or not type(first.q) is type(first.k) is type(first.v) is Tensor:
+        return attend_with_gradients
+    passes, returns_lse = _passes(first, is_all_deterministic()), first.options.lse
+
+    def run(call: Call) -> Results:
+        if dispatch_modes() or is_transformed():
+            return attend_with_gradients(call)
+        results = _record(passes, call, *call[2:6])
+        return results if returns_lse else (results, None)
+
+    return run
+
+
+def _is_mixed(call: Call) -> bool:
     """The backward pass takes tensors that are all dense or all packed."""
+    is_dense = call.query_starts is call.key_starts is call.key_lengths is None
+    return not is_dense and 4 in (call.q.ndim, call.k.ndim)
+
+
+def attend_with_gradients(call: Call) -> Results:
+    if not _is_mixed(call):
+        return _apply(call)
     q, k = call.q, call.k
-    if call.query_starts is call.key_starts is call.key_lengths is None:
-        return _apply(call)
-    if 4 not in (q.ndim, k.ndim):
-        return _apply(call)
     given = _trainable_tensors(call)
     steps = torch.arange(Checker(call).check() + 1, dtype=torch.int32, device=q.device)
     named: dict[str, Any] = dict(zip(Options._fields, call.options, strict=True))
@@ -56,7 +74,7 @@ def _apply(call: Call) -> Results:
         _trainable_tensors(call)
         out, lse = operators.apply(_with_lse(call), trains=True)
         return out, lse if options.lse else None
-    passes = once_for_layout(_prepare, call, is_all_deterministic())
+    passes = once_for_layout(_passes, call, is_all_deterministic())
     results = _record(passes, call, q, k, v, sinks)
     return results if options.lse else (results, None)
 
@@ -95,11 +113,11 @@ class _Passes(NamedTuple):
     all_deterministic: bool
 
 
-def _prepare(first: Call, all_deterministic: bool) -> _Passes:
+def _passes(first: Call, all_deterministic: bool) -> _Passes:
     """What has no backward pass is refused here already."""
     *_, last = _trainable_tensors(first)
     call, end = _with_lse(first), Call._fields.index(last) + 1
-    return _Passes(forward_for(call), backward_for(call), call.options, end, all_deterministic)
+    return _Passes(prepare_forward(call), backward_for(call), call.options, end, all_deterministic)
 
 
 class _Direct(torch.autograd.Function):
@@ -132,3 +150,5 @@ class _Direct(torch.autograd.Function):
 
 # `Function.apply` adds only what torch.func needs, and such calls go through the operator.
 _record = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]
+# The node's own `apply` would look at each call for whether the method is named `vjp`.
+_Direct._backward_cls.apply = _Direct.backward
