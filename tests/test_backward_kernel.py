@@ -11,6 +11,7 @@ from fa4opt.binary.cubin import Cubin
 from fa4opt.binary.sass import disassemble
 from fa4opt.core.errors import BadInput
 from fa4opt.kernel import Kernel
+from fa4opt.spec import load_spec
 from fa4opt.workloads import parse_workload
 
 BACKWARD = Kernel.named("backward")
@@ -49,13 +50,29 @@ def test_it_takes_no_forward_pass_and_no_pages(shape):
         BACKWARD.check(parse_workload(shape), BACKWARD.info.plain)
 
 
+def split_of(shape):
+    workload = parse_workload(shape)
+    config = BACKWARD.default(workload)
+    knobs = BACKWARD.launch(workload, config, 132).arguments
+    plan = load_spec(BACKWARD.folder).plan(workload, config)
+    rows, keys = workload.max_queries, workload.max_keys
+    if workload.ragged:
+        rows, keys = workload.total_queries, workload.total_keys
+    sizes = workload.request_count, rows, workload.group, keys, workload.kv_heads
+    parts = import_module("fa4opt_kernels.backward.parts")
+    return parts.split_of(plan, knobs, 132, workload.window, *sizes)
+
+
 def test_a_long_call_with_one_kv_head_has_tiles_for_several_waves():
-    workload = parse_workload("long-sharded-backward")
-    knobs = BACKWARD.launch(workload, BACKWARD.default(workload), 132).arguments
-    split_of = import_module("fa4opt_kernels.backward.parts").split_of
-    split = split_of(knobs, 132, 0, False, 1, 24576, 8, 24576, 1)
+    split = split_of("long-sharded-backward")
     assert split.tiles * split.parts >= 4 * 132 and split.relayed == 24576 // 128
-    assert split_of(knobs, 132, 0, False, 64, 1024, 4, 1024, 8).relayed == 0
+    assert split_of("b64s1024h32kv8-causal-bwd").relayed == 0
+
+
+def test_short_tiles_are_not_split_into_more_waves_than_that_saves():
+    assert split_of("1x1967-h8-bwd").parts <= 2
+    split = split_of("1x338-h56kv8-bwd")
+    assert 66 < split.tiles * split.parts <= 132
 
 
 def test_lengths_and_counts_are_not_compiled_in():

@@ -47,7 +47,7 @@ def _scratch(
     head_chunks, group = plan.head_chunks(requests, rows), workload.group
     if head_chunks * max(heads * COUNTED, group**2) >= 2**32:
         raise BadInput(f"the backward kernel cannot count {rows} queries of {heads} heads")
-    settings = launch.arguments, launch.grid[0], workload.window, plan.packed
+    settings = plan, launch.arguments, launch.grid[0], workload.window
     split = split_of(*settings, requests, rows, group, keys, kv_heads)
     maps = requests * len(OPERANDS) * MAP_BYTES // 4 if plan.packed else 0
     words = FIRST_CHUNK + heads * head_chunks
@@ -101,11 +101,11 @@ def bind_call(
         requests = query_starts.shape[0] - 1 if packed else shape[0]
         new = scratch_for(requests, shape, k.shape, q.device)
         statistics, sums, counters = new.statistics(), new.sums(), new.counters()
-        if packed:
-            counters = counters[new.map_words :]
-            stages["maps"](q, k, v, d_out, query_starts, key_starts, counters)
         part_sums = new.part_sums() if in_parts else None
         terms = None if sinks is None else new.sink_terms()
+        if packed:  # `prepare` does not wait for the launch before it, so that must be this one
+            counters = counters[new.map_words :]
+            stages["maps"](q, k, v, d_out, query_starts, key_starts, counters)
         d_lse, has_dlse = (lse, 0) if d_lse is None else (d_lse, 1)
         scratch = statistics, sums, counters
         prepare(out, d_out, lse, d_lse, sinks, terms, query_starts, *scratch, has_dlse, scale)

@@ -17,6 +17,7 @@ _ALWAYS: Config = {
     "early_statistics": 32,
 }
 _STAGED: Config = {"stage_dq": True, "do_stages": 2}
+_NARROW: Config = {"relay_queries": 192}
 _SPARING_L2: Config = {"discard_sums": True, "evict_first": True}
 # At head size 256, K and V leave room for one slot of Q and one of dO.
 _WIDEST: Config = {"tile_m": 64, "q_stages": 1, "dp_first": True, "prefetch_steps": 2}
@@ -43,20 +44,15 @@ def _tiles(workload: Attention) -> int:
 def candidates(workload: Attention) -> Iterator[Config]:
     """From the most wanted to the least. The first that the constraints allow is the default."""
     widest = max(workload.head_dim, workload.head_dim_v)
-    teams = _teams(workload) | _splitting(workload) | ({} if _is_narrow(workload) else _SPARING_L2)
-    for fold in (True, False) if _folds(workload) else (False,):
+    teams = (
+        _teams(workload) | _splitting(workload) | (_NARROW if _is_narrow(workload) else _SPARING_L2)
+    )
+    for fold in (True, False) if widest <= 128 and not workload.softcap else (False,):
         passes = (False,) if widest > 192 else (False, True)
         for apart, tile_m, stage_sums in product(passes, _heights(workload, fold), (True, False)):
             sizes: Config = {"dv_apart": apart, "tile_m": tile_m, "stage_sums": stage_sums}
             yield _ALWAYS | teams | sizes | _STAGED | {"fold_statistics": fold}
     yield _ALWAYS | teams | _WIDEST
-
-
-def _folds(workload: Attention) -> bool:
-    """Where folded statistics have been timed."""
-    sizes = (workload.head_dim, workload.head_dim_v)
-    is_plain = not (workload.softcap or workload.window or workload.ragged or workload.variant)
-    return is_plain and workload.dtype == "bf16" and sizes in ((64, 64), (128, 128))
 
 
 def _teams(workload: Attention) -> Config:

@@ -107,6 +107,12 @@ KNOBS = (
         doc="In a dense call with no mask, share out only the tiles of the last wave instead.",
     ),
     Knob(
+        name="relay_queries",
+        values=(16, 64, 96, 128, 192, 256),
+        plain=128,
+        doc="What passing on a split tile's sums is taken to cost, in queries. Less splits more.",
+    ),
+    Knob(
         name="dp_first",
         values=OFF_ON,
         plain=False,

@@ -7,7 +7,7 @@ request's maps are copies of the tensors' maps that end with its last row.
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Boolean, GridConstant, Int32, Int64
+from cutlass import Boolean, GridConstant, Int32, Int64, const_expr
 from cutlass.experimental.cuda import TensorMap
 
 from ..lib import ptx
@@ -71,6 +71,8 @@ class RequestMaps(Entry[Chunks]):
         key_starts: cute.Tensor,
         counters: Int64,
     ) -> None:
+        if const_expr(self.plan.early_launch):
+            cute.arch.griddepcontrol_launch_dependents()
         request, lane = cute.arch.block_idx()[0], cute.arch.lane_idx()
         targets, own = request_maps(counters, request), Int64(4 * lane)
         for whole, target in zip((q_map, k_map, v_map, do_map), targets, strict=True):

@@ -1,18 +1,22 @@
 """How tiles are split, so that no SM is idle while the last long tiles run.
 
 A KV head's query heads are first divided into subgroups. Each runs as if it had a KV head of its
-own, so that fewer queries and sums must stay in L2 at once. Where that is not enough, a tile has
-parts, which take its steps in turn.
+own, so that fewer queries and sums must stay in L2 at once. A tile may also have parts, which take
+its steps in turn. Each part of each subgroup is one *term* of dK and dV.
+
+Times are in queries: that of a tile's visit to so many.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..lib.hardware import ceil_div
-from .plan import TILE_KEYS
+from .plan import TILE_KEYS, Plan
 
 MOST_PARTS = 8
-RELAY_QUERIES = 200  # passing a part's sums on takes about as long as visiting this many
+TILE_QUERIES = 128  # the time of a tile's start and end
+TAIL = 0.3  # of the longest term, for which SMs are idle when there is more than one wave
 
 
 class Split(NamedTuple):
@@ -26,40 +30,55 @@ class Split(NamedTuple):
         return self.tiles // self.subgroups if self.subgroups * self.parts > 1 else 0
 
 
-def split_of(knobs: Mapping[str, int], ctas: int, window: int, packed: bool, *sizes: int) -> Split:
+@dataclass(frozen=True)
+class Work:
+    ctas: int
+    tiles: int
+    longest: float  # the queries that a tile visits, over all its heads
+    mean: float
+    step: int
+    relay: int  # the time in which a term passes its sums on
+    in_order: bool  # whether each term waits for the one before it, or only for the first
+
+    def time(self, terms: int) -> float:
+        """An estimate. Terms that are done together hold their SMs while they wait."""
+        links = terms - 1 if self.in_order else min(terms - 1, 2) + (terms - 1) / 16
+        chain = self.relay * (links + 0.5 * (terms > 1))
+        overhead, last_wait = TILE_QUERIES + 0.6 * chain, 0.4 * chain
+        longest = max(self.longest / terms, self.step) + overhead
+        shortest = max(2 * self.mean - self.longest, 0) / terms + overhead
+        waves = ceil_div(self.tiles * terms, self.ctas)
+        if waves == 1 or self.mean == self.longest:
+            return waves * longest + last_wait
+        busy = self.tiles * (self.mean + terms * overhead) / self.ctas
+        return max(max(longest, waves * shortest) + last_wait, busy + TAIL * longest)
+
+
+def split_of(plan: Plan, knobs: Mapping[str, int], ctas: int, window: int, *sizes: int) -> Split:
     """`rows` and `keys` are a dense request's, or all those of a packed batch."""
     requests, rows, group, keys, kv_heads = sizes
-    blocks = keys // TILE_KEYS + requests if packed else requests * ceil_div(keys, TILE_KEYS)
-    length = rows // max(1, requests) if packed else rows
-    tiles, queries = blocks * kv_heads, min(length, window or length) * group
+    blocks = keys // TILE_KEYS + requests if plan.packed else requests * ceil_div(keys, TILE_KEYS)
+    length = rows // max(1, requests) if plan.packed else rows
+    tiles, seen = blocks * kv_heads, min(length, window + TILE_KEYS if window else length)
+    # Under a causal mask, the last keys are seen by ever fewer queries.
+    waning = max(0, seen - TILE_KEYS) * rows / max(1, 2 * keys, 2 * rows) / max(1, length)
+    mean = seen * (1 - waning * plan.causal)
+    longest = seen * (1.5 if plan.packed and requests > 1 and seen == length else 1)
+    costs = longest * group, mean * group, plan.tile_m, knobs["relay_queries"], plan.deterministic
     if knobs["split_last_wave"]:
-        return split_last_wave(tiles, queries, ctas)
-    most = knobs["subgroup_queries"] or queries
-    return split_all(tiles, queries, group, knobs["least_tiles"], most)
+        rest = tiles % ctas
+        return Split(1, rest, min(range(1, MOST_PARTS + 1), key=Work(ctas, rest, *costs).time))
+    fewest = ceil_div(min(length, window or length) * group, knobs["subgroup_queries"] or 2**62)
+    return split_all(Work(ctas, tiles, *costs), group, fewest, knobs["least_tiles"])
 
 
-def split_all(tiles: int, queries: int, group: int, least_tiles: int, most_queries: int) -> Split:
-    """The fewest subgroups and parts that make `least_tiles`, while more still save time. A long
-    tile visits `queries` over all its heads, which subgroups bring down to `most_queries`."""
-
-    def wants_more(count: int) -> bool:
-        return tiles * count < least_tiles and 2 * count * count * RELAY_QUERIES <= queries
-
-    divisors = (count for count in range(1, group + 1) if group % count == 0)
-    enough = (n for n in divisors if queries <= n * most_queries and not wants_more(n))
-    subgroups, parts = next(enough, group), 1
-    while 2 * subgroups * parts <= MOST_PARTS and wants_more(subgroups * parts):
-        parts *= 2
-    return Split(subgroups, tiles * subgroups, parts)
-
-
-def split_last_wave(tiles: int, queries: int, ctas: int) -> Split:
-    """Where all tiles are equally long, only the last wave leaves SMs idle."""
-    rest = tiles % ctas
-
-    def time(parts: int) -> float:
-        waves = ceil_div(rest * parts, ctas)
-        relays = parts + 2 * waves if parts > 1 else 0
-        return waves * queries / parts + relays * RELAY_QUERIES
-
-    return Split(1, rest, min(range(1, MOST_PARTS + 1), key=time))
+def split_all(work: Work, group: int, fewest_subgroups: int, least_tiles: int) -> Split:
+    """The quickest split that has no more terms than it takes to make `least_tiles`."""
+    divisors = [n for n in range(max(1, min(fewest_subgroups, group)), group + 1) if not group % n]
+    most = max(divisors[0], ceil_div(least_tiles, max(1, work.tiles)))
+    splits = (
+        Split(subgroups, work.tiles * subgroups, parts)
+        for subgroups in reversed(divisors)
+        for parts in range(1, min(MOST_PARTS, most // subgroups) + 1)
+    )
+    return min(splits, key=lambda each: work.time(each.subgroups * each.parts))

@@ -70,6 +70,7 @@ class Prepare(Entry[Preparation]):
             grid=(sizes.heads * sizes.head_chunks, 1, 1),
             block=(PREPARE_THREADS, 1, 1),
             stream=stream,
+            use_pdl=self._runs_beside_maps,
         )
 
     @cute.kernel
@@ -104,6 +105,12 @@ class Prepare(Entry[Preparation]):
         for part in cutlass.range(cute.arch.block_idx()[0], parts, ctas, unroll=1):
             word = part * PREPARE_THREADS + cute.arch.thread_idx()[0]
             store_global(scratch.counter(word), [Int32(0)], word < counters)
+        if const_expr(self._runs_beside_maps):
+            cute.arch.griddepcontrol_wait()  # the next launch waits only for this one
+
+    @property
+    def _runs_beside_maps(self) -> bool:
+        return self.plan.packed and self.plan.early_launch
 
     def _place(self, layout: Layout, slot: Int32, head: Int32) -> Place:
         sizes, tile_m = layout.sizes, self.plan.tile_m

@@ -1,8 +1,9 @@
 """Adds up dK and dV over the subgroups and parts of a split tile.
 
-A part waits for the one before it, which has an earlier ticket, and adds that one's float32 sums to
-its own. The last part writes the result. So the order of the sum is fixed. Each warp has its own
-sums, in the order of its registers, and its own count of the parts that are in them.
+The first term stores its float32 sums, and the others wait for that and add theirs. The last waits
+for them all, takes the sums, and writes the result. In deterministic mode, each waits for the one
+before it. A term only waits for earlier tickets. Each warp has its own sums, in the order of its
+registers, and its own count of the terms that are in them.
 """
 
 from dataclasses import dataclass
@@ -13,9 +14,9 @@ from cutlass import Boolean, Float32, Int32, Int64
 from ..lib import ptx
 from ..lib.hardware import FLOAT_BYTES, WARP_ROWS, WARP_THREADS
 from ..lib.integers import divide, divide_up
-from ..lib.memory import load_or_zero, store_global
+from ..lib.memory import load_or_zero
 from .geometry import Geometry, Place, Splits
-from .instructions import count_up, wait_for_count
+from .instructions import add_floats, count_up, wait_for_count
 from .plan import CONSUMER_WARPS, TILE_KEYS, Plan
 
 NAP = 100  # nanoseconds between looks at a counter
@@ -40,12 +41,14 @@ class Relay:
         counter = self.splits.counters + 4 * slot
         sums = self.splits.sums + slot * (WARP_ROWS * self.plan.gradient_columns * FLOAT_BYTES)
         sums += Int64(QUAD_BYTES * tile.lane)
-        if number > 0:
-            wait_for_count(counter, number, NAP, self.plan.bounded_waits)
-            _take(_quads(gradients), sums)
         is_last = number == count - 1
+        if number > 0:
+            needed = ptx.select(is_last | self.plan.deterministic, number, Int32(1))
+            wait_for_count(counter, needed, NAP, self.plan.bounded_waits)
+            if is_last:
+                _take(_quads(gradients), sums)
         if ~is_last:
-            _leave(_quads(gradients), sums)
+            _leave(_quads(gradients), sums, number == 0)
             cute.arch.sync_warp()
             with cute.arch.elect_one():
                 count_up(counter)
@@ -79,6 +82,6 @@ def _take(quads: Quads, sums: Int64) -> None:
                 gradient[start + index] += word.bitcast(Float32)
 
 
-def _leave(quads: Quads, sums: Int64) -> None:
+def _leave(quads: Quads, sums: Int64, first: Boolean) -> None:
     for offset, gradient, start in quads:
-        store_global(sums + offset, [gradient[start + i] for i in range(4)], Boolean(True))
+        add_floats(sums, offset, [gradient[start + i] for i in range(4)], first)

@@ -17,7 +17,7 @@ from .knobs import KNOBS, LIKELY, REMEDIES
 from .plan import FEATURES, PREPARE_THREADS, TEAM_KNOBS, Chunks, Plan, Preparation
 
 PLAIN = plain_config(KNOBS)
-ARGUMENTS = (*TEAM_KNOBS, "least_tiles", "subgroup_queries", "split_last_wave")
+ARGUMENTS = (*TEAM_KNOBS, "least_tiles", "subgroup_queries", "split_last_wave", "relay_queries")
 VALUES: dict[str, tuple[Value, ...]] = {"dtype": ("bf16", "fp16"), "backward": (True,)}
 
 LABELS = Labels(
@@ -76,7 +76,7 @@ class OnlyDv(Tiles):
         """It takes the longest rings that fit."""
         idle = ("ds_stages", "dp_first", "early_waits", "stage_dq", "finish_early")
         plan = super().plan(workload, config | {name: PLAIN[name] for name in idle})
-        plan = replace(plan, makes_dk=False, deterministic=False)
+        plan = replace(plan, makes_dk=False, deterministic=plan.deterministic and plan.in_parts)
         rings = (replace(plan, q_stages=stages, do_stages=stages) for stages in (3, 2))
         return next(filter(fits_shared, rings), plan)
 
@@ -143,6 +143,7 @@ class Backward(Tiles, PlannedKernel[Plan]):
             "stage_sums": not plan.stage_sums,
             "early_statistics": plan.fold_statistics,
             "discard_sums": not plan.discard_sums,
+            "relay_queries": not plan.in_parts,
             "subgroup_queries": not plan.grouped,
             "split_last_wave": plan.packed or plan.causal,
         }
