@@ -269,7 +269,7 @@ HELD_OUT = {
         ),
     ),
     "backward-drained": on(
-        BACKWARD, swap(CONSUMER, "wait_group(0 if plan.dp_first else 1)", "wait_group(0)")
+        BACKWARD, swap(CONSUMER, "0 if plan.dp_first else 2 if plan.fold_statistics else 1", "0")
     ),
     "backward-root-of-square": on(
         BACKWARD,
