@@ -93,6 +93,16 @@ def test_a_hook_may_give_back_saved_tensors_at_other_addresses_and_strides(shift
     assert all(map(torch.equal, expected, torch.autograd.grad(out.sum(), inputs)))
 
 
+def test_a_repeated_layout_has_gradients_only_where_they_are_wanted():
+    inputs = leaves((1, 8), (1, 8))
+    for _ in range(2):
+        with torch.no_grad():
+            assert not causal_attention(*inputs).requires_grad
+        assert causal_attention(*inputs).requires_grad
+        assert not causal_attention(*(each.detach() for each in inputs)).requires_grad
+        assert causal_attention(inputs[0].detach(), *inputs[1:]).requires_grad
+
+
 def test_a_repeated_layout_is_still_refused_once_its_slopes_need_gradients():
     inputs = leaves((1, 32), (1, 32))
     slopes = torch.ones(inputs[0].shape[2])

@@ -136,7 +136,7 @@ class _Direct(torch.autograd.Function):
         (_, run, options, end, was_deterministic), scale = ctx.settings
         saved = ctx.saved_tensors
         out, lse, q, k, v = saved[:5]
-        call = Call(options, scale, *saved[2:end], captured=saved[end:])
+        call = Call(options, scale, *saved[2:end], captured=saved[end:])  # type: ignore[misc]
         as_prepared = is_unwatched(q, k, v) and type(d_out) is type(out) is Tensor
         if (
             not as_prepared
@@ -149,6 +149,6 @@ class _Direct(torch.autograd.Function):
 
 
 # `Function.apply` adds only what torch.func needs, and such calls go through the operator.
-_record = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]
+_record = super(torch.autograd.Function, _Direct).apply
 # The node's own `apply` would look at each call for whether the method is named `vjp`.
 _Direct._backward_cls.apply = _Direct.backward
