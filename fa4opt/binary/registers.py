@@ -193,8 +193,13 @@ class Spare:
             if not writes or each.guard:
                 was_read |= register in usage.touched and not writes and not each.guard
                 unawaited &= ~wait_mask(each.word)
-                todo += ((earlier, unawaited, was_read) for earlier in self._graph.pred[at])
+                todo += [(earlier, unawaited, was_read) for earlier in self._before[at]]
         return mask
+
+    @cached_property
+    def _before(self) -> dict[int, list[int]]:
+        """The graph's own views are slow to make."""
+        return {at: list(earlier) for at, earlier in self._graph.pred.items()}
 
     def dead_until(self, temporaries: Temporaries, run: Sequence[int]) -> int | None:
         """The last instruction of `run` up to which the kernel leaves these registers alone."""

@@ -1,6 +1,5 @@
 """The compile process. It imports the DSL once and then builds one variant a call."""
 
-import gc
 import hashlib
 import inspect
 import os
@@ -15,7 +14,6 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from fa4opt.binary.cubin import Cubin
-from fa4opt.binary.rewrite import shifted
 from fa4opt.binary.sass import disassemble
 from fa4opt.build import toolchain
 from fa4opt.build.artifact import CUBIN, ENTRY_POINT, LIBRARY, MANIFEST, SIGNATURE, Manifest
@@ -91,6 +89,8 @@ def _export(compiled: Any, shift: int) -> tuple[Cubin, str]:
 
 def _keep(cubin: Cubin, shift: int) -> Cubin:
     if shift:
+        from fa4opt.binary.rewrite import shifted  # it imports networkx, which few builds need
+
         cubin = shifted(cubin, disassemble(cubin), shift)
     Path(CUBIN).write_bytes(cubin.data)
     return cubin
@@ -137,5 +137,4 @@ def _host_digest(host: Path) -> str:
 
 
 if __name__ == "__main__":
-    gc.set_threshold(200_000)  # collecting as often as usual takes a tenth of a build
-    serve(Compiler())
+    serve(Compiler(), lazy_collection=True)

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -73,6 +74,7 @@ def _root(
 
 def main() -> None:
     hide_api_key()
+    gc.set_threshold(50_000)  # imports and parsing make many objects, and hardly any garbage
     try:
         prepare_streams()
         with stoppable():

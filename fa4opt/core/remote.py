@@ -4,6 +4,7 @@ JSON and not pickle, since a child may run code that the parent does not trust.
 """
 
 import errno
+import gc
 import json
 import os
 import select
@@ -25,15 +26,18 @@ from fa4opt.core.errors import BadInput, RunFailed
 from fa4opt.core.paths import PACKAGE
 
 MAX_REPLY_BYTES = 64 * 2**20
+_USUAL_THRESHOLDS = (700, 10, 10)
 # The package may be a checkout that only the parent's working directory makes importable.
 _BOOT = (
     "import sys, runpy; sys.path.append(sys.argv.pop(1)); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
 )
+# Until `serve`: collecting garbage as often as usual takes a fifth of the time of the imports.
+_COLLECT_SELDOM = "import gc; gc.set_threshold(200_000); "
 
 
-def module_command(module: str) -> list[str]:
-    return [sys.executable, "-P", "-c", _BOOT, str(PACKAGE.parent), module]
+def module_command(module: str, prelude: str = "") -> list[str]:
+    return [sys.executable, "-P", "-c", prelude + _BOOT, str(PACKAGE.parent), module]
 
 
 class RemoteError(Exception):
@@ -48,7 +52,7 @@ class Remote:
     """Runs `module`, which calls `serve`. One thread calls at a time; any may `close`."""
 
     def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
-        self._command = module_command(module)
+        self._command = module_command(module, _COLLECT_SELDOM)
         self._environment = {**os.environ, **(environment or {})}
         self._child: Child | None = None
         self._log: IO[bytes] | None = None
@@ -118,8 +122,12 @@ class Remote:
         return f": {text}" if text else ""
 
 
-def serve(service: object) -> None:
-    """Answer calls to the methods of `service` until the parent goes away."""
+def serve(service: object, lazy_collection: bool = False) -> None:
+    """Answer calls to the methods of `service` until the parent goes away. `lazy_collection` is for
+    a service whose garbage holds nothing as scarce as a GPU's memory."""
+    gc.freeze()
+    if not lazy_collection:
+        gc.set_threshold(*_USUAL_THRESHOLDS)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print must not reach the reply pipe
     threading.Thread(target=_die_with, args=(os.getppid(),), daemon=True).start()
