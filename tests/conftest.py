@@ -1,3 +1,5 @@
+import gc
+import hashlib
 import json
 import os
 import subprocess
@@ -9,10 +11,12 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
-from fa4opt.build.builder import Builder
+from fa4opt.binary import sass
+from fa4opt.build.builder import Builder, default_jobs
 from fa4opt.cli import app
 from fa4opt.core.environment import sign_of_gpu
 from fa4opt.core.errors import Fa4optError
+from fa4opt.core.records import replacing
 from fa4opt.device.card_lock import CardLock
 from fa4opt.judge.patches.sources import Sources
 from fa4opt.judge.patches.unified import write_diff
@@ -26,7 +30,11 @@ RELEASED = ROOT / "tests" / "released"  # files that earlier releases wrote
 FAST = {"tile_n": 128, "overlap": True, "pingpong": True, "rescale_threshold": 8}
 FAST |= {"persistence": "dynamic"}
 
-LONGEST_FILES = ("test_cluster.py", "test_profiles.py", "test_upstream.py")  # these start first
+# Files with long tests go first: the workers then end together, and no timed test waits for one.
+# A worker is handed its next file while two tests are left, so the first has a short one behind it.
+FIRST = ["cluster", "upstream", "commands", "kernel", "agent", "results", "backward_kernel", "flex"]
+FIRST += ["build_only", "bundles", "foreign_binaries", "install", "recording", "measuring"]
+FIRST += ["serving_traces", "traces", "functional", "self_test"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -36,10 +44,15 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would leave files of few, long tests for last
+    gc.set_threshold(50_000)
+    if getattr(config.option, "numprocesses", None) and not sign_of_gpu():
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers keep the cores busy as it is
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+    ranks = {ROOT / "tests" / f"test_{name}.py": rank for rank, name in enumerate(FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path, len(ranks)))
+    gc.freeze()  # else each full collection walks all of PyTorch and Transformers
     for item in items:
         if item.get_closest_marker("gpu") and not sign_of_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
@@ -54,6 +67,28 @@ def private_files(tmp_path_factory):
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share their builds
         folder = tmp_path_factory.getbasetemp().parent
     os.environ.setdefault("FA4OPT_CACHE", str(folder / "cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_work(tmp_path_factory):
+    """nvdisasm reads each binary once for all tests. Each of several workers starts one compiler
+    at a time, since a second has no core to run on and would import the DSL again."""
+    folder, run = tmp_path_factory.getbasetemp(), sass._run
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            folder = folder.parent
+            jobs = max(1, default_jobs() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+            patch.setattr("fa4opt.build.builder.default_jobs", lambda: jobs)
+
+        def run_once(cubin, *options):
+            asked = cubin.data + repr((cubin.kernel, options)).encode()
+            if not (path := folder / "listings" / hashlib.sha256(asked).hexdigest()).exists():
+                with replacing(path) as draft:
+                    draft.write_text(json.dumps(run(cubin, *options)))
+            return tuple(json.loads(path.read_text()))
+
+        patch.setattr(sass, "_run", run_once)
+        yield
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -17,16 +17,14 @@ from tests.walker import Spliced, noting_moves
 UPSTREAM = Kernel.named("upstream")
 SERVING = Kernel.named("serving")
 TRITON = Kernel.named(str(ROOT / "examples" / "triton"))
+TURNS = {"exp_emu_ratio": 0.25, "rescale_threshold": 8, "persistence": "dynamic"}
+TURNS |= {"tile_order": "lpt"}
+PAIRED = {"persistence": "static", "two_cta": True, "pack_gqa": True}
 # The code is that of the builds in other tests, on smaller grids.
 BUILDS = {
     "plain": (UPSTREAM, "sm_100a", "b1s256h1-causal", {}),
-    "dynamic": (UPSTREAM, "sm_100a", "b1s256h4-causal", {"persistence": "dynamic"}),
-    "paired": (
-        UPSTREAM,
-        "sm_103a",
-        "b3s1100h8kv2-lse",
-        {"persistence": "static", "two_cta": True, "pack_gqa": True},
-    ),
+    "dynamic": (UPSTREAM, "sm_100a", "b1s256h4-causal", TURNS),
+    "paired": (UPSTREAM, "sm_103a", "b3s1100h8kv2-lse", PAIRED),
     "hopper": (Kernel.named("hopper"), "sm_90a", "b1s256h1-causal", FAST),
     "decode": (SERVING, "sm_90a", "2x1over300-h32kv8d128p16", None),
     "mixed": (SERVING, "sm_90a", "1x300over300+2x1over300-h32kv8d128p16", None),

@@ -29,11 +29,11 @@ from fa4opt.ledger.run import read_run
 from fa4opt.search.loop import Budget
 from fa4opt.workloads import parse_workload
 from tests.conftest import EXPERIMENTS, ROOT, patch_of
-from tests.tricks import ONLY_SHIFTS, TRICKS
+from tests.tricks import IDLE_IN_THE_LIBRARY, ONLY_SHIFTS, TRICKS
 
 
 @pytest.fixture
-def cli(inline_cli, small_pools):
+def cli(small_pools, inline_cli):
     return inline_cli
 
 
@@ -282,11 +282,13 @@ def test_a_full_disk_is_no_compile_error_of_an_idea(tmp_path, kernel, monkeypatc
 
 
 def test_ideas_are_built_with_no_gpu_and_no_entry(cli):
-    (cli.folder / "shift.patch").write_text(ONLY_SHIFTS)
-    (cli.folder / "typo.patch").write_text(ONLY_SHIFTS.replace("inline_ptx", "inline_pxt"))
+    """They edit the library, which the serving kernel imports."""
+    (cli.folder / "shift.patch").write_text(IDLE_IN_THE_LIBRARY)
+    (cli.folder / "typo.patch").write_text(IDLE_IN_THE_LIBRARY.replace("inline_ptx", "inline_pxt"))
     ideas = [{"why": name, "patch_file": f"{name}.patch"} for name in ("shift", "typo")]
     (cli.folder / "ideas.json").write_text(json.dumps(ideas))
-    good, bad = cli.json("try", *NEW, "--ideas", "ideas.json", "--build-only")["builds"]
+    words = ("--out", "run", "--shape", "decode-small", "--ideas", "ideas.json", "--build-only")
+    good, bad = cli.json("try", *words)["builds"]
     assert (good["reason"], good["spill_bytes"]) == (None, 0)
     assert (good["barriers"], good["change"]["same_code"]) == ([], False)
     assert (bad["reason"], "inline_pxt" in bad["detail"]) == ("compile_error", True)

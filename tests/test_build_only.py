@@ -26,7 +26,6 @@ from fa4opt.runtime import tuned
 from fa4opt.spec import Labels
 from fa4opt.workloads import parse_workload
 from tests.conftest import patch_of
-from tests.tricks import IDLE_IN_THE_LIBRARY
 
 LONG = parse_workload("b8s8192")
 RELEASE = "            self.products.wait()\n        self.v.release()\n        weights +="
@@ -49,13 +48,6 @@ def test_a_patch_that_must_deadlock_is_not_reported_as_merely_built(tmp_path, ke
     with (screen := console()).capture() as captured:
         screen.print(*draw_built_ideas([built]))
     assert "may hang" in captured.get() and "-1 SYNCS" in captured.get()
-
-
-def test_an_edit_of_the_library_changes_the_binary_of_a_kernel_that_imports_it(inline_cli):
-    (inline_cli.folder / "lib.patch").write_text(IDLE_IN_THE_LIBRARY)
-    words = ("--out", "run", "--shape", "decode-small", "--patch", "lib.patch", "--why", "x")
-    (built,) = inline_cli.json("try", *words, "--build-only")["builds"]
-    assert built["reason"] is None and not built["change"]["same_code"]
 
 
 def test_such_a_patch_never_reaches_the_gpu_unless_that_is_asked_for(

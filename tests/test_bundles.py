@@ -248,6 +248,8 @@ def test_a_hybrid_models_bundle_has_the_binaries_for_vllms_larger_pages(
 
     codes, card = set(), Card(kernel, "H100", 132)
     monkeypatch.setattr(Builder, "submit", stop)
+    monkeypatch.setattr("fa4opt.runtime.reach.REQUESTS", [1, 8])  # it is the pages that matter here
+    monkeypatch.setattr("fa4opt.runtime.reach.QUERIES", [1, 2048])
     with pytest.raises(InterruptedError):
         bundle(tmp_path / "out", model=model_of(tmp_path, "qwen3_next", tp=2))
     for page_size in (272, 544, 1056, 2048):

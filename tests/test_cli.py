@@ -53,13 +53,19 @@ def test_with_no_gpu_search_and_trace_replay_under_a_banner(inline_cli):
 
 
 @no_gpu
-@pytest.mark.parametrize("command", ["search", "trace"])
-def test_replay_never_hides_a_broken_set_up(cli, command):
-    words = (command, "--shape", "b8s8192")
-    assert "CUDA_VISIBLE_DEVICES is set" in cli.error(*words, status=1, CUDA_VISIBLE_DEVICES="0")
-    assert "Slurm" in cli.error(*words, status=1, SLURM_JOB_ID="1")
-    assert "GPU cannot be used" in cli.error(*words, "--device", "cuda", status=1)
-    assert not list(cli.folder.iterdir())
+@pytest.mark.parametrize(
+    ("words", "environment", "cause"),
+    [
+        (["search"], {"CUDA_VISIBLE_DEVICES": "0"}, "CUDA_VISIBLE_DEVICES is set"),
+        (["trace"], {"SLURM_JOB_ID": "1"}, "Slurm"),
+        (["search", "--device", "cuda"], {}, "GPU cannot be used"),
+        (["trace", "--device", "cuda"], {}, "GPU cannot be used"),
+    ],
+    ids=range(4),
+)
+def test_replay_never_hides_a_broken_set_up(inline_cli, words, environment, cause):
+    assert cause in inline_cli.error(*words, "--shape", "b8s8192", status=1, **environment)
+    assert not list(inline_cli.folder.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -163,8 +169,8 @@ def test_shapes_knobs_and_doctor(inline_cli):
     )
 
 
-def test_users_text_stays_text(cli):
-    why = "[bold red]x[/] :smile: \x1b[2J"
+def test_users_text_stays_text(inline_cli):
+    cli, why = inline_cli, "[bold red]x[/] :smile: \x1b[2J"
     cli(
         "try",
         "--out",

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from fa4opt.ledger.entries import read_entries
-from tests.conftest import ROOT
+from tests.conftest import ROOT, SMALL_POOLS
 
 pytest.importorskip("ray")
 
@@ -24,7 +24,7 @@ LOOPBACK |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
 def cluster(cli, tmp_path):
     """Its nodes have a cache apart from the driver's, as other machines would."""
     with tempfile.TemporaryDirectory(prefix="ray") as short:  # socket paths have a short limit
-        cli.environment |= LOOPBACK | {"RAY_TMPDIR": short}
+        cli.environment |= LOOPBACK | {"RAY_TMPDIR": short, "FA4OPT_POOLS": str(SMALL_POOLS)}
         process = subprocess.Popen(
             [sys.executable, "-m", "tests.ray_cluster"],
             cwd=ROOT,

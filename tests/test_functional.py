@@ -71,7 +71,7 @@ def test_no_keys_give_zeros_without_a_launch(handed):
     assert not handed and not out.any() and lse.isneginf().all()
 
 
-def test_a_stale_config_is_marked_and_warned_of(as_cuda, kernel, cli, tmp_path, monkeypatch):
+def test_a_stale_config_is_marked_and_warned_of(as_cuda, kernel, inline_cli, tmp_path, monkeypatch):
     path, shape = str(tmp_path / "mine.json"), parse_workload("b2s8h4-causal")
     monkeypatch.setenv("FA4OPT_TUNED", path)
     monkeypatch.setattr(launchers, "card_of", lambda _: launchers.Card(kernel, "H100", 132))
@@ -84,6 +84,6 @@ def test_a_stale_config_is_marked_and_warned_of(as_cuda, kernel, cli, tmp_path, 
             fa4opt.attention(*[tensor(2, 8, 4, 128)] * 3, causal=True)
     # A compile process that ends may leave a ResourceWarning.
     assert [each.filename for each in caught if each.category is not ResourceWarning] == [__file__]
-    screen = cli("tuned", FA4OPT_TUNED=path).stdout
+    screen = inline_cli("tuned").stdout
     assert all(word in screen for word in ("stale", "unusable", "--recheck"))
     assert screen.count("current") == len(tuned.stores()["shipped"])

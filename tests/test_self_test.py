@@ -35,7 +35,8 @@ from tests.walker import Spliced, noting_moves
 
 @cache
 def walked(binary, cubin, grid, block, size, ctas):
-    return Spliced(binary, cubin).launch(grid, block, ADDRESS, size, random.Random(1), ctas)
+    chance = random.Random(0 if ctas else 1)  # seeds with which every role goes round its loop
+    return Spliced(binary, cubin).launch(grid, block, ADDRESS, size, chance, ctas)
 
 
 class ScriptedGpu:

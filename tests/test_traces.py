@@ -264,7 +264,6 @@ print(time.process_time() - start, open("/proc/self/status").read().split("VmHWM
 """
 
 
-@pytest.mark.timed
 def test_large_traces_open_quickly_in_little_memory(tmp_path):
     trace, cost = load_trace(TUNED), {}
     for events in (10**6, 10**7):

@@ -24,18 +24,12 @@ from fa4opt.spec import default_kernel, load_spec
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.suites import CORE_SUITE, named_rows
 from tests.conftest import ROOT
+from tests.foreign import PAIRED, TURNS
 
 ARCHS = ("sm_90a", "sm_100a", "sm_103a")
 UPSTREAM = Kernel.named("upstream")
 B200 = UPSTREAM.for_arch("sm_100a")
 CAUSAL, DENSE = parse_workload("b2s1000h4-causal"), parse_workload("b3s1100h8kv2-lse")
-TURNS = {
-    "exp_emu_ratio": 0.25,
-    "rescale_threshold": 8,
-    "persistence": "dynamic",
-    "tile_order": "lpt",
-}
-PAIRED = {"persistence": "static", "two_cta": True, "pack_gqa": True}
 
 # Stands in for the CUDA runtime, and prints the launch that a library's host code asks for.
 RUNTIME = """
@@ -93,7 +87,7 @@ with torch._subclasses.FakeTensorMode():
 def python(code, *words, **environment):
     paths = [*environment.pop("PYTHONPATH", []), ROOT]
     done = subprocess.run(
-        [sys.executable, "-c", code, *map(str, words)],
+        [sys.executable, "-c", f"import gc; gc.disable()\n{code}", *map(str, words)],
         env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
         capture_output=True,
         text=True,
@@ -174,7 +168,7 @@ def test_knobs_depend_on_the_architecture(inline_cli):
     assert [*map(default_kernel, (None, *ARCHS))] == ["hopper", "hopper", "upstream", "upstream"]
 
 
-def test_the_host_code_launches_what_the_spec_says(tmp_path, built, paired, patched):
+def test_the_host_code_launches_what_the_spec_says(tmp_path, builder, built, paired, patched):
     """A trace's buffer is laid out from the spec's grid, so the two must agree."""
     runtime = tmp_path / "runtime.so"
     subprocess.run(
@@ -187,22 +181,12 @@ def test_the_host_code_launches_what_the_spec_says(tmp_path, built, paired, patc
         *((b300, paired, DENSE, plain | PAIRED, sms) for sms in (148, 31)),
         (UPSTREAM, patched[3], CAUSAL, patched[2], 132),
     ]
+    for text in ("3x40..300-h14kv2d64w99p16-sinks-softcap30-lse", "3x40..300-h2d192dv128"):
+        config = UPSTREAM.default(ragged := parse_workload(text))
+        calls.append((UPSTREAM, builder.build(UPSTREAM, ragged, config), ragged, config, 132))
     sent = [(str(made.library), w.key, config, sms) for _, made, w, config, sms in calls]
     seen = [*map(json.loads, python(LAUNCH, runtime, json.dumps(sent)).splitlines())]
     launches = [kernel.launch(*rest) for kernel, _, *rest in calls]
-    assert seen == [[*each.grid, *each.block, each.shared_bytes] for each in launches]
-
-
-def test_ragged_batches_compile_and_launch_the_grid_that_the_spec_states(tmp_path, builder):
-    runtime = tmp_path / "runtime.so"
-    subprocess.run(
-        ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", runtime], input=RUNTIME.encode(), check=True
-    )
-    texts = ("3x40..300-h14kv2d64w99p16-sinks-softcap30-lse", "3x40..300-h2d192dv128")
-    configs = {each: UPSTREAM.default(each) for each in map(parse_workload, texts)}
-    sent = [(str(builder.build(UPSTREAM, w, c).library), w.key, c, 132) for w, c in configs.items()]
-    seen = [*map(json.loads, python(LAUNCH, runtime, json.dumps(sent)).splitlines())]
-    launches = [UPSTREAM.launch(*each, 132) for each in configs.items()]
     assert seen == [[*each.grid, *each.block, each.shared_bytes] for each in launches]
 
 

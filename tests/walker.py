@@ -133,6 +133,11 @@ def _paths(binary, role):
 
 
 @cache
+def _successors(binary):
+    return nx.to_dict_of_lists(binary.graph)
+
+
+@cache
 def _to_exit(binary):
     exits = {at for at, each in binary.code.items() if each.name == "EXIT"}
     far = dict.fromkeys(binary.code, len(binary.code))
@@ -150,22 +155,23 @@ class _Warp:
 
     def run(self, allowed, later, start, chance):
         spliced, old_code = self.spliced, self.spliced.binary.code
-        allowed = allowed | {start}
+        allowed, after = allowed | {start}, _successors(spliced.binary)
         at, returns, decision, visits = 0, [], None, Counter()
 
         def decide(old):
             """Where the kernel goes from there; None for an exit."""
             nonlocal decision
             if decision is None or decision[0] != old:
-                ways = [w for w in spliced.binary.graph[old] if w in allowed or returns]
+                ways = [w for w in after[old] if w in allowed or returns]
                 if old_code[old].name == "EXIT" and (start is None or allowed is later):
                     ways.append(None)
                 # Most forward branches skip work, which the walk is there to see once or twice.
                 visits[old] += 1
                 if len(ways) > 1 and self.now > LONG_WALK and not returns:
                     ways = [min(ways, key=lambda w: _to_exit(spliced.binary).get(w, 0))]
-                keen = 8 if visits[old] <= 2 else 0.5
-                weights = [keen if w == old + 16 or (w and w <= old) else 1 for w in ways]
+                keen, weights = 8 if visits[old] <= 2 else 0.5, None
+                if len(ways) > 1:
+                    weights = [keen if w == old + 16 or (w and w <= old) else 1 for w in ways]
                 decision = old, chance.choices(ways, weights)[0]
             return decision[1]
 
