@@ -85,16 +85,17 @@ def enter(run: Path, table: Path) -> None:
         Store(entries=tuple(ordered)).write(table)
 
 
-def search_from_the_rule(kernel: str, folder: Path, time: float, jobs: int | None) -> None:
+def search_from_the_rule(kernel: str, folder: Path, options: argparse.Namespace) -> None:
     """With no tuned configs in sight, the rule is the baseline and the config in use."""
-    request = Request(folder, rows_of(kernel), kernel, device="cuda", jobs=jobs)
+    rows = [each for each in rows_of(kernel) if each not in options.leave_out]
+    request = Request(folder, rows, kernel, device="cuda", jobs=options.jobs)
     request = replace(request, max_error=MAX_ERROR.get(kernel))
     with (
         patch.dict(os.environ, FA4OPT_TUNED=os.devnull),
         patch.object(tuned, "_shipped", tuple),
         watching() as live,
     ):
-        search(request, Budget(seconds=time), peers=False, watcher=live)
+        search(request, Budget(seconds=options.time), peers=False, watcher=live)
 
 
 def main() -> None:
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--out", default=f"tables-{now()[:10]}", help="how the runs' names begin")
     parser.add_argument("--runs", type=Path, default=bundled("experiments") / "runs")
     parser.add_argument("--table", type=Path, default=tuned.shipped_file(), help="to write")
+    parser.add_argument("--leave-out", type=parse_workload, nargs="+", default=[], metavar="ROW")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--from-run", type=Path, action="append", default=[])
     options = parser.parse_args()
@@ -113,7 +115,7 @@ def main() -> None:
         enter(run, options.table)
     for kernel in () if options.from_run else options.kernels:
         run = options.runs / f"{options.out}-{kernel}"
-        search_from_the_rule(kernel, run, options.time, options.jobs)
+        search_from_the_rule(kernel, run, options)
         enter(run, options.table)
 
 

@@ -103,21 +103,32 @@ def _listed(lab: Lab) -> Iterator[list[Config]]:
         yield [each for each in known if each]
 
 
+def _worths(lab: Lab) -> dict[str, float]:
+    """Of each listed knob's winning value over its plain one."""
+    worths: dict[str, float] = {}
+    for place, options in enumerate(_listed(lab)):
+        for option in options:
+            worths = dict.fromkeys(option, LIKELY_GAIN / (1 + DECAY * place)) | worths
+    return worths
+
+
 def likely_hints(lab: Lab, centre: Config) -> Iterator[Hint]:
     """The kernel's choice has been made, so only the other options of its list are left, or going
     back on it. A rule that looks at the workload has already weighed those options."""
     gain = 0 if changes(lab.default(), plain_config(lab.knobs)) else RUNNER_UP_GAIN
-    places: dict[str, int] = {}
-    listed: set[tuple[str, Value]] = set()
-    for place, options in enumerate(_listed(lab)):
-        for option in options:
-            why = f"{spell_config(option)} wins on some workloads"
-            yield Hint(option, gain, LIKELY, why)
-            places = dict.fromkeys(option, place) | places
-            listed.update(option.items())
+    worths, listed = _worths(lab), set[tuple[str, Value]]()
+    for option in (each for options in _listed(lab) for each in options):
+        yield Hint(option, gain, LIKELY, f"{spell_config(option)} wins on some workloads")
+        listed.update(option.items())
     for name, value in changes(centre, plain_config(lab.knobs)).items():
-        if name in places and (name, value) not in listed:
-            yield Hint({name: value}, -LIKELY_GAIN / (1 + DECAY * places[name]), LIKELY, WINNERS)
+        if name in worths and (name, value) not in listed:
+            yield Hint({name: value}, -worths[name], LIKELY, WINNERS)
+
+
+def salvage_hints(lab: Lab, failed: Config) -> Iterator[Hint]:
+    """Most of an opening that failed is still likely to win."""
+    for name, worth in _worths(lab).items():
+        yield Hint({name: failed[name]}, worth, LIKELY, WINNERS)
 
 
 def finding_hints(traced: int, findings: Iterable[Finding], listed: bool) -> Iterator[Hint]:

@@ -11,7 +11,16 @@ from fa4opt.judge.lab import Lab, Proposal
 from fa4opt.knobs import Config, changes, config_key, with_needs
 from fa4opt.ledger.entries import LIKELY, SURROGATE, Entry
 from fa4opt.ledger.history import ShapeHistory
-from fa4opt.search.priors import WINNERS, Prior, finding_hints, likely_hints, opening, seed_hint
+from fa4opt.search.priors import (
+    WINNERS,
+    Hint,
+    Prior,
+    finding_hints,
+    likely_hints,
+    opening,
+    salvage_hints,
+    seed_hint,
+)
 from fa4opt.search.surrogate import SHAPE_LENGTH, Series, Surrogate
 from fa4opt.trace.findings import Finding
 from fa4opt.workloads import parse_workload
@@ -46,12 +55,10 @@ class Strategy:
         """`others` are the same kernel's, at other shapes and in earlier runs."""
         self._lab, self._history, self._patches, self._others = lab, history, patches, others
         self._knobs = [knob for knob in lab.knobs if len(knob.values) > 1]
-        start = lab.complete(history.baseline.config)
-        self._opening = opening(lab, start)
-        self._centre = self._opening or start
-        self._likely = list(likely_hints(lab, self._centre))
-        doubts = Prior(self._knobs, self._centre, self._likely).doubts
-        self._surrogate, self._seed = Surrogate(self._knobs, doubts), seed
+        self._start, self._seed = lab.complete(history.baseline.config), seed
+        self._opening = opening(lab, self._start)
+        centre = self._opening or self._start
+        self._centre_on(centre, likely_hints(lab, centre))
         self._runnable: dict[Hashable, Config | None] = {}
         self._signatures: dict[Hashable, str] = {}
         self._tried: set[str] = set()  # signatures
@@ -113,6 +120,10 @@ class Strategy:
         pending = map(self._signature, self.pending.values())
         return signature not in self._tried and signature not in pending
 
+    def _centre_on(self, centre: Config, likely: Iterable[Hint]) -> None:
+        self._centre, self._likely = centre, list(likely)
+        self._surrogate = Surrogate(self._knobs, Prior(self._knobs, centre, self._likely).doubts)
+
     def _signature(self, config: Config) -> str:
         if (key := tuple(config.items())) not in self._signatures:
             spell = self._lab.signature if self._lab.allows(config) else config_key
@@ -125,6 +136,9 @@ class Strategy:
             self._read += len(unread)
             configs = (entry.config for entry in unread if entry.patches == self._patches)
             self._tried |= {self._signature(lab.canonical(lab.complete(each))) for each in configs}
+            for entry in unread:
+                if entry.config == self._opening and not self._history.sound_speedup(entry):
+                    self._centre_on(self._start, salvage_hints(lab, entry.config))
 
     def _near_shapes(self) -> list[tuple[list[float], ShapeHistory]]:
         """Those that have something to teach, from the nearest, with the way to each."""
