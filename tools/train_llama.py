@@ -25,7 +25,7 @@ import fa4opt
 
 BATCH, LENGTH, STEPS, WARM_UP_STEPS, LEARNING_RATE = 2, 4096, 200, 20, 5e-4
 TIMED_STEPS = 3
-TIMED_ROUNDS = {LENGTH: 25, 4 * LENGTH: 3}  # by length. A short step's time varies with the host's
+TIMED_ROUNDS = {LENGTH: 15, 4 * LENGTH: 3}  # by length. A short step's time varies with the host's
 MODEL = {
     "vocab_size": 256,
     "hidden_size": 1024,
