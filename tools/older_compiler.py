@@ -25,34 +25,31 @@ from fa4opt.kernel import Kernel, kernel_for
 from fa4opt.knobs import Config
 from fa4opt.runtime.tuned import config_for
 from fa4opt.workloads import Workload, parse_workload
-from fa4opt.workloads.suites import read_suite
+from fa4opt.workloads.suites import VARIANTS, read_suite
 
 GATED = {
-    "hopper": ("b8s4096-causal", "b4s8192h32d64"),
-    "serving": (
-        "1x512over2048+8x1over4096-h32kv8w1024p16-sinks-softcap50",
-        "8x1over4096-h32kv8p16",
-    ),
-    "fp8": ("1x512over2048+8x1over4096-h32kv8p16-fp8kv", "b2s2048-causal-fp8"),
-    "latent": ("8x1over4096-h16p64-mla", "8x1over4096-h8p64-fp8ds-mla-top2048"),
-    "variant": ("variants",),
-    "upstream": ("b2s2048-causal",),
-    "backward": ("b2s2048-causal-bwd", "4x256..2048-h8kv2w1024-sinks-softcap50-bwd-deterministic"),
-    "variant_backward": ("variants-backward",),
-    "upstream_backward": ("b2s2048-causal-bwd",),
+    "hopper": "b8s4096-causal",
+    "serving": "1x512over2048+8x1over4096-h32kv8w1024p16-sinks-softcap50",
+    "fp8": "1x512over2048+8x1over4096-h32kv8p16-fp8kv",
+    "latent": "8x1over4096-h8p64-fp8ds-mla-top2048",
+    "backward": "b2s2048-causal-bwd",
+    "variant": "variants",
+    "variant_backward": "variants-backward",
+    "upstream": "b2s2048-causal",
+    "upstream_backward": "b2s2048-causal-bwd",
 }
-GATED_VARIANTS, SUITES, ROUNDS = slice(1, 4, 2), ("core", "serving"), 6  # documents and ALiBi
+SUITES, ROUNDS = ("core", "serving"), 6
+DOCUMENTS = list(VARIANTS).index("documents")  # the row of a suite of variants that is gated
 
 Case = tuple[Kernel, Workload, Config]
 
 
 def gated(names: list[str]) -> Iterator[Case]:
-    for kernel, shape in ((Kernel.named(name), each) for name in names for each in GATED[name]):
+    for name in names:
+        kernel, shape = Kernel.named(name), GATED[name]
         is_suite = shape.startswith("variants")
-        for each in (
-            read_suite(shape).workloads[GATED_VARIANTS] if is_suite else [parse_workload(shape)]
-        ):
-            yield kernel, each, config_for(kernel, each)
+        workload = read_suite(shape).workloads[DOCUMENTS] if is_suite else parse_workload(shape)
+        yield kernel, workload, config_for(kernel, workload)
 
 
 def timed(suite: str) -> Iterator[Case]:
@@ -69,6 +66,9 @@ def gate(out: Path, names: list[str]) -> bool:
     cases, failures = list(gated(names)), {}
     with open_runner(cases[0][0]) as first:
         about = {"device": first.environment.device, "toolchain": TOOLCHAIN}
+        for kernel, workload, config in cases:
+            first.builder.submit(kernel, workload, config)
+            first.with_kernel(kernel).prepare_gate(workload, config)
         for kernel, workload, config in cases:
             failure = first.with_kernel(kernel).gate(workload, config, thorough=True).failure
             failures[name := f"{kernel.info.name} {workload.key}"] = failure

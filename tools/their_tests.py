@@ -2,7 +2,7 @@
 
 It needs an H100, and the sources of Dao-AILab/flash-attention and vLLM, whose tests run unchanged.
 They have over a million cases, and most would need a compile of their own. So each test gets some
-draws of the parameters that are compiled in, and each draw is run with three draws of the others.
+draws of the parameters that are compiled in, and each draw is run with five draws of the others.
 A case that its own test skips is drawn again. Results are appended to a file, from which the run
 resumes. Several processes may share it, each with its own `--part`.
 """
@@ -38,7 +38,7 @@ DRAWS = {
     | {"varlen_combine_linearize": 1},
     "vllm": {"varlen_with_paged_kv": 14},
 }
-CASES_A_DRAW, TRIES, SHARE_OF_MEMORY = 3, 60, 0.2
+CASES_A_DRAW, TRIES, SHARE_OF_MEMORY = 5, 60, 0.2
 NOT_COMPILED = ("seq", "swap", "rotary", "dropout", "kvpacked", "use_out", "num_blocks")
 
 
