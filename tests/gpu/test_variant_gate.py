@@ -1,9 +1,16 @@
 """The kernels with functions, behind the gate."""
 
+from statistics import median
+
 import pytest
+import torch
 
 from fa4opt.engines import variants
 from fa4opt.kernel import kernel_for
+from fa4opt.runtime.tuned import config_for
+from fa4opt.worker.server import bind_variant
+from fa4opt.worker.telemetry import Monitor
+from fa4opt.worker.timing import time_paired
 from fa4opt.workloads import parse_workload
 from fa4opt.workloads.variants import with_variant
 from tests.flex_reference import EXAMPLES
@@ -42,3 +49,22 @@ def test_an_engine_s_variant_is_batch_invariant(runner, kind, monkeypatch, tmp_p
     kernel = kernel_for([workload])
     gate = runner.with_kernel(kernel).gate
     assert gate(workload, kernel.default(workload), thorough=True, companions=False).failure is None
+
+
+@pytest.mark.timed
+def test_a_causal_function_is_within_4_percent_of_the_built_in_mask(runner):
+    def run_of(workload):
+        own = runner.with_kernel(kernel := kernel_for([workload]))
+        variant = own.variant(workload, config_for(kernel, workload, own.environment.device))
+        launch = bind_variant(variant, workload, own.environment.sms)
+        problem = workload.target_case().problem(0, "cuda")
+        return lambda: launch(*problem.arguments)
+
+    (function,) = with_variant([parse_workload("b2s8192")], EXAMPLES / "causal.py")
+    runs = run_of(function), run_of(parse_workload("b2s8192-causal"))
+    with runner.gpu.holding():
+        ours, built_in = time_paired(runs, 24, "burst", Monitor()).ms
+    ratios = sorted(a / b for a, b in zip(ours, built_in, strict=True))
+    quartiles = ", ".join(f"{each:.4f}" for each in ratios[6::6])
+    print(torch.cuda.get_device_name(), median(ours), median(built_in), quartiles)
+    assert median(ratios) <= 1.04
