@@ -4,7 +4,7 @@ Where there is a GPU, they run on it with the real kernels, and with SGLang's CU
 """
 
 import unittest
-from functools import partialmethod
+from functools import partial, partialmethod
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -252,12 +252,16 @@ def topk(request, kit, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("graph", [False, pytest.param(True, marks=needs_graphs)])
-def test_drafts_are_verified(kit, topk, graph):
+@pytest.mark.parametrize("graph", [False, True])
+def test_drafts_are_verified(kit, topk, graph, monkeypatch):
+    """With `graph`, from the buffers that a graph would read."""
     from sglang.test.kits.attention_unittest.runner_modes import (
         speculative_target_verify_runner as runs,
     )
 
+    if graph:  # the kit then writes the cache again as if its pages were in order
+        in_order = partial(kit.build_dense_attention_fixture, loc_layout="contiguous")
+        monkeypatch.setattr(runs, "build_dense_attention_fixture", in_order)
     case = case_of(kit, "TARGET_VERIFY", cached=(4, 17, 33), new=(3, 3, 3))
     run = runs.run_dense_spec_verify_cuda_graph_case if graph else runs.run_dense_spec_verify_case
     run(unittest.TestCase(), case, topk=topk, **SIZES)
@@ -272,7 +276,7 @@ def test_a_tree_counts_the_sinks_once(kit, topk, monkeypatch):
     monkeypatch.setattr(
         ours, "flash_attn_with_kvcache", lambda **a: with_sinks.append("sinks" in a) or attend(**a)
     )
-    test_drafts_are_verified(kit, topk, graph=False)
+    test_drafts_are_verified(kit, topk, False, monkeypatch)
     assert with_sinks == [True, False][:topk]
 
 
