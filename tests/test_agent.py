@@ -307,6 +307,7 @@ def test_a_brief_of_a_real_run_is_short_and_whole(run, tmp_path, monkeypatch):
     knobs = {"triton": "warps=4*|8", "tile": "occupancy=1*|2", "fa3": "sm_margin=0*|4"}
     knobs |= {"cuda": "cluster=1*|2", "function": "band=256|512"}
     ours = ("decode-small", "short-window", "small-pages", "backward")
+    ours += ("backward-folded", "backward-short")
     ours += ("tables-serving", "tables-fp8", "tables-latent", "tables-backward")
     knobs |= dict.fromkeys(ours, "code_shift=0*|1")
     knob = knobs.get(run.name, "tile_order=linear*|lpt")
