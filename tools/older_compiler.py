@@ -95,7 +95,7 @@ def time_both(out: Path, path: str) -> None:
     suites = {suite: list(timed(suite)) for suite in SUITES}
     with open_runner(suites[SUITES[0]][0][0]) as first:
         for suite, cases in suites.items():
-            rows = []
+            rows: list[dict[str, Any]] = []
             for kernel, workload, config in cases:
                 library, code = builds[workload.key]
                 runner, row = first.with_kernel(kernel), {"shape": workload.key, "speed": 1.0}
