@@ -140,6 +140,13 @@ def test_one_bad_block_is_not_diluted_by_many_good_ones():
     assert whole < 2 < block
 
 
+def test_the_truths_last_bit_does_not_decide_an_error_of_exactly_the_limit():
+    truth = torch.full((64, 192), 1 + 2**-52, dtype=torch.float64)
+    one_step, two_steps = (torch.full(truth.shape, 1 - n * 2**-11).half() for n in (1, 2))
+    assert error_ratios(one_step, truth) == (2, 2)
+    assert error_ratios(two_steps, truth) == (4, 4)
+
+
 @pytest.mark.parametrize(
     ("misdeed", "complaint"),
     [

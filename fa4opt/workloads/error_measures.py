@@ -26,7 +26,8 @@ def error_ratios(
         rows = rows / rows[2].clamp(min=_TINY)
     error, rounding, size = _block_sums(rows).sqrt()
     floor = torch.maximum(rounding, size * (least or torch.finfo(result.dtype).eps / 4))
-    ratios = _finite(torch.where(error == 0, 0, error / floor))
+    # An error of exactly twice the floor is common, and float64's own noise must not decide it.
+    ratios = _finite(torch.where(error == 0, 0, error / floor).round(decimals=10))
     return float(ratios[0]), float(ratios[1:].max())
 
 
