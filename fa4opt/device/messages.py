@@ -51,7 +51,7 @@ class PeerChoice(Record):
     build: str  # the package and its version
     mode: str
     error_ratio: float  # on the target, in the family's measure
-    tried_us: dict[str, float] = {}  # a brief timing of each right mode, if there were several
+    tried_us: dict[str, float] = {}  # a brief timing of each right mode
     refused: dict[str, str] = {}  # why other modes did not run, or were wrong
     error: float | None = None  # on the target, as a share of the output's norm
     nonzero_mean_error: float | None = None  # in FP8: the same, with V of non-zero mean

@@ -45,9 +45,10 @@ def choose(name: str, workload: Workload, problem: Problem, rotation: Rotation) 
             refused[mode.label] = (str(error).strip() or repr(error)).splitlines()[0][:300]
     if not working:
         raise RunFailed(next(iter(refused.values())))
-    ms = time_briefly([run for _, run, _ in working]) if len(working) > 1 else []
-    mode, run, (ratio, relative) = working[ms.index(min(ms)) if ms else 0]
-    us = {each[0].label: round(1000 * time, 2) for each, time in zip(working, ms, strict=False)}
+    # Even a lone mode, so that one that no graph can hold fails here, and not the whole row.
+    ms = time_briefly([run for _, run, _ in working])
+    mode, run, (ratio, relative) = working[ms.index(min(ms))]
+    us = {each[0].label: round(1000 * time, 2) for each, time in zip(working, ms, strict=True)}
     report = PeerChoice(
         build=mode.build,
         mode=mode.name,
