@@ -1,7 +1,4 @@
-"""The kernels compile to the very binaries that were timed for the published figures, or to
-those that were timed against them."""
-
-import json
+"""The kernels compile to the very binaries that were timed for the published figures."""
 
 import pytest
 
@@ -10,9 +7,6 @@ from fa4opt.kernel import Kernel
 from fa4opt.runtime import tuned
 from fa4opt.workloads import parse_workload
 from tests.conftest import EXPERIMENTS, RELEASED
-
-# Strict, so that new figures cannot land without being tied to their binaries.
-CHANGED = pytest.mark.xfail(strict=True, reason="the kernel has changed since it was timed")
 
 
 def identities(builder, kernel, configs):
@@ -30,18 +24,15 @@ def identities(builder, kernel, configs):
     [
         ("core", "hopper", ""),
         ("latent", "latent", "h128p64-fp8-"),  # tests/test_latent.py builds this one too
-        pytest.param("serving", "serving", "1x1over32768", marks=CHANGED),
-        pytest.param("fp8", "fp8", "1x1over131072", marks=CHANGED),
+        ("serving", "serving", "1x1over32768"),
+        ("fp8", "fp8", "1x1over131072"),
         ("invariant", "serving", "1x1over32768"),
-        pytest.param("backward", "backward", "b8s8192h16kv16d128-bf16-bwd", marks=CHANGED),
+        ("backward", "backward", "b8s8192h16kv16d128-bf16-bwd"),
     ],
 )
 def test_a_benchmark_timed_what_ships(builder, suite, name, part):
     kernel, rows = Kernel.named(name), Bench.read(EXPERIMENTS / "bench" / f"{suite}.json").rows
     timed = {row.shape: row.identity for row in rows if part in row.shape}
-    against = json.loads((EXPERIMENTS / "bench" / "shipped-against-timed.json").read_text())
-    successors = {row["other"]: row["identity"] for row in against["rows"]}
-    timed = {shape: successors.get(identity, identity) for shape, identity in timed.items()}
     configs = {shape: tuned.config_for(kernel, parse_workload(shape)) for shape in timed}
     assert timed and identities(builder, kernel, configs) == timed
 
