@@ -152,5 +152,7 @@ def test_a_brief_names_the_phases_that_the_launch_waits_for(tmp_path):
     path.parent.mkdir(exist_ok=True)
     copyfile(DECODE, path)
     text = make_brief(run).text
-    assert "the launch waits for: consumer's softmax" in text and "Nothing to gain in:" in text
+    awaited = text.partition("the launch waits for: ")[2].partition("\n")[0]
+    assert awaited.startswith("scheduler's") and "consumer's merge" in awaited
+    assert "Nothing to gain in:" in text
     assert "slope" not in make_brief(run, traced=False).text
