@@ -14,7 +14,7 @@ ADDITIVE = 12  # a length at which knobs' effects only add up
 SAME_SHAPE = 1  # in `Workload.coordinates`
 
 
-class Covariance(Kernel):  # type: ignore[misc]
+class Covariance(Kernel):
     """A row holds a config's codes, one for each of `doubts`, then its shape, then its series."""
 
     def __init__(self, doubts: Matrix, shape_length: float) -> None:
