@@ -40,7 +40,14 @@ def test_a_run_that_did_not_start_from_the_rule_makes_no_table():
 
 @pytest.mark.parametrize(
     ("shape", "rows"),
-    [("6x32", 128), ("6x33", 192), ("6x48", 192), ("6x49", 128), ("1x40over900+30x1", 128)],
+    [
+        ("6x32", 128),
+        ("6x33", 192),
+        ("6x48", 192),
+        ("6x49", 128),
+        ("4x40", 128),
+        ("1x40over900+30x1", 128),
+    ],
 )
 def test_turns_get_a_taller_tile_only_where_one_then_holds_their_rows(shape, rows):
     batch = parse_workload(f"{shape}over8000-h32kv8p16")

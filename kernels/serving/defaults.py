@@ -15,6 +15,7 @@ from .knobs import SPLITTING
 SHORT_WINDOW = 256  # keys; a tile then has only a block or two
 SMS = 132
 SPLIT_KEYS = 1280  # a dense call that splits its keys loses about as long as these take
+MANY_TURNS = 64  # tiles. Fewer are split so far that tall ones lose up to 28% on an H200
 _ALWAYS: Config = {
     "overlap": True,
     "early_launch": True,
@@ -77,7 +78,8 @@ def _fits_three_consumers(workload: Attention) -> bool:
     fits = 2 * WARPGROUP_ROWS < sizes.max_queries * workload.group <= 3 * WARPGROUP_ROWS
     cached = workload.page_size > 0 and not _copies(workload) and not sizes.step.mixed
     more = workload.window or workload.softcap or workload.batch_invariant or workload.variant
-    return fits and cached and not more and workload.head_dim == workload.head_dim_v == 128
+    suits = fits and sizes.requests * workload.kv_heads >= MANY_TURNS and cached and not more
+    return suits and workload.head_dim == workload.head_dim_v == 128
 
 
 def candidates(workload: Attention) -> Iterator[Config]:
