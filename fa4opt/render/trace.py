@@ -92,7 +92,7 @@ def draw_trace(view: View, trace: Trace, summary: Summary, footer: Lines) -> Lin
         *(slopes.slope_table(summary.whatif) if summary.whatif and everything else []),
         "",
         heading("Grid", f"{tiles}{ctas}; SMs idle {1 - grid.occupied_share:.1%}"),
-        timeline.occupancy(trace, width),
+        occupancy := timeline.occupancy(trace, width),
     ]
     findings = summary.findings
 
@@ -109,16 +109,19 @@ def draw_trace(view: View, trace: Trace, summary: Summary, footer: Lines) -> Lin
         return with_findings(count)
     while count > 1 and _height(console, with_findings(count)) > SCREEN_LINES:
         count -= 1
-    return _squeezed(console, with_findings(count), spell_config(summary.turned))
+    return _squeezed(console, with_findings(count), spell_config(summary.turned), occupancy)
 
 
-def _squeezed(console: Console, lines: Lines, config: str) -> Lines:
-    """A screen that is too long even with one finding loses its config's end, then blank lines."""
+def _squeezed(console: Console, lines: Lines, config: str, spare: object) -> Lines:
+    """A screen that is too long even with one finding loses its config's end, then blank lines,
+    and then the `spare` line."""
     if _height(console, lines) > SCREEN_LINES:
         short = text(textwrap.shorten(config, max(console.width, 2), placeholder=" …"), "dim")
         lines = [short if config and str(line) == config else line for line in lines]
     while "" in lines and _height(console, lines) > SCREEN_LINES:
         lines.remove("")
+    if _height(console, lines) > SCREEN_LINES:
+        return [line for line in lines if line is not spare]
     return lines
 
 
