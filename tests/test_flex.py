@@ -259,7 +259,7 @@ def test_a_block_mask_decides_where_its_function_is_asked(qkv):
     given = [each.transpose(1, 2) for each in qkv]
     out = flex_attention(*given, block_mask=blocks, enable_gqa=True).transpose(1, 2)
     assert_attends(out, qkv, None, lambda b, h, q, k: (k < 16) | (k >= 32) & (k % 2 == 1))
-    with pytest.raises(BadInput, match="made for 20 queries and 45 keys"):
+    with pytest.raises(BadInput, match="created for 20 queries and 45 keys"):
         flex_attention(*[given[0]] * 3, block_mask=blocks)
 
 
